@@ -1,0 +1,255 @@
+//! Stream capture and graphs.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+use super::table::new_handle;
+use super::{Engine, StreamId, Work};
+use crate::ledger::refuse;
+use crate::status::{Result, Status, require};
+
+/// Whose calls that might synchronize are refused during a capture.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CaptureMode {
+    Global,
+    ThreadLocal,
+    Relaxed,
+}
+
+impl CaptureMode {
+    pub fn new(code: i32) -> Result<Self> {
+        let modes = [Self::Global, Self::ThreadLocal, Self::Relaxed];
+        modes
+            .get(code as usize)
+            .copied()
+            .ok_or(Status::INVALID_VALUE)
+    }
+}
+
+thread_local! {
+    static THREAD_MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::Global) };
+    static THREAD: usize = new_handle();
+}
+
+pub fn exchange_capture_mode(mode: CaptureMode) -> CaptureMode {
+    THREAD_MODE.replace(mode)
+}
+
+fn this_thread() -> usize {
+    THREAD.with(|&thread| thread)
+}
+
+/// The nodes of a capture that a stream's next work, or an event's waiters, come after.
+#[derive(Clone)]
+pub struct Frontier {
+    pub capture: usize,
+    nodes: BTreeSet<usize>,
+}
+
+pub struct Capture {
+    origin: StreamId,
+    mode: CaptureMode,
+    thread: usize,
+    valid: bool,
+    /// Each node's work, and the nodes that it comes after.
+    nodes: Vec<(Work, BTreeSet<usize>)>,
+}
+
+impl Capture {
+    /// The nodes that `last` come after, in an order that the dependencies allow. Branches that were
+    /// captured later go first, so that a missing dependency shows.
+    fn schedule(&self, last: &BTreeSet<usize>) -> Vec<Work> {
+        let (mut order, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut stack: Vec<_> = last.iter().map(|&node| (node, false)).collect();
+        while let Some((node, ready)) = stack.pop() {
+            let (work, earlier) = &self.nodes[node];
+            if ready {
+                order.push(work.clone());
+            } else if seen.insert(node) {
+                stack.push((node, true));
+                stack.extend(earlier.iter().map(|&node| (node, false)));
+            }
+        }
+        order
+    }
+}
+
+#[derive(Clone)]
+pub struct Graph(Work);
+
+impl Engine {
+    pub fn is_capturing(&mut self, stream: StreamId) -> Result<bool> {
+        Ok(self.capture_is_valid(stream)?.is_some())
+    }
+
+    /// None if the stream is not capturing.
+    pub fn capture_is_valid(&mut self, stream: StreamId) -> Result<Option<bool>> {
+        let frontier = self.streams.get(stream.handle)?.capture.as_ref();
+        Ok(frontier.map(|frontier| self.captures[&frontier.capture].valid))
+    }
+
+    pub(super) fn invalidate(&mut self, capture: usize) {
+        self.captures
+            .entry(capture)
+            .and_modify(|capture| capture.valid = false);
+    }
+
+    pub(super) fn forbid_while_capturing(&mut self, stream: StreamId) -> Result {
+        let Some(frontier) = self.streams.get(stream.handle)?.capture.clone() else {
+            return Ok(());
+        };
+        self.invalidate(frontier.capture);
+        Err(refuse(
+            Status::STREAM_CAPTURE_UNSUPPORTED,
+            "not allowed on a capturing stream",
+        ))
+    }
+
+    /// Refuses a call that might synchronize, if a capture's mode forbids it to this thread.
+    pub(super) fn check_capture_mode(&mut self) -> Result {
+        let mut outcome = Ok(());
+        for capture in self.captures.values_mut() {
+            let forbidden = match (THREAD_MODE.get(), capture.mode) {
+                (CaptureMode::Relaxed, _) | (_, CaptureMode::Relaxed) => false,
+                (CaptureMode::Global, CaptureMode::Global) => true,
+                _ => capture.thread == this_thread(),
+            };
+            if forbidden {
+                capture.valid = false;
+                outcome = Err(refuse(
+                    Status::STREAM_CAPTURE_UNSUPPORTED,
+                    "not allowed during a capture",
+                ));
+            }
+        }
+        outcome
+    }
+
+    pub fn begin_capture(&mut self, origin: StreamId, mode: CaptureMode) -> Result {
+        let stream = self.streams.get(origin.handle)?;
+        require(!stream.is_null, Status::STREAM_CAPTURE_UNSUPPORTED)?;
+        require(stream.capture.is_none(), Status::ILLEGAL_STATE)?;
+        let capture = new_handle();
+        stream.capture = Some(Frontier {
+            capture,
+            nodes: BTreeSet::new(),
+        });
+        self.captures.insert(
+            capture,
+            Capture {
+                origin,
+                mode,
+                thread: this_thread(),
+                valid: true,
+                nodes: Vec::new(),
+            },
+        );
+        Ok(())
+    }
+
+    pub(super) fn capture_work(&mut self, stream: StreamId, work: Work) -> Result {
+        let frontier = self
+            .streams
+            .get(stream.handle)?
+            .capture
+            .as_mut()
+            .ok_or(Status::ILLEGAL_STATE)?;
+        let capture = self
+            .captures
+            .get_mut(&frontier.capture)
+            .filter(|capture| capture.valid);
+        let nodes = &mut capture.ok_or(Status::STREAM_CAPTURE_INVALIDATED)?.nodes;
+        let earlier = std::mem::replace(&mut frontier.nodes, [nodes.len()].into());
+        nodes.push((work, earlier));
+        Ok(())
+    }
+
+    /// Makes `stream` wait for a captured event, which draws it into the capture.
+    pub(super) fn join_capture(&mut self, stream: StreamId, event: Frontier) -> Result {
+        let stream = self.streams.get(stream.handle)?;
+        if !self.captures.contains_key(&event.capture) {
+            return Err(refuse(
+                Status::INVALID_VALUE,
+                "the event was recorded in a capture that has ended",
+            ));
+        }
+        let frontier = match &mut stream.capture {
+            None if !stream.is_null => stream.capture.insert(event.clone()),
+            Some(frontier) if frontier.capture == event.capture => frontier,
+            _ => {
+                self.invalidate(event.capture);
+                return Err(refuse(
+                    Status::STREAM_CAPTURE_MERGE,
+                    "the stream cannot join the event's capture",
+                ));
+            }
+        };
+        frontier.nodes.extend(event.nodes);
+        Ok(())
+    }
+
+    pub fn end_capture(&mut self, origin: StreamId) -> Result<usize> {
+        let last = self
+            .streams
+            .get(origin.handle)?
+            .capture
+            .clone()
+            .ok_or(Status::ILLEGAL_STATE)?;
+        let capture = &self.captures[&last.capture];
+        require(capture.origin == origin, Status::STREAM_CAPTURE_UNMATCHED)?;
+        let same_thread = capture.mode == CaptureMode::Relaxed || capture.thread == this_thread();
+        require(same_thread, Status::STREAM_CAPTURE_WRONG_THREAD)?;
+        self.streams.retain(|stream| {
+            stream
+                .capture
+                .take_if(|frontier| frontier.capture == last.capture);
+            true
+        });
+        let capture = self
+            .captures
+            .remove(&last.capture)
+            .ok_or(Status::ILLEGAL_STATE)?;
+        require(capture.valid, Status::STREAM_CAPTURE_INVALIDATED)?;
+        let nodes = capture.schedule(&last.nodes);
+        require(
+            nodes.len() == capture.nodes.len(),
+            Status::STREAM_CAPTURE_UNJOINED,
+        )?;
+        let blocks = nodes.iter().flat_map(|work| work.blocks.clone()).collect();
+        let replay = Work::new(blocks, move || {
+            nodes.iter().try_for_each(|work| (work.action)())
+        });
+        Ok(self.graphs.insert(Graph(replay)))
+    }
+
+    pub fn instantiate(&mut self, graph: usize) -> Result<usize> {
+        let graph = self.graphs.get(graph)?.clone();
+        Ok(self.executables.insert(graph))
+    }
+
+    pub fn launch_graph(&mut self, executable: usize, stream: StreamId) -> Result {
+        let Graph(mut work) = self.executables.get(executable)?.clone();
+        self.forbid_while_capturing(stream)?;
+        if work
+            .blocks
+            .iter()
+            .any(|block| block.freed.load(Ordering::SeqCst))
+        {
+            let fault = refuse(
+                Status::ILLEGAL_ADDRESS,
+                "the graph uses memory that was freed",
+            );
+            work = Work::new(Vec::new(), move || Err(fault));
+        }
+        self.submit(stream, work)
+    }
+
+    pub fn destroy_graph(&mut self, graph: usize) -> Result {
+        self.graphs.remove(graph).map(drop)
+    }
+
+    pub fn destroy_executable(&mut self, executable: usize) -> Result {
+        self.executables.remove(executable).map(drop)
+    }
+}

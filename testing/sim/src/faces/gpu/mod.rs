@@ -1,0 +1,10 @@
+//! NVIDIA's and AMD's libraries. What differs only in name is written once, in `shared` and `rtc`.
+
+mod card;
+mod cuda;
+mod hip;
+mod nvml;
+mod rtc;
+mod runtime;
+mod shared;
+mod visibility;

@@ -1,0 +1,164 @@
+//! NVRTC and hipRTC.
+
+use std::ffi::c_char;
+use std::sync::{LazyLock, Mutex};
+
+use super::card::warp_size;
+use crate::abi::{In, Out, always, exports};
+use crate::engine::{Table, Vendor};
+use crate::kernel::{Program, Source, compile};
+use crate::status::{Result, Status, require};
+
+const INVALID_INPUT: Status = Status(3);
+const INVALID_PROGRAM: Status = Status(4);
+const INVALID_OPTION: Status = Status(5);
+const COMPILATION: Status = Status(6);
+const ARCHITECTURES: [i32; 7] = [75, 80, 86, 89, 90, 100, 120];
+
+#[derive(Default)]
+struct Compilation {
+    source: Source,
+    log: String,
+    image: Option<String>,
+}
+
+static COMPILATIONS: LazyLock<Mutex<Table<Compilation>>> = LazyLock::new(Mutex::default);
+
+fn with<T>(handle: usize, body: impl FnOnce(&mut Compilation) -> Result<T>) -> Result<T> {
+    body(
+        COMPILATIONS
+            .lock()
+            .unwrap()
+            .get(handle)
+            .map_err(|_| INVALID_PROGRAM)?,
+    )
+}
+
+fn image(handle: usize) -> Result<String> {
+    with(handle, |compilation| {
+        compilation.image.clone().ok_or(INVALID_PROGRAM)
+    })
+}
+
+fn log(handle: usize) -> Result<String> {
+    with(handle, |compilation| Ok(compilation.log.clone()))
+}
+
+fn texts(list: &In<In<u8>>, count: i32) -> Result<Vec<String>> {
+    let texts = list
+        .take(count.max(0) as usize)
+        .and_then(|list| list.iter().map(In::text).collect());
+    texts.map_err(|_| INVALID_INPUT)
+}
+
+/// The options that the host's compiler gets: the vendor's macros, and the caller's own.
+fn host_options(vendor: Vendor, options: &[String]) -> Result<Vec<String>> {
+    let macros: &[&str] = match vendor {
+        Vendor::Cuda => &["__CUDACC__", "__CUDACC_RTC__", "__CUDA_ARCH__=900"],
+        _ => &[
+            "__HIPCC__",
+            "__HIPCC_RTC__",
+            "__HIP_DEVICE_COMPILE__",
+            "__HIP_PLATFORM_AMD__",
+        ],
+    };
+    let mut kept: Vec<_> = macros.iter().map(|name| format!("-D{name}")).collect();
+    for option in options {
+        let option =
+            option
+                .replacen("--define-macro=", "-D", 1)
+                .replacen("--include-path=", "-I", 1);
+        require(option.starts_with('-'), INVALID_OPTION)?;
+        if ["-D", "-U", "-I"]
+            .iter()
+            .any(|start| option.starts_with(start))
+        {
+            kept.push(option);
+        }
+    }
+    Ok(kept)
+}
+
+fn error_text(code: i32) -> *const c_char {
+    let text = match Status(code) {
+        Status(0) => c"success",
+        INVALID_INPUT => c"invalid input",
+        INVALID_PROGRAM => c"invalid program",
+        INVALID_OPTION => c"invalid option",
+        COMPILATION => c"compilation failed",
+        _ => c"unknown error",
+    };
+    text.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvrtcGetErrorString(code: i32) -> *const c_char {
+    error_text(code)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hiprtcGetErrorString(code: i32) -> *const c_char {
+    error_text(code)
+}
+
+exports! {
+    vendor => |_, body| always(body);
+
+    fn nvrtcVersion | hiprtcVersion(major: Out<i32>, minor: Out<i32>) {
+        major.set(if vendor == Vendor::Cuda { 13 } else { 9 }).and(minor.set(0))
+    }
+    fn nvrtcCreateProgram | hiprtcCreateProgram(
+        out: Out<usize>, text: In<u8>, name: In<u8>, count: i32, headers: In<In<u8>>, names: In<In<u8>>,
+    ) {
+        let source = Source {
+            name: name.text().unwrap_or_else(|_| "default_program".into()),
+            text: text.text().map_err(|_| INVALID_INPUT)?,
+            headers: texts(&names, count)?.into_iter().zip(texts(&headers, count)?).collect(),
+            options: Vec::new(),
+            warp: warp_size(vendor),
+        };
+        out.set(COMPILATIONS.lock().unwrap().insert(Compilation { source, ..Compilation::default() }))
+    }
+    fn nvrtcDestroyProgram | hiprtcDestroyProgram(handle: Out<usize>) {
+        COMPILATIONS.lock().unwrap().remove(handle.get()?).map_err(|_| INVALID_PROGRAM)?;
+        handle.set(0)
+    }
+    fn nvrtcCompileProgram | hiprtcCompileProgram(handle: usize, count: i32, options: In<In<u8>>) {
+        with(handle, |compilation| {
+            compilation.source.options = host_options(vendor, &texts(&options, count)?)?;
+            let compiled = compile(&compilation.source);
+            compilation.image = compiled.as_deref().ok().map(Program::image);
+            compilation.log = compiled.err().unwrap_or_default();
+            require(compilation.image.is_some(), COMPILATION)
+        })
+    }
+    fn nvrtcGetProgramLogSize | hiprtcGetProgramLogSize(handle: usize, out: Out<usize>) {
+        out.set(log(handle)?.len() + 1)
+    }
+    fn nvrtcGetProgramLog | hiprtcGetProgramLog(handle: usize, out: Out<u8>) {
+        out.set_text(&log(handle)?, usize::MAX)
+    }
+    fn nvrtcGetCUBINSize | hiprtcGetCodeSize(handle: usize, out: Out<usize>) {
+        out.set(image(handle)?.len() + 1)
+    }
+    fn nvrtcGetCUBIN | hiprtcGetCode(handle: usize, out: Out<u8>) {
+        out.set_text(&image(handle)?, usize::MAX)
+    }
+}
+
+exports! {
+    always;
+
+    fn nvrtcGetPTXSize(handle: usize, out: Out<usize>) {
+        out.set(image(handle)?.len() + 1)
+    }
+    fn nvrtcGetPTX(handle: usize, out: Out<u8>) {
+        out.set_text(&image(handle)?, usize::MAX)
+    }
+    fn nvrtcGetNumSupportedArchs(out: Out<i32>) {
+        out.set(ARCHITECTURES.len() as i32)
+    }
+    fn nvrtcGetSupportedArchs(out: Out<[i32; ARCHITECTURES.len()]>) {
+        out.set(ARCHITECTURES)
+    }
+}

@@ -1,0 +1,3 @@
+//! The exported functions, one module for each family of libraries.
+
+mod gpu;

@@ -1,0 +1,55 @@
+//! The simulated machine, as the harness describes it in `ACCELSIM_*` variables.
+
+use std::{env, path::PathBuf, str::FromStr, sync::LazyLock};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Direct,
+    Zeros,
+    None,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Driver {
+    Working,
+    Stub,
+    Old,
+}
+
+pub struct Settings {
+    /// Cards in the machine, indexed by vendor.
+    pub cards: [usize; 3],
+    pub memory: usize,
+    pub delay_seed: Option<u64>,
+    pub peer: Peer,
+    pub driver: Driver,
+    /// The last NVIDIA card is a faster model, which CUDA puts first.
+    pub unequal: bool,
+    pub mig: bool,
+    pub cache: PathBuf,
+    pub compiler: String,
+}
+
+fn read<T: FromStr>(name: &str) -> Option<T> {
+    env::var(format!("ACCELSIM_{name}")).ok()?.parse().ok()
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    cards: ["CUDA_CARDS", "HIP_CARDS", "GAUDI_CARDS"].map(|name| read(name).unwrap_or(0)),
+    memory: read("MEMORY").unwrap_or(4 << 30),
+    delay_seed: read("DELAY_SEED"),
+    peer: match read::<String>("PEER").as_deref() {
+        Some("Zeros") => Peer::Zeros,
+        Some("None") => Peer::None,
+        _ => Peer::Direct,
+    },
+    driver: match read::<String>("DRIVER").as_deref() {
+        Some("Stub") => Driver::Stub,
+        Some("Old") => Driver::Old,
+        _ => Driver::Working,
+    },
+    unequal: read("UNEQUAL").unwrap_or(false),
+    mig: read("MIG").unwrap_or(false),
+    cache: read("CACHE").unwrap_or_default(),
+    compiler: read("COMPILER").unwrap_or_else(|| "c++".into()),
+});
