@@ -13,7 +13,12 @@ pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
     pub fn set(&self, value: T) -> Result {
-        self.set_at(0, value)
+        if self.0.is_null() {
+            return Err(Status::INVALID_VALUE);
+        }
+        // SAFETY: the caller passed room for what the function is documented to write.
+        unsafe { self.0.write_unaligned(value) };
+        Ok(())
     }
 
     /// Writes a result that the caller may decline with a null pointer.
@@ -21,13 +26,13 @@ impl<T> Out<T> {
         let _ = self.set(value);
     }
 
-    pub fn set_at(&self, index: usize, value: T) -> Result {
-        if self.0.is_null() {
-            return Err(Status::INVALID_VALUE);
-        }
-        // SAFETY: the caller passed room for what the function is documented to write.
-        unsafe { self.0.add(index).write_unaligned(value) };
-        Ok(())
+    /// One element of an array.
+    pub fn element(&self, index: usize) -> Self {
+        Self(if self.0.is_null() {
+            self.0
+        } else {
+            self.0.wrapping_add(index)
+        })
     }
 
     /// Reads an argument that is both input and output.
@@ -49,7 +54,7 @@ impl Out<u8> {
     pub fn set_text(&self, text: &str, capacity: usize) -> Result {
         let room = capacity.checked_sub(1).ok_or(Status::INVALID_VALUE)?;
         let mut bytes = text.bytes().take(room).chain([0]).enumerate();
-        bytes.try_for_each(|(index, byte)| self.set_at(index, byte))
+        bytes.try_for_each(|(index, byte)| self.element(index).set(byte))
     }
 }
 

@@ -47,9 +47,11 @@ fn answer(request: &[&str]) -> Option<Vec<String>> {
         ["failed"] => return Some(lines(&ledger().failed)),
         ["violations"] => return Some(std::mem::take(&mut ledger().violations)),
         ["live"] => {
-            return Some(lines(
-                engine().live().map(|(kind, n)| format!("{kind} {n}")),
-            ));
+            let live = engine()
+                .live()
+                .into_iter()
+                .chain([("communicators", crate::collective::live())]);
+            return Some(lines(live.map(|(kind, n)| format!("{kind} {n}"))));
         }
         ["started", name] => return Some(lines([vendor(name)?.started()])),
         ["contexts", name] => return Some(lines(engine().contexts_opened(vendor(name)?))),

@@ -4,12 +4,14 @@
 //! - `faces` holds the exported functions. They translate and enforce a vendor's own rules.
 //! - `engine` holds what all vendors share: streams, events, memory, captures and modules.
 //! - `kernel` compiles GPU source for the host and runs it.
+//! - `collective` lets ranks meet and exchange data.
 //! - `ledger` counts calls, fails them on demand and lists broken rules; `control` lets tests at it.
 //!
 //! Device memory is host memory, and a handle is a number that is never used twice.
 #![cfg(target_os = "linux")]
 
 mod abi;
+mod collective;
 mod control;
 mod engine;
 mod faces;

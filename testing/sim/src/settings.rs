@@ -26,12 +26,23 @@ pub struct Settings {
     /// The last NVIDIA card is a faster model, which CUDA puts first.
     pub unequal: bool,
     pub mig: bool,
+    /// Each Gaudi card's module id.
+    pub modules: Vec<u32>,
+    /// The modules that another process holds.
+    pub busy_modules: Vec<u32>,
     pub cache: PathBuf,
     pub compiler: String,
 }
 
 fn read<T: FromStr>(name: &str) -> Option<T> {
     env::var(format!("ACCELSIM_{name}")).ok()?.parse().ok()
+}
+
+fn list(name: &str) -> Option<Vec<u32>> {
+    read::<String>(name)?
+        .split(',')
+        .map(|entry| entry.parse().ok())
+        .collect()
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
@@ -50,6 +61,8 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     },
     unequal: read("UNEQUAL").unwrap_or(false),
     mig: read("MIG").unwrap_or(false),
+    modules: list("MODULES").unwrap_or_else(|| (0..read("GAUDI_CARDS").unwrap_or(0)).collect()),
+    busy_modules: list("BUSY_MODULES").unwrap_or_default(),
     cache: read("CACHE").unwrap_or_default(),
     compiler: read("COMPILER").unwrap_or_else(|| "c++".into()),
 });

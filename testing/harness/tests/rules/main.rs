@@ -2,6 +2,8 @@
 #![cfg(target_os = "linux")]
 
 mod calls;
+mod collectives;
+mod gaudi;
 mod harness;
 mod kernels;
 mod runtime;

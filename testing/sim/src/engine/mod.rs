@@ -16,6 +16,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 pub use capture::{CaptureMode, exchange_capture_mode};
 pub use copy::{Place, Region, copy, copy_between};
 pub use device::{Device, Vendor};
+pub use memory::Block;
 pub use queue::{Mark, Work};
 pub use stream::StreamId;
 pub use table::Table;

@@ -3,6 +3,7 @@
 mod card;
 mod cuda;
 mod hip;
+mod nccl;
 mod nvml;
 mod rtc;
 mod runtime;

@@ -17,6 +17,7 @@ static VISIBLE: [OnceLock<Result<Vec<Card>>>; 2] = [const { OnceLock::new() }; 2
 
 thread_local! {
     static CURRENT: [Cell<Option<usize>>; 2] = const { [Cell::new(None), Cell::new(None)] };
+    static LAST_SELECTED: Cell<Option<Vendor>> = const { Cell::new(None) };
 }
 
 pub fn check_not_stub() -> Result {
@@ -84,7 +85,17 @@ pub fn selected(vendor: Vendor) -> Option<Device> {
         .map(|ordinal| Device { vendor, ordinal })
 }
 
+/// Whom a function serves that NCCL and RCCL both export: the vendor that the thread last set a device
+/// of, or else the one that has started.
+pub fn vendor_in_use() -> Vendor {
+    let hip_only = Vendor::Hip.cards() > 0 && !Vendor::Cuda.started();
+    LAST_SELECTED
+        .get()
+        .unwrap_or(if hip_only { Vendor::Hip } else { Vendor::Cuda })
+}
+
 pub fn select(vendor: Vendor, device: Option<Device>) {
+    LAST_SELECTED.set(Some(vendor));
     CURRENT.with(|current| current[vendor as usize].set(device.map(|device| device.ordinal)));
 }
 

@@ -1,0 +1,126 @@
+//! Communicators by handle, and worlds by id.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+
+use super::group::{Request, request};
+use super::world::World;
+use super::{IN_PROGRESS, INVALID_ARGUMENT};
+use crate::abi::Out;
+use crate::engine::{Device, Table};
+use crate::ledger::refuse;
+use crate::status::{Result, require};
+
+pub struct Communicator {
+    pub rank: usize,
+    pub device: Device,
+    pub(super) world: Arc<World>,
+    pub(super) blocking: bool,
+    /// How the last call that went on in the background ended, or that it has not.
+    pub(super) background: Mutex<Result>,
+}
+
+impl Communicator {
+    pub fn size(&self) -> usize {
+        self.world.size
+    }
+
+    pub fn asynchronous_error(&self) -> Result {
+        let background = *self.background.lock().unwrap();
+        background.and(self.world.check())
+    }
+
+    pub fn abort(&self) {
+        self.world.abort(self.rank);
+    }
+
+    pub(super) fn check_idle(&self) -> Result {
+        if *self.background.lock().unwrap() == Err(IN_PROGRESS) {
+            return Err(refuse(
+                INVALID_ARGUMENT,
+                "the communicator's last call is still in progress",
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Registry {
+    communicators: Table<Arc<Communicator>>,
+    /// Each id that was handed out, with its world once a rank has joined.
+    worlds: BTreeMap<u64, Option<Arc<World>>>,
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
+    REGISTRY.lock().unwrap()
+}
+
+pub fn new_id() -> u64 {
+    let mut registry = registry();
+    let id = u64::from(std::process::id()) << 32 | registry.worlds.len() as u64;
+    registry.worlds.insert(id, None);
+    id
+}
+
+/// Writes the handle to `out`, and then waits for the other ranks as any other request does.
+pub fn join(
+    out: &Out<usize>,
+    id: u64,
+    rank: i32,
+    size: i32,
+    device: Device,
+    blocking: bool,
+) -> Result {
+    require((0..size).contains(&rank), INVALID_ARGUMENT)?;
+    let (rank, size) = (rank as usize, size as usize);
+    let mut registry = registry();
+    let world = registry
+        .worlds
+        .get_mut(&id)
+        .ok_or_else(|| refuse(INVALID_ARGUMENT, "the id was not made in this process"))?;
+    let world = world
+        .get_or_insert_with(|| Arc::new(World::new(size, device.vendor)))
+        .clone();
+    world.enter(rank, size, device);
+    let communicator = Arc::new(Communicator {
+        rank,
+        device,
+        world,
+        blocking,
+        background: Mutex::new(Ok(())),
+    });
+    let handle = registry.communicators.insert(communicator.clone());
+    drop(registry);
+    out.set(handle).map_err(|_| INVALID_ARGUMENT)?;
+    request(Request {
+        communicator,
+        operation: None,
+    })
+    .inspect_err(|_| {
+        if blocking {
+            out.offer(0);
+            drop(remove(handle));
+        }
+    })
+}
+
+pub fn find(handle: usize) -> Result<Arc<Communicator>> {
+    registry()
+        .communicators
+        .get(handle)
+        .cloned()
+        .map_err(|_| INVALID_ARGUMENT)
+}
+
+pub fn remove(handle: usize) -> Result<Arc<Communicator>> {
+    registry()
+        .communicators
+        .remove(handle)
+        .map_err(|_| INVALID_ARGUMENT)
+}
+
+pub fn live() -> usize {
+    registry().communicators.iter().count()
+}
