@@ -1,0 +1,5 @@
+//! Devices and their names.
+
+mod selector;
+
+pub use selector::Selector;

@@ -1,0 +1,169 @@
+//! Raw handles and the plain descriptions of work that cross the contract.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident)*) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        #[repr(transparent)]
+        pub struct $name(pub usize);
+
+        impl $name {
+            /// Wraps a vendor's handle.
+            pub fn from_ptr<T>(pointer: *mut T) -> Self {
+                Self(pointer.expose_provenance())
+            }
+
+            /// The handle as the vendor's pointer type.
+            pub fn as_ptr<T>(self) -> *mut T {
+                std::ptr::with_exposed_provenance_mut(self.0)
+            }
+        }
+    )*};
+}
+
+handles! {
+    /// A vendor's stream: `CUstream`, `hipStream_t` or `synStreamHandle`.
+    RawStream
+    /// A vendor's event: `CUevent`, `hipEvent_t` or `synEventHandle`.
+    RawEvent
+    /// Loaded device code.
+    RawModule
+    /// One kernel of a module.
+    RawFunction
+    /// A captured graph, ready to launch.
+    RawGraph
+}
+
+/// Where a copy's two addresses lie.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CopyKind {
+    /// From the host to the device.
+    Upload,
+    /// From the device to the host.
+    Download,
+    /// Within the device.
+    OnDevice,
+}
+
+/// The shape of a two-dimensional copy, in bytes. Both pitches are at least `width`.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Rows {
+    /// Bytes in each row.
+    pub width: usize,
+    /// Number of rows.
+    pub count: usize,
+    /// Distance between the destination's rows.
+    pub dst_pitch: usize,
+    /// Distance between the source's rows.
+    pub src_pitch: usize,
+}
+
+/// Device code to load.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Code<'a> {
+    /// C++ source, to be compiled for the device at hand.
+    Source(&'a str),
+    /// PTX, a cubin or a code object. Core has appended a zero byte.
+    Binary(&'a [u8]),
+}
+
+/// The largest launch that a device accepts.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct LaunchLimits {
+    /// Blocks along each axis.
+    pub blocks: [u32; 3],
+    /// Threads of a block along each axis.
+    pub threads: [u32; 3],
+    /// Threads in a block.
+    pub threads_per_block: u32,
+    /// Bytes of dynamic shared memory for a block.
+    pub shared_bytes: u32,
+}
+
+impl Default for LaunchLimits {
+    /// What every current GPU allows.
+    fn default() -> Self {
+        Self {
+            blocks: [i32::MAX as u32, 65_535, 65_535],
+            threads: [1024, 1024, 64],
+            threads_per_block: 1024,
+            shared_bytes: 48 << 10,
+        }
+    }
+}
+
+/// One argument of a launch, as [`HostBody`] needs it.
+#[derive(Debug, Clone, Copy)]
+pub struct Param {
+    /// Bytes in the value: 8 for a buffer, whose value is its address.
+    pub(crate) size: usize,
+    /// A buffer's length in elements.
+    pub(crate) len: usize,
+}
+
+/// A kernel's Rust body, given one pointer and one [`Param`] for each argument.
+pub(crate) type ErasedBody = dyn Fn(&[*mut c_void], &[Param]) + Send + Sync;
+
+/// One launch. It borrows the arguments, which must be copied before the driver returns.
+#[non_exhaustive]
+pub struct Launch<'a> {
+    /// The kernel.
+    pub function: RawFunction,
+    /// Blocks along each axis.
+    pub blocks: [u32; 3],
+    /// Threads of a block along each axis.
+    pub threads: [u32; 3],
+    /// Bytes of dynamic shared memory for a block.
+    pub shared_bytes: u32,
+    /// A pointer to each argument's value, as `cuLaunchKernel` takes them.
+    pub values: &'a [*mut c_void],
+    pub(crate) params: &'a [Param],
+    pub(crate) name: &'a Arc<str>,
+    pub(crate) body: Option<&'a Arc<ErasedBody>>,
+}
+
+impl Launch<'_> {
+    /// The kernel's Rust body with a copy of the arguments, for a backend whose memory the host can address.
+    pub fn host_body(&self) -> Option<HostBody> {
+        let values = self.values.iter().zip(self.params).map(|(&value, param)| {
+            // SAFETY: each of `values` points to `param.size` initialized bytes during the launch.
+            unsafe { std::slice::from_raw_parts(value.cast::<u8>(), param.size) }.to_vec()
+        });
+        Some(HostBody {
+            name: self.name.clone(),
+            body: self.body?.clone(),
+            values: values.collect(),
+            params: self.params.to_vec(),
+        })
+    }
+}
+
+/// A kernel's Rust body, bound to the arguments of one launch.
+#[derive(Clone)]
+pub struct HostBody {
+    name: Arc<str>,
+    body: Arc<ErasedBody>,
+    values: Vec<Vec<u8>>,
+    params: Vec<Param>,
+}
+
+impl HostBody {
+    /// Runs the body. A panic comes back as a fatal error that names the kernel.
+    ///
+    /// # Safety
+    /// Call it at the launch's place in its stream, on a backend whose device addresses are host addresses.
+    pub unsafe fn run(&self) -> super::DriverResult {
+        let values: Vec<_> = self.values.iter().map(|v| v.as_ptr().cast_mut().cast()).collect();
+        let run = std::panic::AssertUnwindSafe(|| (self.body)(&values, &self.params));
+        std::panic::catch_unwind(run).map_err(|payload| {
+            let error = crate::Error::panicked(&format!("kernel {:?}", self.name), &*payload);
+            super::DriverError::new(super::Failure::Fatal, error.to_string())
+        })
+    }
+}

@@ -1,0 +1,170 @@
+//! What a driver says about itself and its devices. Start from `default()` and set fields.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+/// What sort of devices a backend has, for the selectors `gpu` and `accelerator`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Kind {
+    /// The host's processor.
+    Cpu,
+    /// A GPU.
+    Gpu,
+    /// Any other accelerator.
+    #[default]
+    Accelerator,
+}
+
+/// What a backend can do. Known without loading its library.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The sort of its devices.
+    pub kind: Kind,
+    /// Whether a device has more than one queue.
+    pub streams: bool,
+    /// Whether it launches kernels.
+    pub kernels: bool,
+    /// Whether it captures and replays graphs.
+    pub graphs: bool,
+    /// How many devices one process may use, if that is limited.
+    pub devices_per_process: Option<u32>,
+}
+
+/// Whether a backend can be used here, and if not, why.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Availability {
+    /// It has at least one device.
+    Available,
+    /// The machine has no such card, or all were hidden on purpose.
+    Absent(String),
+    /// A card is present but cannot be used.
+    Unusable(String),
+}
+
+impl Availability {
+    /// Why the backend cannot be used, or `None` if it can.
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Available => None,
+            Self::Absent(reason) | Self::Unusable(reason) => Some(reason),
+        }
+    }
+}
+
+/// A device's id on its machine, as schedulers and visibility variables write it: a number or a UUID.
+///
+/// It is not the device's index in this process.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct PhysicalId(String);
+
+impl PhysicalId {
+    /// Wraps an id. Space around it is dropped.
+    pub fn new(id: impl ToString) -> Self {
+        Self(id.to_string().trim().to_owned())
+    }
+
+    /// The id as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for PhysicalId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// What listing tells about a device, without opening it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name.
+    pub name: String,
+    /// Its memory in bytes.
+    pub total_memory: u64,
+    /// Such as `sm_90`, `gfx942` or `x86_64`.
+    pub architecture: Option<String>,
+    /// As the vendor's tools print it.
+    pub uuid: Option<String>,
+    /// As `0000:3b:00.0`.
+    pub pci_address: Option<String>,
+    /// The entry of the visibility list that shows it. `None` when no list is set: the id is then the index.
+    pub physical_id: Option<PhysicalId>,
+}
+
+/// The facts about an open device that core needs.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct DeviceTraits {
+    /// From the most urgent priority to the least. It contains 0.
+    pub priorities: RangeInclusive<i32>,
+    /// Streams in the shared pool, for each priority.
+    pub pool_size: usize,
+    /// The largest copy for which the driver is given ordinary host memory. Larger ones are staged
+    /// through pinned memory; 0 stages all.
+    pub direct_copy_limit: usize,
+}
+
+impl Default for DeviceTraits {
+    fn default() -> Self {
+        Self { priorities: 0..=0, pool_size: 4, direct_copy_limit: 0 }
+    }
+}
+
+/// A device's memory as its driver sees it, in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// Not allocated by any process.
+    pub free: u64,
+    /// All of it.
+    pub total: u64,
+}
+
+/// The search for one vendor library.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LibraryReport {
+    /// The `NAME` in `ANYACCEL_<NAME>_LIBRARY`.
+    pub name: String,
+    /// Each file that was tried and refused, with the cause.
+    pub refused: Vec<(String, String)>,
+    /// The file that was loaded.
+    pub loaded: Option<String>,
+    /// Its version.
+    pub version: Option<String>,
+}
+
+/// One visibility variable that is set.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MaskReport {
+    /// Its name.
+    pub variable: String,
+    /// Its value.
+    pub value: String,
+    /// What it shows and hides, in a sentence.
+    pub effect: String,
+    /// Ways in which the value does not mean what it seems to.
+    pub warnings: Vec<String>,
+}
+
+/// What `anyaccel doctor` shows for a backend.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// The libraries that were looked for.
+    pub libraries: Vec<LibraryReport>,
+    /// The vendor's cards that the operating system sees, by PCI address.
+    pub cards: Vec<String>,
+    /// The visibility variables in force.
+    pub masks: Vec<MaskReport>,
+    /// How many streams can run at once, and the variable that changes it.
+    pub stream_overlap: Option<(u32, String)>,
+    /// Further findings and advice, a sentence each.
+    pub notes: Vec<String>,
+}

@@ -1,0 +1,23 @@
+//! The implementer's side: the contract that a backend fulfils, and tools to load a vendor's library.
+//!
+//! A backend implements [`Driver`] to find devices and [`DeviceDriver`] to work on one. Everything
+//! else (validation, ordering, pools, caches, staging) is done once, above this contract. Optional
+//! abilities are traits of their own, reached through methods that default to `None`.
+
+mod contract;
+mod failure;
+mod handle;
+mod info;
+mod library;
+
+pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
+pub use failure::{DriverError, DriverResult, Failure};
+pub use handle::{
+    Code, CopyKind, HostBody, Launch, LaunchLimits, Param, RawEvent, RawFunction, RawGraph, RawModule,
+    RawStream, Rows,
+};
+pub use info::{
+    Availability, Capabilities, DeviceInfo, DeviceTraits, Diagnosis, Kind, LibraryReport, MaskReport,
+    MemoryInfo, PhysicalId,
+};
+pub use library::{Library, Search};
