@@ -4,8 +4,10 @@
 mod device;
 pub mod driver;
 mod error;
+mod launcher;
 mod settings;
 
 pub use device::Selector;
 pub use error::{Error, Result};
+pub use launcher::{Launcher, Rank};
 pub use settings::Settings;

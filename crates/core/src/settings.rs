@@ -1,12 +1,13 @@
 //! Every `ANYACCEL_*` variable, parsed in one place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use crate::device::Selector;
+use crate::driver::PhysicalId;
 use crate::{Error, Result};
 
 /// The process's settings: the environment's, unless [`Settings::install`] came first.
@@ -23,6 +24,8 @@ use crate::{Error, Result};
 pub struct Settings {
     /// `ANYACCEL_DEVICE`: the backend, and perhaps the index, to use.
     pub device: Selector,
+    /// `ANYACCEL_ASSIGNED_IDS`: the numbers or UUIDs of the cards that a scheduler gave this process.
+    pub assigned_ids: Vec<PhysicalId>,
     /// `ANYACCEL_SHARE_DEVICES`: whether several local ranks may use one device.
     pub share_devices: bool,
     /// `ANYACCEL_MULTISTREAM`: when false, every stream is the default one.
@@ -53,6 +56,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             device: Selector::default(),
+            assigned_ids: Vec::new(),
             share_devices: false,
             multistream: true,
             memory_limit: None,
@@ -96,6 +100,14 @@ impl Settings {
             let problem = format!("must be from 1 to {MOST_CPU_DEVICES}");
             return Err(Error::setting("ANYACCEL_CPU_DEVICES", &self.cpu_devices.to_string(), problem));
         }
+        let ids: Vec<_> = self.assigned_ids.iter().map(PhysicalId::as_str).collect();
+        if ids.contains(&"") || ids.iter().collect::<BTreeSet<_>>().len() < ids.len() {
+            return Err(Error::setting(
+                "ANYACCEL_ASSIGNED_IDS",
+                &ids.join(","),
+                "has an empty or repeated id",
+            ));
+        }
         if self.copy_threads == Some(0) {
             return Err(Error::setting("ANYACCEL_COPY_THREADS", "0", "must be at least 1"));
         }
@@ -105,7 +117,7 @@ impl Settings {
         Ok(())
     }
 
-    fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
+    pub(crate) fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
         let mut settings = Self::default();
         for (name, value) in variables {
             let (Some(name), text) = (name.to_str(), value.to_string_lossy()) else { continue };
@@ -125,6 +137,7 @@ impl Settings {
             "ANYACCEL_DEVICE" => {
                 self.device = text.parse().or(Err("is not a device name such as cpu, cuda:0 or auto"))?;
             }
+            "ANYACCEL_ASSIGNED_IDS" => self.assigned_ids = text.split(',').map(PhysicalId::new).collect(),
             "ANYACCEL_SHARE_DEVICES" => self.share_devices = switch(text)?,
             "ANYACCEL_MULTISTREAM" => self.multistream = switch(text)?,
             "ANYACCEL_MEMORY_LIMIT" => self.memory_limit = Some(size(text)?),
@@ -236,6 +249,7 @@ mod tests {
             ("ANYACCEL_COPY_THREADS", "0"),
             ("ANYACCEL_MULTISTREAM", "maybe"),
             ("ANYACCEL_DEVICE", "cuda:"),
+            ("ANYACCEL_ASSIGNED_IDS", "1,1"),
             ("ANYACCEL_COLLECTIVE_TIMEOUT", "soon"),
         ] {
             let message = read(name, value).unwrap_err().to_string();

@@ -27,10 +27,7 @@ pub fn run(sim: &Sim, timeout: Duration, scenario: impl FnOnce()) -> Option<Outp
         }
         return None;
     }
-    let test = thread::current()
-        .name()
-        .expect("scenarios start on the test's own thread")
-        .to_owned();
+    let test = thread::current().name().expect("scenarios start on the test's own thread").to_owned();
     let mut command = Command::new(env::current_exe().expect("the test binary has a path"));
     sim.apply(&mut command).env(SCENARIO, &number).args([
         &test,
@@ -38,12 +35,8 @@ pub fn run(sim: &Sim, timeout: Duration, scenario: impl FnOnce()) -> Option<Outp
         "--include-ignored",
         "--nocapture",
     ]);
-    let (output, timed_out) =
-        output_within(&mut command, timeout).expect("the test binary can be started");
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
+    let (output, timed_out) = output_within(&mut command, timeout).expect("the test binary can be started");
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     let problem = if timed_out {
         format!("did not end within {timeout:?}")
     } else if !output.status.success() {
@@ -53,20 +46,15 @@ pub fn run(sim: &Sim, timeout: Duration, scenario: impl FnOnce()) -> Option<Outp
     } else {
         return Some(output);
     };
-    panic!(
-        "scenario {number} of {test} {problem}\n{sim:?}\n--- stdout\n{stdout}\n--- stderr\n{stderr}"
-    );
+    panic!("scenario {number} of {test} {problem}\n{sim:?}\n--- stdout\n{stdout}\n--- stderr\n{stderr}");
 }
 
 /// The command's output, and whether it had to be killed. Files take the output, because a process
 /// that the child leaves behind would keep a pipe open.
 fn output_within(command: &mut Command, timeout: Duration) -> std::io::Result<(Output, bool)> {
     let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
-    let mut child = command
-        .stdin(Stdio::null())
-        .stdout(stdout.try_clone()?)
-        .stderr(stderr.try_clone()?)
-        .spawn()?;
+    let mut child =
+        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
     let deadline = Instant::now() + timeout;
     while child.try_wait()?.is_none() && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(2));
@@ -77,16 +65,7 @@ fn output_within(command: &mut Command, timeout: Duration) -> std::io::Result<(O
     }
     let read = |mut file: File| {
         let mut bytes = Vec::new();
-        file.rewind()
-            .and_then(|()| file.read_to_end(&mut bytes))
-            .map(|_| bytes)
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)
     };
-    Ok((
-        Output {
-            status: child.wait()?,
-            stdout: read(stdout)?,
-            stderr: read(stderr)?,
-        },
-        timed_out,
-    ))
+    Ok((Output { status: child.wait()?, stdout: read(stdout)?, stderr: read(stderr)? }, timed_out))
 }

@@ -91,11 +91,7 @@ impl Control {
 
     /// The number of calls to functions whose names start with `prefix`, such as `cuEvent`.
     pub fn count(&self, prefix: &str) -> usize {
-        self.calls()
-            .iter()
-            .filter(|(name, _)| name.starts_with(prefix))
-            .map(|(_, count)| count)
-            .sum()
+        self.calls().iter().filter(|(name, _)| name.starts_with(prefix)).map(|(_, count)| count).sum()
     }
 
     /// Sets all counts of calls to zero.
@@ -153,10 +149,7 @@ impl Control {
     /// The devices that have ever had a context, by index in this process. For Gaudi, the module ids acquired.
     pub fn contexts(&self) -> Vec<usize> {
         let devices = self.ask(&format!("contexts {:?}", self.vendor()));
-        devices
-            .iter()
-            .map(|device| device.parse().expect("a device index"))
-            .collect()
+        devices.iter().map(|device| device.parse().expect("a device index")).collect()
     }
 
     /// Holds up all work queued from now on the stream with this raw handle. 0 is device 0's null stream.
@@ -166,13 +159,8 @@ impl Control {
 
     /// As [`hold`](Self::hold), where handle 0 is the null stream of `device`, which must have a context.
     pub fn hold_on(&self, device: usize, stream: usize) -> Gate {
-        let id = self
-            .ask(&format!("hold {:?} {device} {stream}", self.vendor()))
-            .remove(0);
-        Gate {
-            control: self.clone(),
-            id,
-        }
+        let id = self.ask(&format!("hold {:?} {device} {stream}", self.vendor())).remove(0);
+        Gate { control: self.clone(), id }
     }
 
     fn vendor(&self) -> Vendor {
@@ -180,27 +168,17 @@ impl Control {
     }
 
     fn numbers(&self, request: &str) -> BTreeMap<String, usize> {
-        let parse = |line: &String| {
-            line.split_once(' ')
-                .and_then(|(name, n)| Some((name.into(), n.parse().ok()?)))
-        };
-        self.ask(request)
-            .iter()
-            .map(|line| parse(line).expect("a name and a number"))
-            .collect()
+        let parse =
+            |line: &String| line.split_once(' ').and_then(|(name, n)| Some((name.into(), n.parse().ok()?)));
+        self.ask(request).iter().map(|line| parse(line).expect("a name and a number")).collect()
     }
 
     fn ask(&self, request: &str) -> Vec<String> {
         unsafe extern "C" fn reply(lines: *mut Vec<String>, line: *const u8, len: usize) {
             // SAFETY: the library passes back the vector below, and `len` bytes of text.
-            unsafe {
-                (*lines).push(String::from_utf8_lossy(std::slice::from_raw_parts(line, len)).into())
-            };
+            unsafe { (*lines).push(String::from_utf8_lossy(std::slice::from_raw_parts(line, len)).into()) };
         }
-        let (text, mut lines) = (
-            CString::new(request).expect("a request is text"),
-            Vec::new(),
-        );
+        let (text, mut lines) = (CString::new(request).expect("a request is text"), Vec::new());
         // SAFETY: the simulated library exports this function with this type.
         let understood = unsafe {
             let control = self

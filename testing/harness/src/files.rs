@@ -12,11 +12,7 @@ pub fn library() -> &'static Path {
     static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
         let name = format!("{DLL_PREFIX}anyaccel_sim{DLL_SUFFIX}");
         let program = env::current_exe().expect("the test binary has a path");
-        let mut places = program
-            .ancestors()
-            .skip(1)
-            .take(2)
-            .map(|folder| folder.join("deps").join(&name));
+        let mut places = program.ancestors().skip(1).take(2).map(|folder| folder.join("deps").join(&name));
         let found = places.find(|path| path.exists());
         found.unwrap_or_else(|| panic!("{name} is not built beside {}", program.display()))
     });
@@ -36,11 +32,7 @@ pub fn library_without(symbols: &[String]) -> PathBuf {
     let mut hasher = DefaultHasher::new();
     symbols.hash(&mut hasher);
     let copy = cache().join(format!("incomplete-{:016x}{DLL_SUFFIX}", hasher.finish()));
-    let modified = |path: &Path| {
-        fs::metadata(path)
-            .and_then(|metadata| metadata.modified())
-            .ok()
-    };
+    let modified = |path: &Path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok();
     if modified(&copy) > modified(library()) {
         return copy;
     }
@@ -48,9 +40,7 @@ pub fn library_without(symbols: &[String]) -> PathBuf {
     for symbol in symbols {
         // The names of exported symbols come first in the file. One with a changed letter is not found.
         let name = format!("\0{symbol}\0");
-        let found = bytes
-            .windows(name.len())
-            .position(|window| window == name.as_bytes());
+        let found = bytes.windows(name.len()).position(|window| window == name.as_bytes());
         bytes[found.unwrap_or_else(|| panic!("the simulated library has no {symbol}")) + 1] = b'_';
     }
     let write = || {
@@ -70,15 +60,10 @@ pub fn compiler() -> String {
 /// Whether the machine has the C++ compiler that the simulated NVRTC and hipRTC need: `$CXX`, or `c++`.
 pub fn has_compiler() -> bool {
     static FOUND: LazyLock<bool> = LazyLock::new(|| {
-        let found = Command::new(compiler())
-            .arg("--version")
-            .output()
-            .is_ok_and(|output| output.status.success());
+        let found =
+            Command::new(compiler()).arg("--version").output().is_ok_and(|output| output.status.success());
         if !found {
-            eprintln!(
-                "no C++ compiler ({}): the simulation has no NVRTC or hipRTC",
-                compiler()
-            );
+            eprintln!("no C++ compiler ({}): the simulation has no NVRTC or hipRTC", compiler());
         }
         found
     });

@@ -145,8 +145,7 @@ impl Sim {
 
     /// Sets the Gaudi cards' module ids, in the order in which they are listed. The default is 0, 1, 2 and so on.
     pub fn modules(self, ids: &[u32]) -> Self {
-        self.setting("GAUDI_CARDS", ids.len())
-            .setting("MODULES", list(ids))
+        self.setting("GAUDI_CARDS", ids.len()).setting("MODULES", list(ids))
     }
 
     /// Has another process hold the Gaudi cards with these module ids.
@@ -156,10 +155,7 @@ impl Sim {
 
     /// Removes one library, named as in `ANYACCEL_<NAME>_LIBRARY`.
     pub fn without_library(mut self, name: &str) -> Self {
-        assert!(
-            LIBRARIES.iter().any(|(known, _)| *known == name),
-            "no library is called {name}"
-        );
+        assert!(LIBRARIES.iter().any(|(known, _)| *known == name), "no library is called {name}");
         self.missing_libraries.push(name.into());
         self
     }
@@ -172,8 +168,7 @@ impl Sim {
 
     /// Sets a variable.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        self.variables
-            .insert(name.as_ref().into(), value.as_ref().into());
+        self.variables.insert(name.as_ref().into(), value.as_ref().into());
         self
     }
 
@@ -196,11 +191,7 @@ impl Sim {
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         for (name, _) in env::vars_os() {
             let is_set = command.get_envs().any(|(set, _)| set == name);
-            if !is_set
-                && CLEARED
-                    .split(' ')
-                    .any(|start| name.to_string_lossy().starts_with(start))
-            {
+            if !is_set && CLEARED.split(' ').any(|start| name.to_string_lossy().starts_with(start)) {
                 command.env_remove(name);
             }
         }
@@ -208,16 +199,10 @@ impl Sim {
             let present = self.vendors.contains(&vendor)
                 && !self.missing_libraries.iter().any(|missing| missing == name)
                 && (!name.ends_with("RTC") || files::has_compiler());
-            let path = if present {
-                self.library()
-            } else {
-                files::cache().join("absent")
-            };
+            let path = if present { self.library() } else { files::cache().join("absent") };
             command.env(format!("ANYACCEL_{name}_LIBRARY"), path);
         }
-        command
-            .env("ACCELSIM_CACHE", files::cache())
-            .env("ACCELSIM_COMPILER", files::compiler());
+        command.env("ACCELSIM_CACHE", files::cache()).env("ACCELSIM_COMPILER", files::compiler());
         command.envs(&self.variables)
     }
 
@@ -243,10 +228,7 @@ impl Sim {
             scenario(&control);
             if !self.vendors.is_empty() {
                 let violations = control.take_violations();
-                assert!(
-                    violations.is_empty(),
-                    "the vendor's rules were broken: {violations:#?}"
-                );
+                assert!(violations.is_empty(), "the vendor's rules were broken: {violations:#?}");
             }
         };
         if let Some(output) = child::run(self, self.timeout, in_child) {

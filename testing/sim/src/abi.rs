@@ -28,11 +28,7 @@ impl<T> Out<T> {
 
     /// One element of an array.
     pub fn element(&self, index: usize) -> Self {
-        Self(if self.0.is_null() {
-            self.0
-        } else {
-            self.0.wrapping_add(index)
-        })
+        Self(if self.0.is_null() { self.0 } else { self.0.wrapping_add(index) })
     }
 
     /// Reads an argument that is both input and output.

@@ -11,11 +11,7 @@ type Reply = unsafe extern "C" fn(sink: *mut c_void, line: *const u8, len: usize
 
 /// Calls `reply` with each line of the answer. Returns false if the request makes no sense.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn anyaccel_sim_control(
-    request: In<u8>,
-    reply: Reply,
-    sink: *mut c_void,
-) -> bool {
+unsafe extern "C" fn anyaccel_sim_control(request: In<u8>, reply: Reply, sink: *mut c_void) -> bool {
     let request = request.text().unwrap_or_default();
     let Some(lines) = answer(&request.split(' ').collect::<Vec<_>>()) else {
         return false;
@@ -28,9 +24,7 @@ unsafe extern "C" fn anyaccel_sim_control(
 }
 
 fn vendor(name: &str) -> Option<Vendor> {
-    Vendor::ALL
-        .into_iter()
-        .find(|vendor| format!("{vendor:?}") == name)
+    Vendor::ALL.into_iter().find(|vendor| format!("{vendor:?}") == name)
 }
 
 fn lines<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {
@@ -40,26 +34,18 @@ fn lines<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {
 fn answer(request: &[&str]) -> Option<Vec<String>> {
     match *request {
         ["calls"] => {
-            return Some(lines(
-                ledger().calls.iter().map(|(name, n)| format!("{name} {n}")),
-            ));
+            return Some(lines(ledger().calls.iter().map(|(name, n)| format!("{name} {n}"))));
         }
         ["failed"] => return Some(lines(&ledger().failed)),
         ["violations"] => return Some(std::mem::take(&mut ledger().violations)),
         ["live"] => {
-            let live = engine()
-                .live()
-                .into_iter()
-                .chain([("communicators", crate::collective::live())]);
+            let live = engine().live().into_iter().chain([("communicators", crate::collective::live())]);
             return Some(lines(live.map(|(kind, n)| format!("{kind} {n}"))));
         }
         ["started", name] => return Some(lines([vendor(name)?.started()])),
         ["contexts", name] => return Some(lines(engine().contexts_opened(vendor(name)?))),
         ["hold", name, ordinal, stream] => {
-            let device = Device {
-                vendor: vendor(name)?,
-                ordinal: ordinal.parse().ok()?,
-            };
+            let device = Device { vendor: vendor(name)?, ordinal: ordinal.parse().ok()? };
             return Some(lines([engine().hold(device, stream.parse().ok()?).ok()?]));
         }
         ["release", gate] => engine().release(gate.parse().ok()?),

@@ -39,10 +39,7 @@ fn read<T: FromStr>(name: &str) -> Option<T> {
 }
 
 fn list(name: &str) -> Option<Vec<u32>> {
-    read::<String>(name)?
-        .split(',')
-        .map(|entry| entry.parse().ok())
-        .collect()
+    read::<String>(name)?.split(',').map(|entry| entry.parse().ok()).collect()
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {

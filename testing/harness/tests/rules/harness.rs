@@ -19,9 +19,7 @@ fn a_scenario_that_exits_early_fails_the_test() {
 #[test]
 #[should_panic = "did not end within"]
 fn a_hanging_scenario_is_killed() {
-    Sim::none()
-        .timeout(Duration::from_millis(100))
-        .run(|_| std::thread::sleep(Duration::MAX));
+    Sim::none().timeout(Duration::from_millis(100)).run(|_| std::thread::sleep(Duration::MAX));
 }
 
 #[test]
@@ -37,24 +35,16 @@ fn a_violation_that_is_not_taken_fails_the_test() {
 #[test]
 fn only_the_simulated_vendors_libraries_exist() {
     Sim::hip().without_library("RCCL").run(|_| {
-        let exists = |name| {
-            std::fs::exists(std::env::var(format!("ANYACCEL_{name}_LIBRARY")).unwrap()).unwrap()
-        };
-        assert_eq!(
-            ["HIP", "RCCL", "CUDA", "SYNAPSE"].map(exists),
-            [true, false, false, false]
-        );
+        let exists =
+            |name| std::fs::exists(std::env::var(format!("ANYACCEL_{name}_LIBRARY")).unwrap()).unwrap();
+        assert_eq!(["HIP", "RCCL", "CUDA", "SYNAPSE"].map(exists), [true, false, false, false]);
     });
 }
 
 #[test]
 fn drivers_can_be_broken() {
-    Sim::cuda()
-        .driver(Driver::Stub)
-        .run(|sim| assert_eq!(call!(sim, "cuInit", 0), 34));
-    Sim::cuda()
-        .driver(Driver::Old)
-        .run(|sim| assert_eq!(make!(sim, "cuDriverGetVersion"), 10020));
+    Sim::cuda().driver(Driver::Stub).run(|sim| assert_eq!(call!(sim, "cuInit", 0), 34));
+    Sim::cuda().driver(Driver::Old).run(|sim| assert_eq!(make!(sim, "cuDriverGetVersion"), 10020));
     Sim::cuda().without_symbol("cuStreamQuery").run(|sim| {
         // SAFETY: the symbol is not used.
         assert!(unsafe { sim.library().get::<*const ()>("cuStreamQuery") }.is_err());
@@ -69,14 +59,8 @@ fn calls_are_counted_and_fail_on_demand() {
         sim.reset_calls();
         sim.fail("cuEvent", 2, 999);
         let mut event = 0usize;
-        assert_eq!(
-            [(); 3].map(|()| call!(sim, "cuEventCreate", &raw mut event, 0)),
-            [0, 999, 0]
-        );
+        assert_eq!([(); 3].map(|()| call!(sim, "cuEventCreate", &raw mut event, 0)), [0, 999, 0]);
         assert_eq!(sim.stop_failing(), ["cuEventCreate"]);
-        assert_eq!(
-            (sim.count(""), sim.live().events, sim.live().streams),
-            (3, 2, 1)
-        );
+        assert_eq!((sim.count(""), sim.live().events, sim.live().streams), (3, 2, 1));
     });
 }

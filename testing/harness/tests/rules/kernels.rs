@@ -24,15 +24,7 @@ KERNEL(write)(int* out, size_t index) { if (index == 9) __trap(); out[index] = 1
 
 /// The image, or the log.
 fn compile(sim: &Control, source: &CStr) -> Result<Vec<u8>, String> {
-    let program = make!(
-        sim,
-        "nvrtcCreateProgram",
-        source.as_ptr(),
-        c"mine.cu".as_ptr(),
-        0,
-        0,
-        0
-    );
+    let program = make!(sim, "nvrtcCreateProgram", source.as_ptr(), c"mine.cu".as_ptr(), 0, 0, 0);
     let mut text = vec![0u8; 1 << 16];
     if call!(sim, "nvrtcCompileProgram", program, 0, 0) != 0 {
         ok!(sim, "nvrtcGetProgramLog", program, text.as_mut_ptr());
@@ -44,28 +36,10 @@ fn compile(sim: &Control, source: &CStr) -> Result<Vec<u8>, String> {
 
 fn launch(sim: &Control, name: &str, blocks: u32, arguments: [usize; 2], stream: usize) {
     let (image, name) = (compile(sim, SOURCE).unwrap(), CString::new(name).unwrap());
-    let function = make!(
-        sim,
-        "cuModuleGetFunction",
-        make!(sim, "cuModuleLoadData", image.as_ptr()),
-        name.as_ptr()
-    );
+    let function =
+        make!(sim, "cuModuleGetFunction", make!(sim, "cuModuleLoadData", image.as_ptr()), name.as_ptr());
     let pointers = arguments.each_ref();
-    ok!(
-        sim,
-        "cuLaunchKernel",
-        function,
-        blocks,
-        1,
-        1,
-        64,
-        1,
-        1,
-        256,
-        stream,
-        pointers.as_ptr(),
-        0
-    );
+    ok!(sim, "cuLaunchKernel", function, blocks, 1, 1, 64, 1, 1, 256, stream, pointers.as_ptr(), 0);
 }
 
 #[test]
@@ -84,15 +58,8 @@ fn kernels_run_with_shared_memory_barriers_and_shuffles() {
 #[cfg_attr(not(has_compiler), ignore = "needs a C++ compiler")]
 fn a_compile_error_names_its_line() {
     Sim::cuda().run(|sim| {
-        let log = compile(
-            sim,
-            c"\nextern \"C\" __global__ void broken() { nonsense; }",
-        )
-        .unwrap_err();
-        assert!(
-            log.contains("mine.cu:2") && log.contains("nonsense"),
-            "{log}"
-        );
+        let log = compile(sim, c"\nextern \"C\" __global__ void broken() { nonsense; }").unwrap_err();
+        assert!(log.contains("mine.cu:2") && log.contains("nonsense"), "{log}");
     });
 }
 
@@ -113,22 +80,10 @@ fn a_spinning_kernel_holds_up_its_own_stream_only() {
 #[test]
 #[cfg_attr(not(has_compiler), ignore = "needs a C++ compiler")]
 fn a_bad_address_or_a_trap_is_a_sticky_fault() {
-    for (pointer, index) in [
-        (Some(0), 0),
-        (Some(0xdead_0000), 0),
-        (None, 16),
-        (None, 1 << 50),
-        (None, 9),
-    ] {
+    for (pointer, index) in [(Some(0), 0), (Some(0xdead_0000), 0), (None, 16), (None, 1 << 50), (None, 9)] {
         Sim::cuda().run(|sim| {
             let stream = open(sim, 0);
-            launch(
-                sim,
-                "write",
-                1,
-                [pointer.unwrap_or(make!(sim, "cuMemAlloc_v2", 64)), index],
-                stream,
-            );
+            launch(sim, "write", 1, [pointer.unwrap_or(make!(sim, "cuMemAlloc_v2", 64)), index], stream);
             assert_eq!(call!(sim, "cuStreamSynchronize", stream), 700);
             assert_eq!(call!(sim, "cuEventCreate", [0usize].as_mut_ptr(), 0), 700);
         });

@@ -14,26 +14,19 @@ fn cuda_reads_its_mask_as_the_driver_does() {
         ("0,0", 101, 0),
     ];
     for (mask, status, count) in masks {
-        Sim::cuda()
-            .devices(3)
-            .env("CUDA_VISIBLE_DEVICES", mask)
-            .run(|sim| {
-                let mut seen = 0;
-                assert_eq!(call!(sim, "cuInit", 0), status);
-                call!(sim, "cuDeviceGetCount", &raw mut seen);
-                assert_eq!(seen, count);
-            });
+        Sim::cuda().devices(3).env("CUDA_VISIBLE_DEVICES", mask).run(|sim| {
+            let mut seen = 0;
+            assert_eq!(call!(sim, "cuInit", 0), status);
+            call!(sim, "cuDeviceGetCount", &raw mut seen);
+            assert_eq!(seen, count);
+        });
     }
 }
 
 #[test]
 fn rocms_masks_stack() {
-    let masked = |outer| {
-        Sim::hip()
-            .devices(4)
-            .env("ROCR_VISIBLE_DEVICES", outer)
-            .env("HIP_VISIBLE_DEVICES", "1")
-    };
+    let masked =
+        |outer| Sim::hip().devices(4).env("ROCR_VISIBLE_DEVICES", outer).env("HIP_VISIBLE_DEVICES", "1");
     masked("1").run(|sim| assert_eq!(call!(sim, "hipInit", 0), 100));
     masked("2,3").run(|sim| assert_eq!(make!(sim, "hipDeviceGetAttribute", 67, 0), 0x5a + 3));
 }
@@ -43,10 +36,7 @@ fn a_fresh_thread_has_no_context_on_cuda_and_device_0_on_hip() {
     Sim::cuda().devices(2).run(|sim| {
         open(sim, 1);
         let allocate = || call!(sim, "cuMemAlloc_v2", [0usize].as_mut_ptr(), 8);
-        assert_eq!(
-            std::thread::scope(|scope| scope.spawn(allocate).join().unwrap()),
-            201
-        );
+        assert_eq!(std::thread::scope(|scope| scope.spawn(allocate).join().unwrap()), 201);
         assert_violation(sim, "no current context");
         assert_eq!(sim.contexts(), [1]);
     });
@@ -105,11 +95,8 @@ fn the_peer_path_can_deliver_zeros() {
 fn a_graph_replays_forked_work_and_refuses_what_cannot_be_captured() {
     Sim::cuda().run(|sim| {
         let (origin, side) = (open(sim, 0), open(sim, 0));
-        let (memory, event, mut graph) = (
-            upload(sim, &[0u32; 2], origin),
-            make!(sim, "cuEventCreate", 2),
-            0usize,
-        );
+        let (memory, event, mut graph) =
+            (upload(sim, &[0u32; 2], origin), make!(sim, "cuEventCreate", 2), 0usize);
         for (join, status) in [(false, 904), (true, 0)] {
             ok!(sim, "cuStreamBeginCapture_v2", origin, 1);
             ok!(sim, "cuMemsetD32Async", memory, 5, 1, origin);
@@ -120,27 +107,16 @@ fn a_graph_replays_forked_work_and_refuses_what_cannot_be_captured() {
                 ok!(sim, "cuEventRecord", event, side);
                 ok!(sim, "cuStreamWaitEvent", origin, event, 0);
             }
-            assert_eq!(
-                call!(sim, "cuStreamEndCapture", origin, &raw mut graph),
-                status
-            );
+            assert_eq!(call!(sim, "cuStreamEndCapture", origin, &raw mut graph), status);
         }
         assert_holds(sim, memory, origin, &[0u32, 0]);
-        ok!(
-            sim,
-            "cuGraphLaunch",
-            make!(sim, "cuGraphInstantiateWithFlags", graph, 0),
-            origin
-        );
+        ok!(sim, "cuGraphLaunch", make!(sim, "cuGraphInstantiateWithFlags", graph, 0), origin);
         assert_holds(sim, memory, origin, &[5u32, 5]);
 
         ok!(sim, "cuStreamBeginCapture_v2", origin, 1);
         assert_eq!(call!(sim, "cuMemAlloc_v2", [0usize].as_mut_ptr(), 8), 900);
         assert_violation(sim, "during a capture");
-        assert_eq!(
-            call!(sim, "cuStreamEndCapture", origin, &raw mut graph),
-            901
-        );
+        assert_eq!(call!(sim, "cuStreamEndCapture", origin, &raw mut graph), 901);
         ok!(sim, "cuStreamSynchronize", origin);
     });
 }
@@ -158,14 +134,7 @@ fn only_a_child_forked_before_the_driver_started_can_use_it() {
             libc::WEXITSTATUS(status)
         };
         ok!(sim, "nvmlInit_v2");
-        assert_eq!(
-            (
-                make!(sim, "nvmlDeviceGetCount_v2"),
-                sim.started(),
-                init_in_child()
-            ),
-            (1, false, 0)
-        );
+        assert_eq!((make!(sim, "nvmlDeviceGetCount_v2"), sim.started(), init_in_child()), (1, false, 0));
         ok!(sim, "cuInit", 0);
         assert_eq!((sim.started(), init_in_child()), (true, 3));
     });

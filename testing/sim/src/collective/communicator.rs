@@ -36,10 +36,7 @@ impl Communicator {
 
     pub(super) fn check_idle(&self) -> Result {
         if *self.background.lock().unwrap() == Err(IN_PROGRESS) {
-            return Err(refuse(
-                INVALID_ARGUMENT,
-                "the communicator's last call is still in progress",
-            ));
+            return Err(refuse(INVALID_ARGUMENT, "the communicator's last call is still in progress"));
         }
         Ok(())
     }
@@ -65,14 +62,7 @@ pub fn new_id() -> u64 {
 }
 
 /// Writes the handle to `out`, and then waits for the other ranks as any other request does.
-pub fn join(
-    out: &Out<usize>,
-    id: u64,
-    rank: i32,
-    size: i32,
-    device: Device,
-    blocking: bool,
-) -> Result {
+pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blocking: bool) -> Result {
     require((0..size).contains(&rank), INVALID_ARGUMENT)?;
     let (rank, size) = (rank as usize, size as usize);
     let mut registry = registry();
@@ -80,25 +70,14 @@ pub fn join(
         .worlds
         .get_mut(&id)
         .ok_or_else(|| refuse(INVALID_ARGUMENT, "the id was not made in this process"))?;
-    let world = world
-        .get_or_insert_with(|| Arc::new(World::new(size, device.vendor)))
-        .clone();
+    let world = world.get_or_insert_with(|| Arc::new(World::new(size, device.vendor))).clone();
     world.enter(rank, size, device);
-    let communicator = Arc::new(Communicator {
-        rank,
-        device,
-        world,
-        blocking,
-        background: Mutex::new(Ok(())),
-    });
+    let communicator =
+        Arc::new(Communicator { rank, device, world, blocking, background: Mutex::new(Ok(())) });
     let handle = registry.communicators.insert(communicator.clone());
     drop(registry);
     out.set(handle).map_err(|_| INVALID_ARGUMENT)?;
-    request(Request {
-        communicator,
-        operation: None,
-    })
-    .inspect_err(|_| {
+    request(Request { communicator, operation: None }).inspect_err(|_| {
         if blocking {
             out.offer(0);
             drop(remove(handle));
@@ -107,18 +86,11 @@ pub fn join(
 }
 
 pub fn find(handle: usize) -> Result<Arc<Communicator>> {
-    registry()
-        .communicators
-        .get(handle)
-        .cloned()
-        .map_err(|_| INVALID_ARGUMENT)
+    registry().communicators.get(handle).cloned().map_err(|_| INVALID_ARGUMENT)
 }
 
 pub fn remove(handle: usize) -> Result<Arc<Communicator>> {
-    registry()
-        .communicators
-        .remove(handle)
-        .map_err(|_| INVALID_ARGUMENT)
+    registry().communicators.remove(handle).map_err(|_| INVALID_ARGUMENT)
 }
 
 pub fn live() -> usize {

@@ -28,9 +28,7 @@ pub struct Request {
 impl Request {
     fn seat(&self) -> Seat {
         let rank = self.communicator.rank;
-        self.operation
-            .as_ref()
-            .map_or((Channel::Join, rank), |operation| operation.call.seat(rank))
+        self.operation.as_ref().map_or((Channel::Join, rank), |operation| operation.call.seat(rank))
     }
 }
 
@@ -45,23 +43,15 @@ pub fn start_group() {
 
 pub fn end_group() -> Result {
     let requests = GROUP.with_borrow_mut(|(depth, requests)| {
-        *depth = depth
-            .checked_sub(1)
-            .ok_or_else(|| refuse(INVALID_USAGE, "no group is open"))?;
-        Ok(if *depth == 0 {
-            std::mem::take(requests)
-        } else {
-            Vec::new()
-        })
+        *depth = depth.checked_sub(1).ok_or_else(|| refuse(INVALID_USAGE, "no group is open"))?;
+        Ok(if *depth == 0 { std::mem::take(requests) } else { Vec::new() })
     })?;
     for request in &requests {
         request.communicator.world.connect(request.seat());
     }
     let is_ready = |request: &Request| request.communicator.world.is_connected(request.seat().0);
     let communicators = requests.iter().map(|request| request.communicator.clone());
-    let unblocked: Vec<_> = communicators
-        .filter(|communicator| !communicator.blocking)
-        .collect();
+    let unblocked: Vec<_> = communicators.filter(|communicator| !communicator.blocking).collect();
     if unblocked.is_empty() || requests.iter().all(is_ready) {
         return launch(requests);
     }
@@ -85,58 +75,29 @@ pub fn request(request: Request) -> Result {
 pub fn issue(handle: usize, stream: StreamId, call: Call) -> Result {
     let communicator = find(handle)?;
     communicator.check_idle()?;
-    require(
-        call.other_rank()
-            .is_none_or(|rank| rank < communicator.size()),
-        INVALID_ARGUMENT,
-    )?;
+    require(call.other_rank().is_none_or(|rank| rank < communicator.size()), INVALID_ARGUMENT)?;
     if stream.device != communicator.device {
-        return Err(refuse(
-            INVALID_USAGE,
-            "the stream and the communicator are on different devices",
-        ));
+        return Err(refuse(INVALID_USAGE, "the stream and the communicator are on different devices"));
     }
     let (read, written) = call.lengths(communicator.rank, communicator.size());
     let block = |(address, len)| match engine().known_block(address, len) {
         Ok(block) if block.device.is_none_or(|device| device == stream.device) => Ok(block),
-        Ok(_) => Err(refuse(
-            INVALID_ARGUMENT,
-            "the memory is on another device than the communicator",
-        )),
+        Ok(_) => Err(refuse(INVALID_ARGUMENT, "the memory is on another device than the communicator")),
         Err(_) => Err(INVALID_ARGUMENT),
     };
-    let used = [(call.from, read), (call.to, written)]
-        .into_iter()
-        .filter(|&(_, len)| len > 0);
+    let used = [(call.from, read), (call.to, written)].into_iter().filter(|&(_, len)| len > 0);
     let blocks = used.map(block).collect::<Result<_>>()?;
-    request(Request {
-        communicator,
-        operation: Some(Operation {
-            call,
-            stream,
-            blocks,
-        }),
-    })
+    request(Request { communicator, operation: Some(Operation { call, stream, blocks }) })
 }
 
 /// Waits for the other ranks' hosts, then queues one piece of work on each stream.
 fn launch(requests: Vec<Request>) -> Result {
     let mut streams = BTreeMap::new();
     for request in requests {
-        request
-            .communicator
-            .world
-            .await_connection(request.communicator.rank, request.seat().0)?;
-        if let Some(Operation {
-            call,
-            stream,
-            blocks,
-        }) = request.operation
-        {
+        request.communicator.world.await_connection(request.communicator.rank, request.seat().0)?;
+        if let Some(Operation { call, stream, blocks }) = request.operation {
             let (_, calls, all_blocks) =
-                streams
-                    .entry(stream.handle)
-                    .or_insert((stream, Vec::new(), Vec::new()));
+                streams.entry(stream.handle).or_insert((stream, Vec::new(), Vec::new()));
             calls.push((request.communicator, call));
             all_blocks.extend(blocks);
         }
@@ -158,17 +119,13 @@ fn exchange(calls: &[(Arc<Communicator>, Call)]) -> Result {
         let mut input = vec![0; call.lengths(communicator.rank, communicator.size()).0];
         // SAFETY: `issue` found this many bytes at `from` in a block that the work keeps alive.
         unsafe { std::ptr::copy(call.from as *const u8, input.as_mut_ptr(), input.len()) };
-        communicator
-            .world
-            .post(call.seat(communicator.rank), Arc::new((*call, input)))
+        communicator.world.post(call.seat(communicator.rank), Arc::new((*call, input)))
     };
     let turns: Vec<_> = calls.iter().map(post).collect();
     for ((communicator, call), turn) in calls.iter().zip(turns) {
         let parts = communicator.world.collect(communicator.rank, turn)?;
-        let output = call.output(
-            communicator.rank,
-            &parts.iter().map(|part| &part.1[..]).collect::<Vec<_>>(),
-        );
+        let output =
+            call.output(communicator.rank, &parts.iter().map(|part| &part.1[..]).collect::<Vec<_>>());
         // SAFETY: the ranks' calls match, so the output has the length that `issue` found room for at `to`.
         unsafe { std::ptr::copy(output.as_ptr(), call.to as *mut u8, output.len()) };
     }

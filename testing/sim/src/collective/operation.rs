@@ -30,10 +30,9 @@ pub struct Call {
 impl Call {
     pub fn other_rank(&self) -> Option<usize> {
         match self.kind {
-            Kind::Reduce(_, rank)
-            | Kind::Broadcast(rank)
-            | Kind::Send(rank)
-            | Kind::Receive(rank) => Some(rank),
+            Kind::Reduce(_, rank) | Kind::Broadcast(rank) | Kind::Send(rank) | Kind::Receive(rank) => {
+                Some(rank)
+            }
             _ => None,
         }
     }
@@ -64,19 +63,13 @@ impl Call {
 
     pub fn matches(&self, other: &Call) -> bool {
         let is_pair = matches!(self.kind, Kind::Send(_) | Kind::Receive(_));
-        (is_pair || self.kind == other.kind)
-            && (self.element, self.count) == (other.element, other.count)
+        (is_pair || self.kind == other.kind) && (self.element, self.count) == (other.element, other.count)
     }
 
     /// What `rank` writes, given the input of each seat.
     pub fn output(&self, rank: usize, inputs: &[&[u8]]) -> Vec<u8> {
         let share = self.count * self.element.size();
-        let shares = || {
-            inputs
-                .iter()
-                .map(|input| &input[rank * share..][..share])
-                .collect::<Vec<_>>()
-        };
+        let shares = || inputs.iter().map(|input| &input[rank * share..][..share]).collect::<Vec<_>>();
         match self.kind {
             Kind::AllReduce(reduction) => self.element.reduce(reduction, inputs),
             Kind::Reduce(reduction, root) if root == rank => self.element.reduce(reduction, inputs),

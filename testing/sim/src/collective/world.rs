@@ -53,12 +53,7 @@ pub struct World {
 
 impl World {
     pub fn new(size: usize, vendor: Vendor) -> Self {
-        Self {
-            size,
-            vendor,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        }
+        Self { size, vendor, state: Mutex::default(), changed: Condvar::new() }
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -68,11 +63,7 @@ impl World {
     }
 
     /// Waits for `condition`, unless `rank` aborts, the ranks disagree or the device faults.
-    fn wait(
-        &self,
-        rank: usize,
-        condition: impl Fn(&State) -> bool,
-    ) -> Result<MutexGuard<'_, State>> {
+    fn wait(&self, rank: usize, condition: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
         let mut state = self.state.lock().unwrap();
         loop {
             state.error.map_or(Ok(()), Err)?;
@@ -81,32 +72,22 @@ impl World {
             if condition(&state) {
                 return Ok(state);
             }
-            state = self
-                .changed
-                .wait_timeout(state, Duration::from_millis(50))
-                .unwrap()
-                .0;
+            state = self.changed.wait_timeout(state, Duration::from_millis(50)).unwrap().0;
         }
     }
 
     fn seats(&self, channel: Channel) -> usize {
-        if matches!(channel, Channel::Pair { .. }) {
-            2
-        } else {
-            self.size
-        }
+        if matches!(channel, Channel::Pair { .. }) { 2 } else { self.size }
     }
 
     /// Gaudi's ranks may share a device, because a process has only one.
     pub fn enter(&self, rank: usize, size: usize, device: Device) {
         self.update(|state| {
-            let shared = device.vendor != Vendor::Gaudi
-                && state.devices.values().any(|&other| other == device);
+            let shared =
+                device.vendor != Vendor::Gaudi && state.devices.values().any(|&other| other == device);
             if state.devices.insert(rank, device).is_some() || size != self.size || shared {
-                state.error = Some(refuse(
-                    INVALID_USAGE,
-                    "ranks disagree on the size, or share a number or a device",
-                ));
+                state.error =
+                    Some(refuse(INVALID_USAGE, "ranks disagree on the size, or share a number or a device"));
             }
         });
     }
@@ -124,8 +105,7 @@ impl World {
     }
 
     pub fn await_connection(&self, rank: usize, channel: Channel) -> Result {
-        self.wait(rank, |state| self.is_full(state, channel))
-            .map(drop)
+        self.wait(rank, |state| self.is_full(state, channel)).map(drop)
     }
 
     pub fn post(&self, seat: Seat, part: Part) -> Turn {
@@ -135,10 +115,7 @@ impl World {
             let turn = (seat.0, *turns);
             let parts = &mut state.exchanges.entry(turn).or_default().parts;
             if let Some(other) = parts.values().find(|other| !other.0.matches(&part.0)) {
-                state.error = Some(refuse(
-                    INVALID_USAGE,
-                    format!("{:?} met {:?}", part.0, other.0),
-                ));
+                state.error = Some(refuse(INVALID_USAGE, format!("{:?} met {:?}", part.0, other.0)));
             }
             parts.insert(seat.1, part);
             turn
@@ -165,9 +142,6 @@ impl World {
 
     pub fn check(&self) -> Result {
         let state = self.state.lock().unwrap();
-        state
-            .error
-            .map_or(Ok(()), Err)
-            .and(require(state.aborted.is_empty(), REMOTE_ERROR))
+        state.error.map_or(Ok(()), Err).and(require(state.aborted.is_empty(), REMOTE_ERROR))
     }
 }

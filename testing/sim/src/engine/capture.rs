@@ -20,10 +20,7 @@ pub enum CaptureMode {
 impl CaptureMode {
     pub fn new(code: i32) -> Result<Self> {
         let modes = [Self::Global, Self::ThreadLocal, Self::Relaxed];
-        modes
-            .get(code as usize)
-            .copied()
-            .ok_or(Status::INVALID_VALUE)
+        modes.get(code as usize).copied().ok_or(Status::INVALID_VALUE)
     }
 }
 
@@ -90,9 +87,7 @@ impl Engine {
     }
 
     pub(super) fn invalidate(&mut self, capture: usize) {
-        self.captures
-            .entry(capture)
-            .and_modify(|capture| capture.valid = false);
+        self.captures.entry(capture).and_modify(|capture| capture.valid = false);
     }
 
     pub(super) fn forbid_while_capturing(&mut self, stream: StreamId) -> Result {
@@ -100,10 +95,7 @@ impl Engine {
             return Ok(());
         };
         self.invalidate(frontier.capture);
-        Err(refuse(
-            Status::STREAM_CAPTURE_UNSUPPORTED,
-            "not allowed on a capturing stream",
-        ))
+        Err(refuse(Status::STREAM_CAPTURE_UNSUPPORTED, "not allowed on a capturing stream"))
     }
 
     /// Refuses a call that might synchronize, if a capture's mode forbids it to this thread.
@@ -117,10 +109,7 @@ impl Engine {
             };
             if forbidden {
                 capture.valid = false;
-                outcome = Err(refuse(
-                    Status::STREAM_CAPTURE_UNSUPPORTED,
-                    "not allowed during a capture",
-                ));
+                outcome = Err(refuse(Status::STREAM_CAPTURE_UNSUPPORTED, "not allowed during a capture"));
             }
         }
         outcome
@@ -131,34 +120,15 @@ impl Engine {
         require(!stream.is_null, Status::STREAM_CAPTURE_UNSUPPORTED)?;
         require(stream.capture.is_none(), Status::ILLEGAL_STATE)?;
         let capture = new_handle();
-        stream.capture = Some(Frontier {
-            capture,
-            nodes: BTreeSet::new(),
-        });
-        self.captures.insert(
-            capture,
-            Capture {
-                origin,
-                mode,
-                thread: this_thread(),
-                valid: true,
-                nodes: Vec::new(),
-            },
-        );
+        stream.capture = Some(Frontier { capture, nodes: BTreeSet::new() });
+        self.captures
+            .insert(capture, Capture { origin, mode, thread: this_thread(), valid: true, nodes: Vec::new() });
         Ok(())
     }
 
     pub(super) fn capture_work(&mut self, stream: StreamId, work: Work) -> Result {
-        let frontier = self
-            .streams
-            .get(stream.handle)?
-            .capture
-            .as_mut()
-            .ok_or(Status::ILLEGAL_STATE)?;
-        let capture = self
-            .captures
-            .get_mut(&frontier.capture)
-            .filter(|capture| capture.valid);
+        let frontier = self.streams.get(stream.handle)?.capture.as_mut().ok_or(Status::ILLEGAL_STATE)?;
+        let capture = self.captures.get_mut(&frontier.capture).filter(|capture| capture.valid);
         let nodes = &mut capture.ok_or(Status::STREAM_CAPTURE_INVALIDATED)?.nodes;
         let earlier = std::mem::replace(&mut frontier.nodes, [nodes.len()].into());
         nodes.push((work, earlier));
@@ -169,10 +139,7 @@ impl Engine {
     pub(super) fn join_capture(&mut self, stream: StreamId, event: Frontier) -> Result {
         let stream = self.streams.get(stream.handle)?;
         if !self.captures.contains_key(&event.capture) {
-            return Err(refuse(
-                Status::INVALID_VALUE,
-                "the event was recorded in a capture that has ended",
-            ));
+            return Err(refuse(Status::INVALID_VALUE, "the event was recorded in a capture that has ended"));
         }
         let frontier = match &mut stream.capture {
             None if !stream.is_null => stream.capture.insert(event.clone()),
@@ -190,36 +157,21 @@ impl Engine {
     }
 
     pub fn end_capture(&mut self, origin: StreamId) -> Result<usize> {
-        let last = self
-            .streams
-            .get(origin.handle)?
-            .capture
-            .clone()
-            .ok_or(Status::ILLEGAL_STATE)?;
+        let last = self.streams.get(origin.handle)?.capture.clone().ok_or(Status::ILLEGAL_STATE)?;
         let capture = &self.captures[&last.capture];
         require(capture.origin == origin, Status::STREAM_CAPTURE_UNMATCHED)?;
         let same_thread = capture.mode == CaptureMode::Relaxed || capture.thread == this_thread();
         require(same_thread, Status::STREAM_CAPTURE_WRONG_THREAD)?;
         self.streams.retain(|stream| {
-            stream
-                .capture
-                .take_if(|frontier| frontier.capture == last.capture);
+            stream.capture.take_if(|frontier| frontier.capture == last.capture);
             true
         });
-        let capture = self
-            .captures
-            .remove(&last.capture)
-            .ok_or(Status::ILLEGAL_STATE)?;
+        let capture = self.captures.remove(&last.capture).ok_or(Status::ILLEGAL_STATE)?;
         require(capture.valid, Status::STREAM_CAPTURE_INVALIDATED)?;
         let nodes = capture.schedule(&last.nodes);
-        require(
-            nodes.len() == capture.nodes.len(),
-            Status::STREAM_CAPTURE_UNJOINED,
-        )?;
+        require(nodes.len() == capture.nodes.len(), Status::STREAM_CAPTURE_UNJOINED)?;
         let blocks = nodes.iter().flat_map(|work| work.blocks.clone()).collect();
-        let replay = Work::new(blocks, move || {
-            nodes.iter().try_for_each(|work| (work.action)())
-        });
+        let replay = Work::new(blocks, move || nodes.iter().try_for_each(|work| (work.action)()));
         Ok(self.graphs.insert(Graph(replay)))
     }
 
@@ -231,15 +183,8 @@ impl Engine {
     pub fn launch_graph(&mut self, executable: usize, stream: StreamId) -> Result {
         let Graph(mut work) = self.executables.get(executable)?.clone();
         self.forbid_while_capturing(stream)?;
-        if work
-            .blocks
-            .iter()
-            .any(|block| block.freed.load(Ordering::SeqCst))
-        {
-            let fault = refuse(
-                Status::ILLEGAL_ADDRESS,
-                "the graph uses memory that was freed",
-            );
+        if work.blocks.iter().any(|block| block.freed.load(Ordering::SeqCst)) {
+            let fault = refuse(Status::ILLEGAL_ADDRESS, "the graph uses memory that was freed");
             work = Work::new(Vec::new(), move || Err(fault));
         }
         self.submit(stream, work)

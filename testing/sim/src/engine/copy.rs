@@ -28,11 +28,7 @@ pub struct Region {
 impl Place {
     /// A region of one row.
     pub fn at(self, address: usize) -> Region {
-        Region {
-            place: self,
-            address,
-            pitch: 0,
-        }
+        Region { place: self, address, pitch: 0 }
     }
 }
 
@@ -43,21 +39,14 @@ impl Region {
 
     /// The block that holds the region; none for ordinary host memory.
     fn block(self, engine: &Engine, width: usize, rows: usize) -> Result<Option<Arc<Block>>> {
-        require(
-            self.address != 0 && (rows == 1 || self.pitch >= width),
-            Status::INVALID_VALUE,
-        )?;
-        let span = self
-            .pitch
-            .checked_mul(rows - 1)
-            .and_then(|span| span.checked_add(width));
+        require(self.address != 0 && (rows == 1 || self.pitch >= width), Status::INVALID_VALUE)?;
+        let span = self.pitch.checked_mul(rows - 1).and_then(|span| span.checked_add(width));
         let span = span.ok_or(Status::INVALID_VALUE)?;
         match (self.place, engine.block_of(self.address, span)?) {
             (Place::Device, None) => engine.known_block(self.address, span).map(Some),
-            (Place::Host, Some(block)) if block.device.is_some() => Err(refuse(
-                Status::INVALID_VALUE,
-                "device memory is given as host memory",
-            )),
+            (Place::Host, Some(block)) if block.device.is_some() => {
+                Err(refuse(Status::INVALID_VALUE, "device memory is given as host memory"))
+            }
             (_, block) => Ok(block),
         }
     }
@@ -71,16 +60,10 @@ pub fn copy(stream: StreamId, to: Region, mut from: Region, width: usize, rows: 
         return Ok(());
     }
     let mut engine = engine();
-    let (target, source) = (
-        to.block(&engine, width, rows)?,
-        from.block(&engine, width, rows)?,
-    );
+    let (target, source) = (to.block(&engine, width, rows)?, from.block(&engine, width, rows)?);
     if target.is_none() || source.is_none() {
         if stream.device.vendor == Vendor::Gaudi {
-            return Err(refuse(
-                Status::HOST_MEMORY_NOT_REGISTERED,
-                "the host memory is not mapped",
-            ));
+            return Err(refuse(Status::HOST_MEMORY_NOT_REGISTERED, "the host memory is not mapped"));
         }
         engine.forbid_while_capturing(stream)?;
     }
@@ -90,11 +73,7 @@ pub fn copy(stream: StreamId, to: Region, mut from: Region, width: usize, rows: 
             // SAFETY: the caller of the exported function passed this much readable memory.
             staged.extend_from_slice(unsafe { std::slice::from_raw_parts(from.row(row), width) });
         }
-        from = Region {
-            address: staged.as_ptr() as usize,
-            pitch: width,
-            ..from
-        };
+        from = Region { address: staged.as_ptr() as usize, pitch: width, ..from };
         staged
     });
     let devices = [&target, &source].map(|block| block.as_ref().and_then(|block| block.device));
@@ -126,16 +105,8 @@ pub fn copy(stream: StreamId, to: Region, mut from: Region, width: usize, rows: 
 
 impl Engine {
     /// Queues writing `count` copies of `pattern`.
-    pub fn fill(
-        &mut self,
-        stream: StreamId,
-        address: usize,
-        pattern: &[u8],
-        count: usize,
-    ) -> Result {
-        let len = count
-            .checked_mul(pattern.len())
-            .ok_or(Status::INVALID_VALUE)?;
+    pub fn fill(&mut self, stream: StreamId, address: usize, pattern: &[u8], count: usize) -> Result {
+        let len = count.checked_mul(pattern.len()).ok_or(Status::INVALID_VALUE)?;
         if len == 0 {
             return Ok(());
         }
@@ -145,11 +116,7 @@ impl Engine {
             for offset in (0..len).step_by(chunk.len()) {
                 // SAFETY: `len` bytes at `address` are inside the block that the work keeps alive.
                 unsafe {
-                    ptr::copy(
-                        chunk.as_ptr(),
-                        (address + offset) as *mut u8,
-                        chunk.len().min(len - offset),
-                    )
+                    ptr::copy(chunk.as_ptr(), (address + offset) as *mut u8, chunk.len().min(len - offset))
                 };
             }
             Ok(())
@@ -159,25 +126,11 @@ impl Engine {
 }
 
 /// Queues a copy between addresses that the caller says are on these devices.
-pub fn copy_between(
-    stream: StreamId,
-    to: (usize, Device),
-    from: (usize, Device),
-    len: usize,
-) -> Result {
+pub fn copy_between(stream: StreamId, to: (usize, Device), from: (usize, Device), len: usize) -> Result {
     for (address, device) in [to, from] {
         if len > 0 && engine().known_block(address, len)?.device != Some(device) {
-            return Err(refuse(
-                Status::INVALID_VALUE,
-                format_args!("{address:#x} is not on {device:?}"),
-            ));
+            return Err(refuse(Status::INVALID_VALUE, format_args!("{address:#x} is not on {device:?}")));
         }
     }
-    copy(
-        stream,
-        Place::Device.at(to.0),
-        Place::Device.at(from.0),
-        len,
-        1,
-    )
+    copy(stream, Place::Device.at(to.0), Place::Device.at(from.0), len, 1)
 }

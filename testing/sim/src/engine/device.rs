@@ -29,11 +29,7 @@ impl Vendor {
 
     /// The shared memory that a block gets without asking for more.
     pub fn shared_bytes(self) -> u32 {
-        if self == Vendor::Cuda {
-            48 << 10
-        } else {
-            64 << 10
-        }
+        if self == Vendor::Cuda { 48 << 10 } else { 64 << 10 }
     }
 
     pub fn start(self) {
@@ -46,10 +42,9 @@ impl Vendor {
 
     pub fn check_not_forked(self) -> Result {
         match STARTED_IN[self as usize].get() {
-            Some(&process) if process != std::process::id() => Err(refuse(
-                Status::NOT_INITIALIZED,
-                "called in a child forked after the driver started",
-            )),
+            Some(&process) if process != std::process::id() => {
+                Err(refuse(Status::NOT_INITIALIZED, "called in a child forked after the driver started"))
+            }
             _ => Ok(()),
         }
     }
@@ -60,9 +55,7 @@ impl Vendor {
     }
 
     pub fn check_fault(self) -> Result {
-        FAULT[self as usize]
-            .get()
-            .map_or(Ok(()), |&status| Err(status))
+        FAULT[self as usize].get().map_or(Ok(()), |&status| Err(status))
     }
 }
 
@@ -90,13 +83,7 @@ impl Engine {
     pub fn retain_context(&mut self, device: Device) {
         if !self.has_context(device) {
             let null_stream = self.create_null_stream(device);
-            self.contexts.insert(
-                device,
-                Context {
-                    null_stream,
-                    ..Context::default()
-                },
-            );
+            self.contexts.insert(device, Context { null_stream, ..Context::default() });
         }
         self.contexts.entry(device).or_default().references += 1;
     }
@@ -116,39 +103,23 @@ impl Engine {
     }
 
     pub fn has_context(&self, device: Device) -> bool {
-        self.contexts
-            .get(&device)
-            .is_some_and(|context| context.references > 0)
+        self.contexts.get(&device).is_some_and(|context| context.references > 0)
     }
 
     pub(super) fn context(&mut self, device: Device) -> Result<&mut Context> {
-        let context = self
-            .contexts
-            .get_mut(&device)
-            .filter(|context| context.references > 0);
-        context.ok_or_else(|| {
-            refuse(
-                Status::INVALID_CONTEXT,
-                format_args!("{device:?} has no context"),
-            )
-        })
+        let context = self.contexts.get_mut(&device).filter(|context| context.references > 0);
+        context.ok_or_else(|| refuse(Status::INVALID_CONTEXT, format_args!("{device:?} has no context")))
     }
 
     /// The devices that have ever had a context.
     pub fn contexts_opened(&self, vendor: Vendor) -> Vec<usize> {
-        let devices = self
-            .contexts
-            .keys()
-            .filter(|device| device.vendor == vendor);
+        let devices = self.contexts.keys().filter(|device| device.vendor == vendor);
         devices.map(|device| device.ordinal).collect()
     }
 
     pub fn enable_peer(&mut self, device: Device, peer: Device) -> Result {
         require(device != peer, Status::INVALID_DEVICE)?;
         require(device.can_reach(peer), Status::PEER_ACCESS_UNSUPPORTED)?;
-        require(
-            self.context(device)?.peers.insert(peer),
-            Status::PEER_ACCESS_ALREADY_ENABLED,
-        )
+        require(self.context(device)?.peers.insert(peer), Status::PEER_ACCESS_ALREADY_ENABLED)
     }
 }

@@ -23,11 +23,7 @@ pub struct Event {
 
 impl Engine {
     pub fn create_event(&mut self, device: Device, timed: bool) -> usize {
-        self.events.insert(Event {
-            device,
-            timed,
-            record: Record::Never,
-        })
+        self.events.insert(Event { device, timed, record: Record::Never })
     }
 
     pub fn destroy_event(&mut self, event: usize) -> Result {
@@ -37,10 +33,7 @@ impl Engine {
     pub fn record(&mut self, event: usize, stream: StreamId) -> Result {
         let &mut Event { device, timed, .. } = self.events.get(event)?;
         if device != stream.device {
-            return Err(refuse(
-                Status::INVALID_HANDLE,
-                "the event and the stream are on different devices",
-            ));
+            return Err(refuse(Status::INVALID_HANDLE, "the event and the stream are on different devices"));
         }
         self.events.get(event)?.record = match self.streams.get(stream.handle)?.capture.clone() {
             Some(frontier) => Record::Captured(frontier),
@@ -62,17 +55,13 @@ impl Engine {
     pub fn wait_for_event(&mut self, stream: StreamId, event: usize) -> Result {
         let event = self.events.get(event)?;
         if event.device.vendor != stream.device.vendor {
-            return Err(refuse(
-                Status::INVALID_HANDLE,
-                "the event is another vendor's",
-            ));
+            return Err(refuse(Status::INVALID_HANDLE, "the event is another vendor's"));
         }
         match event.record.clone() {
             Record::Never => Ok(()),
             Record::Captured(frontier) => self.join_capture(stream, frontier),
             Record::Queued(mark, _) => {
-                self.forbid_while_capturing(stream)
-                    .map_err(|_| Status::STREAM_CAPTURE_ISOLATION)?;
+                self.forbid_while_capturing(stream).map_err(|_| Status::STREAM_CAPTURE_ISOLATION)?;
                 self.queue(stream)?.push_wait(mark);
                 Ok(())
             }
@@ -86,10 +75,7 @@ impl Engine {
             Record::Queued(mark, _) => self.check_capture_mode().map(|()| Some(mark)),
             Record::Captured(frontier) => {
                 self.invalidate(frontier.capture);
-                Err(refuse(
-                    Status::CAPTURED_EVENT,
-                    "the event was last recorded in a capture",
-                ))
+                Err(refuse(Status::CAPTURED_EVENT, "the event was last recorded in a capture"))
             }
         }
     }
@@ -104,11 +90,9 @@ impl Engine {
 
     fn time(&mut self, event: usize) -> Result<(Device, Instant)> {
         match self.events.get(event)? {
-            Event {
-                device,
-                timed: true,
-                record: Record::Queued(_, time),
-            } => Ok((*device, *time.get().ok_or(Status::NOT_READY)?)),
+            Event { device, timed: true, record: Record::Queued(_, time) } => {
+                Ok((*device, *time.get().ok_or(Status::NOT_READY)?))
+            }
             _ => Err(Status::INVALID_HANDLE),
         }
     }

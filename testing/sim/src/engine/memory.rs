@@ -31,14 +31,7 @@ pub struct Block {
 
 impl Block {
     fn new(address: usize, len: usize, device: Option<Device>, storage: Option<Vec<u8>>) -> Self {
-        Self {
-            address,
-            len,
-            device,
-            storage,
-            users: AtomicUsize::new(0),
-            freed: AtomicBool::new(false),
-        }
+        Self { address, len, device, storage, users: AtomicUsize::new(0), freed: AtomicBool::new(false) }
     }
 
     fn allocate(len: usize, device: Option<Device>) -> Self {
@@ -47,21 +40,14 @@ impl Block {
         storage[start - FENCE.len()..start].copy_from_slice(&FENCE);
         storage[start..start + len.min(JUNK)].fill(0xA5);
         storage[start + len..][..FENCE.len()].copy_from_slice(&FENCE);
-        Self::new(
-            storage.as_mut_ptr() as usize + start,
-            len,
-            device,
-            Some(storage),
-        )
+        Self::new(storage.as_mut_ptr() as usize + start, len, device, Some(storage))
     }
 
     pub fn fences_are_intact(&self) -> bool {
         // SAFETY: `allocate` put a fence at both addresses, inside `storage`.
         let intact = |address| unsafe { ptr::read(address as *const [u8; FENCE.len()]) } == FENCE;
         self.storage.is_none()
-            || [self.address - FENCE.len(), self.address + self.len]
-                .into_iter()
-                .all(intact)
+            || [self.address - FENCE.len(), self.address + self.len].into_iter().all(intact)
     }
 }
 
@@ -90,9 +76,7 @@ impl Memory {
         *self.used.entry(block.device).or_default() -= block.len;
         block.freed.store(true, Ordering::SeqCst);
         if block.users.load(Ordering::SeqCst) > 0 {
-            violation(format_args!(
-                "{address:#x} is freed while queued work uses it"
-            ));
+            violation(format_args!("{address:#x} is freed while queued work uses it"));
         }
     }
 
@@ -107,11 +91,7 @@ impl Memory {
 impl Engine {
     /// Bytes left on a device, or for pinning.
     pub fn free_bytes(&self, device: Option<Device>) -> usize {
-        let total = if device.is_some() {
-            SETTINGS.memory
-        } else {
-            PINNED_LIMIT
-        };
+        let total = if device.is_some() { SETTINGS.memory } else { PINNED_LIMIT };
         total.saturating_sub(self.memory.used.get(&device).copied().unwrap_or(0))
     }
 
@@ -137,9 +117,7 @@ impl Engine {
     }
 
     pub fn free_pinned(&mut self, address: usize) -> Result {
-        self.free(address, "pinned", |block| {
-            block.device.is_none() && block.storage.is_some()
-        })
+        self.free(address, "pinned", |block| block.device.is_none() && block.storage.is_some())
     }
 
     pub fn unregister(&mut self, address: usize) -> Result {
@@ -148,12 +126,7 @@ impl Engine {
 
     fn free(&mut self, address: usize, kind: &str, is_kind: fn(&Block) -> bool) -> Result {
         self.check_capture_mode()?;
-        if !self
-            .memory
-            .blocks
-            .get(&address)
-            .is_some_and(|block| is_kind(block))
-        {
+        if !self.memory.blocks.get(&address).is_some_and(|block| is_kind(block)) {
             return Err(refuse(
                 Status::INVALID_VALUE,
                 format_args!("{address:#x} starts no live {kind} memory"),
@@ -176,10 +149,7 @@ impl Engine {
             return Ok(None);
         };
         if len > block.address + block.len - address {
-            let what = format!(
-                "{len} bytes at {address:#x} overrun an allocation of {}",
-                block.len
-            );
+            let what = format!("{len} bytes at {address:#x} overrun an allocation of {}", block.len);
             return Err(refuse(Status::INVALID_VALUE, what));
         }
         Ok(Some(block.clone()))
@@ -187,12 +157,7 @@ impl Engine {
 
     /// As `block_of`, for memory that a device must be able to address.
     pub fn known_block(&self, address: usize, len: usize) -> Result<Arc<Block>> {
-        let unknown = || {
-            refuse(
-                Status::INVALID_VALUE,
-                format_args!("{address:#x} is in no live allocation"),
-            )
-        };
+        let unknown = || refuse(Status::INVALID_VALUE, format_args!("{address:#x} is in no live allocation"));
         self.block_of(address, len)?.ok_or_else(unknown)
     }
 }

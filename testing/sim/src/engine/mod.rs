@@ -46,13 +46,7 @@ impl Engine {
         let device = || self.memory.blocks().filter(|block| block.device.is_some());
         let pinned = || self.memory.blocks().filter(|block| block.device.is_none());
         [
-            (
-                "streams",
-                self.streams
-                    .iter()
-                    .filter(|(_, stream)| !stream.is_null)
-                    .count(),
-            ),
+            ("streams", self.streams.iter().filter(|(_, stream)| !stream.is_null).count()),
             ("events", self.events.iter().count()),
             ("allocations", device().count()),
             ("allocated_bytes", device().map(|block| block.len).sum()),

@@ -57,38 +57,23 @@ impl Engine {
         shape: Shape,
         arguments: Vec<Vec<u8>>,
     ) -> Result {
-        let Function {
-            device,
-            kernel,
-            shared_limit,
-            ..
-        } = self.function(function)?.clone();
+        let Function { device, kernel, shared_limit, .. } = self.function(function)?.clone();
         if device != stream.device {
             return Err(refuse(
                 Status::INVALID_HANDLE,
                 "the function and the stream are on different devices",
             ));
         }
-        require(
-            shape.is_valid() && shape.shared_bytes <= shared_limit,
-            Status::INVALID_VALUE,
-        )?;
+        require(shape.is_valid() && shape.shared_bytes <= shared_limit, Status::INVALID_VALUE)?;
         let peers = self.context(device)?.peers.clone();
         let reachable = |owner: Device| owner == device || peers.contains(&owner);
         let blocks: Option<Vec<_>> = (kernel.pointers(&arguments).filter(|&address| address != 0))
-            .map(|address| {
-                self.block_at(address)
-                    .filter(|block| block.device.is_none_or(reachable))
-                    .cloned()
-            })
+            .map(|address| self.block_at(address).filter(|block| block.device.is_none_or(reachable)).cloned())
             .collect();
         let work = Work::new(blocks.clone().unwrap_or_default(), move || {
             let blocks = blocks.as_ref().ok_or(Status::ILLEGAL_ADDRESS)?;
             kernel.run(shape, &arguments)?;
-            require(
-                blocks.iter().all(|block| block.fences_are_intact()),
-                Status::ILLEGAL_ADDRESS,
-            )
+            require(blocks.iter().all(|block| block.fences_are_intact()), Status::ILLEGAL_ADDRESS)
         });
         self.submit(stream, work)
     }

@@ -23,14 +23,8 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(
-        blocks: Vec<Arc<Block>>,
-        action: impl Fn() -> Result + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            action: Arc::new(action),
-            blocks,
-        }
+    pub fn new(blocks: Vec<Arc<Block>>, action: impl Fn() -> Result + Send + Sync + 'static) -> Self {
+        Self { action: Arc::new(action), blocks }
     }
 }
 
@@ -86,10 +80,7 @@ impl Queue {
 
     /// The point after all work queued so far.
     pub fn mark(self: &Arc<Self>) -> Mark {
-        Mark {
-            queue: self.clone(),
-            position: self.progress.lock().unwrap().queued,
-        }
+        Mark { queue: self.clone(), position: self.progress.lock().unwrap().queued }
     }
 
     fn serve(&self) {
@@ -109,10 +100,7 @@ impl Queue {
     fn next(&self) -> Option<(Work, u64)> {
         let progress = self.progress.lock().unwrap();
         let idle = |progress: &mut Progress| progress.waiting.is_empty();
-        let (mut progress, _) = self
-            .arrived
-            .wait_timeout_while(progress, LINGER, idle)
-            .unwrap();
+        let (mut progress, _) = self.arrived.wait_timeout_while(progress, LINGER, idle).unwrap();
         let work = progress.waiting.pop_front();
         progress.has_thread = work.is_some();
         Some((work?, progress.done))
@@ -150,11 +138,7 @@ impl Mark {
 
     pub fn wait(&self) -> Result {
         let progress = self.queue.progress.lock().unwrap();
-        drop(
-            self.queue
-                .finished
-                .wait_while(progress, |progress| progress.done < self.position),
-        );
+        drop(self.queue.finished.wait_while(progress, |progress| progress.done < self.position));
         self.queue.vendor.check_fault()
     }
 }

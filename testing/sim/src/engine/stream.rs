@@ -30,14 +30,7 @@ pub struct StreamId {
 
 impl Stream {
     fn new(device: Device, priority: i32, blocking: bool) -> Self {
-        Self {
-            device,
-            priority,
-            blocking,
-            is_null: false,
-            queue: Queue::new(device.vendor),
-            capture: None,
-        }
+        Self { device, priority, blocking, is_null: false, queue: Queue::new(device.vendor), capture: None }
     }
 }
 
@@ -47,24 +40,15 @@ impl Engine {
     }
 
     pub(super) fn create_null_stream(&mut self, device: Device) -> usize {
-        self.streams.insert(Stream {
-            is_null: true,
-            ..Stream::new(device, 0, true)
-        })
+        self.streams.insert(Stream { is_null: true, ..Stream::new(device, 0, true) })
     }
 
     pub fn null_stream(&mut self, device: Device) -> Result<StreamId> {
-        Ok(StreamId {
-            handle: self.context(device)?.null_stream,
-            device,
-        })
+        Ok(StreamId { handle: self.context(device)?.null_stream, device })
     }
 
     pub fn find_stream(&mut self, handle: usize) -> Result<StreamId> {
-        Ok(StreamId {
-            handle,
-            device: self.streams.get(handle)?.device,
-        })
+        Ok(StreamId { handle, device: self.streams.get(handle)?.device })
     }
 
     pub fn stream(&mut self, id: StreamId) -> Result<&Stream> {
@@ -112,35 +96,22 @@ impl Engine {
 
     /// The points that the host waits for to synchronize the device.
     pub fn device_marks(&mut self, device: Device) -> Result<Vec<Mark>> {
-        let streams = self
-            .streams
-            .iter()
-            .filter(|(_, stream)| stream.device == device);
-        let ids: Vec<_> = streams
-            .map(|(handle, _)| StreamId { handle, device })
-            .collect();
+        let streams = self.streams.iter().filter(|(_, stream)| stream.device == device);
+        let ids: Vec<_> = streams.map(|(handle, _)| StreamId { handle, device }).collect();
         ids.into_iter().map(|id| self.stream_mark(id)).collect()
     }
 
     /// Holds up all later work on a stream, or on `device`'s null stream if `handle` is 0.
     pub fn hold(&mut self, device: Device, handle: usize) -> Result<usize> {
-        let id = if handle == 0 {
-            self.null_stream(device)?
-        } else {
-            self.find_stream(handle)?
-        };
+        let id = if handle == 0 { self.null_stream(device)? } else { self.find_stream(handle)? };
         if self.is_capturing(id)? {
-            return Err(refuse(
-                Status::STREAM_CAPTURE_UNSUPPORTED,
-                "a gate cannot be captured",
-            ));
+            return Err(refuse(Status::STREAM_CAPTURE_UNSUPPORTED, "a gate cannot be captured"));
         }
         let (sender, receiver) = mpsc::channel();
         let receiver = Mutex::new(receiver);
         let wait = move || {
             let receiver = receiver.lock().unwrap();
-            while receiver.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout)
-            {
+            while receiver.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
                 id.device.vendor.check_fault()?;
             }
             Ok(())

@@ -44,13 +44,7 @@ impl<T> Table<T> {
     }
 
     fn dead(handle: usize) -> Status {
-        let kind = std::any::type_name::<T>()
-            .rsplit("::")
-            .next()
-            .unwrap_or_default();
-        refuse(
-            Status::INVALID_HANDLE,
-            format_args!("{handle:#x} is a dead or unknown {kind} handle"),
-        )
+        let kind = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+        refuse(Status::INVALID_HANDLE, format_args!("{handle:#x} is a dead or unknown {kind} handle"))
     }
 }

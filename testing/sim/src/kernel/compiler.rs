@@ -49,9 +49,7 @@ pub fn compile(source: &Source) -> Result<PathBuf, String> {
     let _turn = ONE_AT_A_TIME.lock().unwrap();
     let mut hasher = DefaultHasher::new();
     (source, SHIM, QUALIFIERS, BUILD, &SETTINGS.compiler).hash(&mut hasher);
-    let object = SETTINGS
-        .cache
-        .join(format!("kernel-{:016x}.so", hasher.finish()));
+    let object = SETTINGS.cache.join(format!("kernel-{:016x}.so", hasher.finish()));
     if !object.exists() {
         let folder = object.with_extension(std::process::id().to_string());
         let built = build(source, &folder, &object);
@@ -71,37 +69,23 @@ fn build(source: &Source, folder: &Path, object: &Path) -> Result<(), Box<dyn st
     };
     fs::create_dir_all(folder)?;
     for (name, text) in &source.headers {
-        fs::write(
-            folder.join(Path::new(name).file_name().ok_or("a header has no name")?),
-            text,
-        )?;
+        fs::write(folder.join(Path::new(name).file_name().ok_or("a header has no name")?), text)?;
     }
-    fs::write(
-        folder.join("sim_source.cpp"),
-        format!("#line 1 {:?}\n{}\n", source.name, source.text),
-    )?;
+    fs::write(folder.join("sim_source.cpp"), format!("#line 1 {:?}\n{}\n", source.name, source.text))?;
     // Macros can declare kernels, so they are looked for after preprocessing.
     let mut preprocess = Command::new(&SETTINGS.compiler);
     let text = run(preprocess
         .args(["-E", "-nostdinc", "-I.", "sim_source.cpp"])
         .args(QUALIFIERS)
         .args(&source.options))?;
-    let exports: String = kernel_names(&text)
-        .iter()
-        .map(|name| format!("SIM_EXPORT({name})\n"))
-        .collect();
-    fs::write(
-        folder.join("sim_unit.cpp"),
-        format!("{SHIM}\n{}\n{exports}", bind_dynamic_shared(&text)),
-    )?;
-    let sizes = [
-        format!("-DSIM_WARP={}", source.warp),
-        format!("-DSIM_SHARED_BYTES={MAX_SHARED_BYTES}"),
-    ];
-    run(Command::new(&SETTINGS.compiler)
-        .args(BUILD)
-        .args(sizes)
-        .args(["sim_unit.cpp", "-o", "sim_unit.so"]))?;
+    let exports: String = kernel_names(&text).iter().map(|name| format!("SIM_EXPORT({name})\n")).collect();
+    fs::write(folder.join("sim_unit.cpp"), format!("{SHIM}\n{}\n{exports}", bind_dynamic_shared(&text)))?;
+    let sizes = [format!("-DSIM_WARP={}", source.warp), format!("-DSIM_SHARED_BYTES={MAX_SHARED_BYTES}")];
+    run(Command::new(&SETTINGS.compiler).args(BUILD).args(sizes).args([
+        "sim_unit.cpp",
+        "-o",
+        "sim_unit.so",
+    ]))?;
     Ok(fs::rename(folder.join("sim_unit.so"), object)?)
 }
 

@@ -34,9 +34,8 @@ pub struct Shape {
 
 impl Shape {
     pub fn is_valid(&self) -> bool {
-        let within = |sizes: [u32; 3], limits: [u32; 3]| {
-            (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]))
-        };
+        let within =
+            |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]));
         within(self.grid, MAX_GRID)
             && within(self.block, MAX_BLOCK)
             && self.block.iter().product::<u32>() <= MAX_THREADS
@@ -80,21 +79,12 @@ extern "C" fn clock() -> i64 {
 
 pub fn run(entry: Entry, shape: Shape, arguments: &[*const u8]) -> Result {
     catch_signals();
-    let Shape {
-        grid, block: size, ..
-    } = shape;
+    let Shape { grid, block: size, .. } = shape;
     for z in 0..grid[2] {
         for y in 0..grid[1] {
             for x in 0..grid[0] {
-                let mut block = Block {
-                    thread: [0; 3],
-                    next: [0; 3],
-                    index: [x, y, z],
-                    size,
-                    grid,
-                    pause,
-                    clock,
-                };
+                let mut block =
+                    Block { thread: [0; 3], next: [0; 3], index: [x, y, z], size, grid, pause, clock };
                 run_block(entry, &raw mut block, arguments.as_ptr())?;
             }
         }
@@ -107,23 +97,17 @@ fn run_block(entry: Entry, block: *mut Block, arguments: *const *const u8) -> Re
     // SAFETY: `block` outlives this function, and no fiber is running.
     let has_new_threads = || unsafe { (*block).next[2] < (*block).size[2] };
     while has_new_threads() {
-        let stack = STACKS
-            .with_borrow_mut(Vec::pop)
-            .map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
-        paused.resume(Fiber::with_stack(
-            stack.map_err(|_| Status::LAUNCH_FAILED)?,
-            move |yielder, ()| {
-                YIELDER.set(yielder);
-                // SAFETY: there is one argument of the right size for each parameter, and both pointers
-                // outlive the fiber. Whoever launched the kernel vouches for what it does.
-                unsafe { entry(block, arguments) };
-                YIELDER.set(ptr::null());
-            },
-        ))?;
+        let stack = STACKS.with_borrow_mut(Vec::pop).map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
+        paused.resume(Fiber::with_stack(stack.map_err(|_| Status::LAUNCH_FAILED)?, move |yielder, ()| {
+            YIELDER.set(yielder);
+            // SAFETY: there is one argument of the right size for each parameter, and both pointers
+            // outlive the fiber. Whoever launched the kernel vouches for what it does.
+            unsafe { entry(block, arguments) };
+            YIELDER.set(ptr::null());
+        }))?;
     }
-    while let Some(barrier) = [WARP_BARRIER, BLOCK_BARRIER]
-        .into_iter()
-        .find(|&at| !paused.0[at as usize].is_empty())
+    while let Some(barrier) =
+        [WARP_BARRIER, BLOCK_BARRIER].into_iter().find(|&at| !paused.0[at as usize].is_empty())
     {
         let mut waiting = Paused::default();
         mem::swap(&mut waiting.0[0], &mut paused.0[barrier as usize]);
@@ -142,9 +126,7 @@ struct Paused([Vec<Fiber>; 3]);
 impl Paused {
     fn resume(&mut self, mut fiber: Fiber) -> Result {
         match fiber.resume(()) {
-            CoroutineResult::Return(()) => {
-                STACKS.with_borrow_mut(|stacks| stacks.push(fiber.into_stack()))
-            }
+            CoroutineResult::Return(()) => STACKS.with_borrow_mut(|stacks| stacks.push(fiber.into_stack())),
             CoroutineResult::Yield(reason) => self.0[reason as usize].push(fiber),
         }
         crate::status::require(self.0[FAULT as usize].is_empty(), Status::ILLEGAL_ADDRESS)
@@ -182,11 +164,7 @@ extern "C" fn on_signal(signal: c_int, _: *mut libc::siginfo_t, _: *mut c_void) 
         pause(FAULT);
     }
     // Not a kernel's crash: the instruction runs again, under the handler that was there before.
-    for (_, earlier) in SIGNALS
-        .iter()
-        .zip(EARLIER_HANDLERS.wait())
-        .filter(|(caught, _)| **caught == signal)
-    {
+    for (_, earlier) in SIGNALS.iter().zip(EARLIER_HANDLERS.wait()).filter(|(caught, _)| **caught == signal) {
         // SAFETY: `earlier` came from `sigaction` for this signal.
         unsafe { libc::sigaction(signal, earlier, ptr::null_mut()) };
     }

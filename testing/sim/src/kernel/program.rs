@@ -39,9 +39,7 @@ impl Program {
         }
         // SAFETY: the image names an object that `compile` built, which runs no code when loaded.
         let library = unsafe { Library::new(&image.text()?[IMAGE_START.len()..]) };
-        Ok(Self(Box::leak(Box::new(
-            library.map_err(|_| Status::INVALID_IMAGE)?,
-        ))))
+        Ok(Self(Box::leak(Box::new(library.map_err(|_| Status::INVALID_IMAGE)?))))
     }
 
     pub fn kernel(&self, name: &str) -> Option<Kernel> {
@@ -52,17 +50,9 @@ impl Program {
             // As on a GPU, only an `extern "C"` kernel is found by its plain name.
             self.0.get::<*const ()>(name).ok()?;
             let entry = *self.0.get::<Entry>(format!("sim_entry_{name}")).ok()?;
-            let list = self
-                .0
-                .get::<Describe>(format!("sim_parameters_{name}"))
-                .ok()?();
-            let count = (0..)
-                .take_while(|&index| (*list.add(index)).size > 0)
-                .count();
-            Some(Kernel {
-                entry,
-                parameters: std::slice::from_raw_parts(list, count),
-            })
+            let list = self.0.get::<Describe>(format!("sim_parameters_{name}")).ok()?();
+            let count = (0..).take_while(|&index| (*list.add(index)).size > 0).count();
+            Some(Kernel { entry, parameters: std::slice::from_raw_parts(list, count) })
         }
     }
 }
@@ -70,11 +60,8 @@ impl Program {
 impl Kernel {
     /// The values of the arguments that are pointers.
     pub fn pointers(&self, arguments: &[Vec<u8>]) -> impl Iterator<Item = usize> {
-        let pointers = self
-            .parameters
-            .iter()
-            .zip(arguments)
-            .filter(|(parameter, _)| parameter.is_pointer != 0);
+        let pointers =
+            self.parameters.iter().zip(arguments).filter(|(parameter, _)| parameter.is_pointer != 0);
         pointers.filter_map(|(_, bytes)| Some(usize::from_ne_bytes(*bytes.first_chunk()?)))
     }
 

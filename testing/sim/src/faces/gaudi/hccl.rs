@@ -31,10 +31,7 @@ fn translate(status: Status) -> Status {
 
 /// Enters a function that gives NCCL's statuses.
 fn translated(body: impl FnOnce() -> Result) -> Result {
-    Gaudi
-        .check_not_forked()
-        .and_then(|()| body())
-        .map_err(translate)
+    Gaudi.check_not_forked().and_then(|()| body()).map_err(translate)
 }
 
 fn reduction(code: i32) -> Result<Reduction> {
@@ -55,23 +52,10 @@ fn issue(
 ) -> Result {
     use Element::{Bf16, F16, F32, I32, U32};
     let element = Element::new(element)?;
-    require(
-        matches!(element, F32 | Bf16 | F16 | I32 | U32),
-        collective::INVALID_ARGUMENT,
-    )?;
+    require(matches!(element, F32 | Bf16 | F16 | I32 | U32), collective::INVALID_ARGUMENT)?;
     Gaudi.check_fault()?;
     let stream = synapse::stream(stream).map_err(|_| collective::INVALID_ARGUMENT)?;
-    collective::issue(
-        communicator,
-        stream,
-        Call {
-            kind,
-            element,
-            count,
-            from,
-            to,
-        },
-    )
+    collective::issue(communicator, stream, Call { kind, element, count, from, to })
 }
 
 #[unsafe(no_mangle)]

@@ -26,10 +26,7 @@ fn started(body: impl FnOnce() -> Result) -> Result {
 }
 
 fn index(handle: usize) -> Result<usize> {
-    handle
-        .checked_sub(FIRST_HANDLE)
-        .filter(|&index| index < SETTINGS.modules.len())
-        .ok_or(INVALID_ARGUMENT)
+    handle.checked_sub(FIRST_HANDLE).filter(|&index| index < SETTINGS.modules.len()).ok_or(INVALID_ARGUMENT)
 }
 
 fn set_text(out: &Out<u8>, text: &str, capacity: u32) -> Result {

@@ -39,32 +39,22 @@ fn initialized(body: impl FnOnce() -> Result) -> Result {
 /// Enters a function that needs a card, and gives the engine's statuses.
 fn on_card(body: impl FnOnce() -> Result) -> Result {
     initialized(|| {
-        Gaudi
-            .check_fault()
-            .and_then(|()| device(0))
-            .and_then(|_| body())
-            .map_err(|status| match status {
-                Status::INVALID_VALUE | Status::INVALID_HANDLE => INVALID_ARGUMENT,
-                Status::OUT_OF_MEMORY => OUT_OF_DEVICE_MEMORY,
-                Status::NOT_READY => BUSY,
-                Status::HOST_MEMORY_NOT_REGISTERED => MAPPING_NOT_FOUND,
-                Status::ILLEGAL_ADDRESS => DEVICE_RESET,
-                _ => FAILED,
-            })
+        Gaudi.check_fault().and_then(|()| device(0)).and_then(|_| body()).map_err(|status| match status {
+            Status::INVALID_VALUE | Status::INVALID_HANDLE => INVALID_ARGUMENT,
+            Status::OUT_OF_MEMORY => OUT_OF_DEVICE_MEMORY,
+            Status::NOT_READY => BUSY,
+            Status::HOST_MEMORY_NOT_REGISTERED => MAPPING_NOT_FOUND,
+            Status::ILLEGAL_ADDRESS => DEVICE_RESET,
+            _ => FAILED,
+        })
     })
 }
 
 /// The acquired card, whose id is always 0.
 pub fn device(id: u32) -> Result<Device> {
-    let device = ACQUIRED
-        .lock()
-        .unwrap()
-        .ok_or_else(|| refuse(Status::NO_DEVICE, "no card is acquired"))?;
+    let device = ACQUIRED.lock().unwrap().ok_or_else(|| refuse(Status::NO_DEVICE, "no card is acquired"))?;
     if id != 0 {
-        return Err(refuse(
-            Status::INVALID_VALUE,
-            format_args!("{id} is not the id that acquiring gave"),
-        ));
+        return Err(refuse(Status::INVALID_VALUE, format_args!("{id} is not the id that acquiring gave")));
     }
     Ok(device)
 }
@@ -84,10 +74,7 @@ fn acquire(out: &Out<u32>, wanted: impl Fn(usize, u32) -> bool) -> Result {
     let (_, module) = cards
         .find(|&(index, module)| wanted(index, module) && !SETTINGS.busy_modules.contains(&module))
         .ok_or(NO_DEVICE_FOUND)?;
-    engine().retain_context(*acquired.insert(Device {
-        vendor: Gaudi,
-        ordinal: module as usize,
-    }));
+    engine().retain_context(*acquired.insert(Device { vendor: Gaudi, ordinal: module as usize }));
     out.set(0)
 }
 
@@ -146,8 +133,7 @@ unsafe extern "C" fn synStatusGetBriefDescription(code: i32, out: Out<u8>, capac
         MAPPING_NOT_FOUND => "The memory is not mapped",
         _ => "Failure",
     };
-    out.set_text(text, capacity)
-        .map_or(INVALID_ARGUMENT.0, |()| 0)
+    out.set_text(text, capacity).map_or(INVALID_ARGUMENT.0, |()| 0)
 }
 
 exports! {

@@ -13,9 +13,7 @@ pub struct Card {
 
 impl Card {
     pub fn all(vendor: Vendor) -> Vec<Card> {
-        (0..vendor.cards())
-            .map(|index| Card { vendor, index })
-            .collect()
+        (0..vendor.cards()).map(|index| Card { vendor, index }).collect()
     }
 
     pub fn is_faster(self) -> bool {
@@ -44,12 +42,9 @@ impl Card {
     pub fn uuid_text(self) -> String {
         let uuid = self.uuid();
         match self.vendor {
-            Vendor::Cuda => format!(
-                "GPU-{}",
-                [0..4, 4..6, 6..8, 8..10, 10..16]
-                    .map(|part| hex(&uuid[part]))
-                    .join("-")
-            ),
+            Vendor::Cuda => {
+                format!("GPU-{}", [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex(&uuid[part])).join("-"))
+            }
             _ => format!("GPU-{}", String::from_utf8_lossy(&uuid)),
         }
     }
@@ -95,23 +90,10 @@ impl Card {
             (50, 69, 0),    // PCI domain
             (75, 23, self.capability().0),
             (76, 61, self.capability().1),
-            (
-                97,
-                75,
-                if self.vendor == Vendor::Cuda {
-                    MAX_SHARED_BYTES
-                } else {
-                    shared
-                },
-            ),
+            (97, 75, if self.vendor == Vendor::Cuda { MAX_SHARED_BYTES } else { shared }),
         ];
-        let found = attributes.iter().find(|row| {
-            code == if self.vendor == Vendor::Cuda {
-                row.0
-            } else {
-                row.1
-            }
-        });
+        let found =
+            attributes.iter().find(|row| code == if self.vendor == Vendor::Cuda { row.0 } else { row.1 });
         found.map(|row| row.2)
     }
 }

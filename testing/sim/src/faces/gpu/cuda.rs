@@ -13,11 +13,7 @@ use crate::status::{Result, Spelling, Status};
 const FIRST_CONTEXT: usize = 0xC0_0000;
 
 pub fn version() -> i32 {
-    if SETTINGS.driver == Driver::Old {
-        10020
-    } else {
-        13000
-    }
+    if SETTINGS.driver == Driver::Old { 10020 } else { 13000 }
 }
 
 pub fn context_handle(device: Option<Device>) -> usize {
@@ -25,10 +21,7 @@ pub fn context_handle(device: Option<Device>) -> usize {
 }
 
 fn context(handle: usize) -> Result<Device> {
-    let device = Device {
-        vendor: Cuda,
-        ordinal: handle.wrapping_sub(FIRST_CONTEXT) / 16,
-    };
+    let device = Device { vendor: Cuda, ordinal: handle.wrapping_sub(FIRST_CONTEXT) / 16 };
     if !engine().has_context(device) {
         return Err(refuse(
             Status::INVALID_CONTEXT,
@@ -58,11 +51,7 @@ impl Side {
             4 => (Place::Any, self.device),
             _ => return Err(Status::INVALID_VALUE),
         };
-        Ok(Region {
-            place,
-            address: start + self.y * self.pitch + self.x,
-            pitch: self.pitch,
-        })
+        Ok(Region { place, address: start + self.y * self.pitch + self.x, pitch: self.pitch })
     }
 }
 

@@ -9,11 +9,7 @@ use crate::settings::{Driver, SETTINGS};
 use crate::status::{Result, Status};
 
 fn version() -> i32 {
-    if SETTINGS.driver == Driver::Old {
-        40_321_300
-    } else {
-        60_342_134
-    }
+    if SETTINGS.driver == Driver::Old { 40_321_300 } else { 60_342_134 }
 }
 
 /// The places that a `hipMemcpyKind` copies to and from.
@@ -29,29 +25,19 @@ fn places(kind: i32) -> Result<(Place, Place)> {
 }
 
 /// Fills a `hipDeviceProp_t` of `SIZE` bytes with the name and the architecture, and zeros.
-fn properties<const SIZE: usize>(
-    out: &Out<[u8; SIZE]>,
-    ordinal: i32,
-    architecture_at: usize,
-) -> Result {
+fn properties<const SIZE: usize>(out: &Out<[u8; SIZE]>, ordinal: i32, architecture_at: usize) -> Result {
     out.set(text_field(card(Hip, ordinal)?.name()))?;
     out.set_field(architecture_at, text_field::<256>("gfx942:sramecc+:xnack-"))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipGetErrorName(code: i32) -> *const c_char {
-    Status(code)
-        .spelling()
-        .map_or(c"hipErrorUnknown", |spelling| spelling.hip)
-        .as_ptr()
+    Status(code).spelling().map_or(c"hipErrorUnknown", |spelling| spelling.hip).as_ptr()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipGetErrorString(code: i32) -> *const c_char {
-    Status(code)
-        .spelling()
-        .map_or(c"unknown error", |spelling| spelling.text)
-        .as_ptr()
+    Status(code).spelling().map_or(c"unknown error", |spelling| spelling.text).as_ptr()
 }
 
 exports! {

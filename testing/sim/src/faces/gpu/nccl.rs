@@ -5,8 +5,8 @@ use std::ffi::c_char;
 use super::runtime;
 use crate::abi::{In, Out, always, exports};
 use crate::collective::{
-    self, Call, DEVICE_ERROR, Element, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, Kind,
-    REMOTE_ERROR, Reduction, find,
+    self, Call, DEVICE_ERROR, Element, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, Kind, REMOTE_ERROR,
+    Reduction, find,
 };
 use crate::engine::{Device, engine};
 use crate::ledger::refuse;
@@ -28,17 +28,12 @@ const CONFIG_MAGIC: u32 = 0xcafe_beef;
 
 fn current_device() -> Result<Device> {
     let vendor = runtime::vendor_in_use();
-    runtime::healthy(vendor, || Ok(()))
-        .and_then(|()| runtime::current(vendor))
-        .map_err(|_| DEVICE_ERROR)
+    runtime::healthy(vendor, || Ok(())).and_then(|()| runtime::current(vendor)).map_err(|_| DEVICE_ERROR)
 }
 
 fn reduction(code: i32) -> Result<Reduction> {
     use Reduction::{Average, Max, Min, Product, Sum};
-    [Sum, Product, Max, Min, Average]
-        .get(code as usize)
-        .copied()
-        .ok_or(INVALID_ARGUMENT)
+    [Sum, Product, Max, Min, Average].get(code as usize).copied().ok_or(INVALID_ARGUMENT)
 }
 
 fn issue(
@@ -51,18 +46,9 @@ fn issue(
     let device = find(communicator)?.device;
     runtime::healthy(device.vendor, || Ok(())).map_err(|_| DEVICE_ERROR)?;
     // The library makes the communicator's device current for itself, so a null stream is that device's.
-    let stream = if stream <= 2 {
-        engine().null_stream(device)
-    } else {
-        runtime::stream(device.vendor, stream)
-    };
-    let call = Call {
-        kind,
-        element: Element::new(element)?,
-        count,
-        from,
-        to,
-    };
+    let stream =
+        if stream <= 2 { engine().null_stream(device) } else { runtime::stream(device.vendor, stream) };
+    let call = Call { kind, element: Element::new(element)?, count, from, to };
     collective::issue(communicator, stream.map_err(|_| DEVICE_ERROR)?, call)
 }
 

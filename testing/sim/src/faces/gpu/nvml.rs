@@ -46,10 +46,7 @@ fn started(body: impl FnOnce() -> Result) -> Result {
 }
 
 fn card(handle: usize) -> Result<Card> {
-    Card::all(Cuda)
-        .get(handle.wrapping_sub(FIRST_HANDLE))
-        .copied()
-        .ok_or(INVALID_ARGUMENT)
+    Card::all(Cuda).get(handle.wrapping_sub(FIRST_HANDLE)).copied().ok_or(INVALID_ARGUMENT)
 }
 
 fn set_text(out: &Out<u8>, text: &str, capacity: u32) -> Result {

@@ -25,19 +25,11 @@ struct Compilation {
 static COMPILATIONS: LazyLock<Mutex<Table<Compilation>>> = LazyLock::new(Mutex::default);
 
 fn with<T>(handle: usize, body: impl FnOnce(&mut Compilation) -> Result<T>) -> Result<T> {
-    body(
-        COMPILATIONS
-            .lock()
-            .unwrap()
-            .get(handle)
-            .map_err(|_| INVALID_PROGRAM)?,
-    )
+    body(COMPILATIONS.lock().unwrap().get(handle).map_err(|_| INVALID_PROGRAM)?)
 }
 
 fn image(handle: usize) -> Result<String> {
-    with(handle, |compilation| {
-        compilation.image.clone().ok_or(INVALID_PROGRAM)
-    })
+    with(handle, |compilation| compilation.image.clone().ok_or(INVALID_PROGRAM))
 }
 
 fn log(handle: usize) -> Result<String> {
@@ -45,9 +37,7 @@ fn log(handle: usize) -> Result<String> {
 }
 
 fn texts(list: &In<In<u8>>, count: i32) -> Result<Vec<String>> {
-    let texts = list
-        .take(count.max(0) as usize)
-        .and_then(|list| list.iter().map(In::text).collect());
+    let texts = list.take(count.max(0) as usize).and_then(|list| list.iter().map(In::text).collect());
     texts.map_err(|_| INVALID_INPUT)
 }
 
@@ -55,24 +45,13 @@ fn texts(list: &In<In<u8>>, count: i32) -> Result<Vec<String>> {
 fn host_options(vendor: Vendor, options: &[String]) -> Result<Vec<String>> {
     let macros: &[&str] = match vendor {
         Vendor::Cuda => &["__CUDACC__", "__CUDACC_RTC__", "__CUDA_ARCH__=900"],
-        _ => &[
-            "__HIPCC__",
-            "__HIPCC_RTC__",
-            "__HIP_DEVICE_COMPILE__",
-            "__HIP_PLATFORM_AMD__",
-        ],
+        _ => &["__HIPCC__", "__HIPCC_RTC__", "__HIP_DEVICE_COMPILE__", "__HIP_PLATFORM_AMD__"],
     };
     let mut kept: Vec<_> = macros.iter().map(|name| format!("-D{name}")).collect();
     for option in options {
-        let option =
-            option
-                .replacen("--define-macro=", "-D", 1)
-                .replacen("--include-path=", "-I", 1);
+        let option = option.replacen("--define-macro=", "-D", 1).replacen("--include-path=", "-I", 1);
         require(option.starts_with('-'), INVALID_OPTION)?;
-        if ["-D", "-U", "-I"]
-            .iter()
-            .any(|start| option.starts_with(start))
-        {
+        if ["-D", "-U", "-I"].iter().any(|start| option.starts_with(start)) {
             kept.push(option);
         }
     }

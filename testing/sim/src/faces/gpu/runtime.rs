@@ -29,10 +29,7 @@ pub fn start(vendor: Vendor) -> Result {
     check_not_stub()?;
     vendor.check_not_forked()?;
     vendor.start();
-    require(
-        vendor == Vendor::Cuda || SETTINGS.driver != Driver::Old,
-        Status::INSUFFICIENT_DRIVER,
-    )?;
+    require(vendor == Vendor::Cuda || SETTINGS.driver != Driver::Old, Status::INSUFFICIENT_DRIVER)?;
     VISIBLE[vendor as usize]
         .get_or_init(|| visible_cards(vendor))
         .as_ref()
@@ -41,9 +38,7 @@ pub fn start(vendor: Vendor) -> Result {
 }
 
 pub fn cards(vendor: Vendor) -> Result<&'static [Card]> {
-    let cards = VISIBLE[vendor as usize]
-        .get()
-        .and_then(|cards| cards.as_deref().ok());
+    let cards = VISIBLE[vendor as usize].get().and_then(|cards| cards.as_deref().ok());
     cards.ok_or(Status::NOT_INITIALIZED)
 }
 
@@ -65,33 +60,23 @@ pub fn healthy(vendor: Vendor, body: impl FnOnce() -> Result) -> Result {
 }
 
 pub fn card(vendor: Vendor, ordinal: i32) -> Result<Card> {
-    cards(vendor)?
-        .get(ordinal as usize)
-        .copied()
-        .ok_or(Status::INVALID_DEVICE)
+    cards(vendor)?.get(ordinal as usize).copied().ok_or(Status::INVALID_DEVICE)
 }
 
 pub fn device(vendor: Vendor, ordinal: i32) -> Result<Device> {
-    card(vendor, ordinal).map(|_| Device {
-        vendor,
-        ordinal: ordinal as usize,
-    })
+    card(vendor, ordinal).map(|_| Device { vendor, ordinal: ordinal as usize })
 }
 
 /// The device that the thread has set, if any.
 pub fn selected(vendor: Vendor) -> Option<Device> {
-    CURRENT
-        .with(|current| current[vendor as usize].get())
-        .map(|ordinal| Device { vendor, ordinal })
+    CURRENT.with(|current| current[vendor as usize].get()).map(|ordinal| Device { vendor, ordinal })
 }
 
 /// Whom a function serves that NCCL and RCCL both export: the vendor that the thread last set a device
 /// of, or else the one that has started.
 pub fn vendor_in_use() -> Vendor {
     let hip_only = Vendor::Hip.cards() > 0 && !Vendor::Cuda.started();
-    LAST_SELECTED
-        .get()
-        .unwrap_or(if hip_only { Vendor::Hip } else { Vendor::Cuda })
+    LAST_SELECTED.get().unwrap_or(if hip_only { Vendor::Hip } else { Vendor::Cuda })
 }
 
 pub fn select(vendor: Vendor, device: Option<Device>) {
@@ -104,14 +89,12 @@ pub fn current(vendor: Vendor) -> Result<Device> {
     let mut engine = engine();
     match selected(vendor) {
         Some(device) if engine.has_context(device) => Ok(device),
-        None if vendor == Vendor::Cuda => Err(refuse(
-            Status::INVALID_CONTEXT,
-            "the thread has no current context",
-        )),
-        _ if vendor == Vendor::Cuda => Err(refuse(
-            Status::CONTEXT_IS_DESTROYED,
-            "the current context was released",
-        )),
+        None if vendor == Vendor::Cuda => {
+            Err(refuse(Status::INVALID_CONTEXT, "the thread has no current context"))
+        }
+        _ if vendor == Vendor::Cuda => {
+            Err(refuse(Status::CONTEXT_IS_DESTROYED, "the current context was released"))
+        }
         device => {
             let device = device.unwrap_or(Device { vendor, ordinal: 0 });
             if !engine.has_context(device) {
@@ -130,10 +113,7 @@ pub fn stream(vendor: Vendor, handle: usize) -> Result<StreamId> {
     }
     let stream = engine().find_stream(handle)?;
     if stream.device.vendor != vendor {
-        return Err(refuse(
-            Status::INVALID_HANDLE,
-            "the stream is another vendor's",
-        ));
+        return Err(refuse(Status::INVALID_HANDLE, "the stream is another vendor's"));
     }
     Ok(stream)
 }
@@ -142,10 +122,8 @@ pub fn stream(vendor: Vendor, handle: usize) -> Result<StreamId> {
 pub fn current_stream(vendor: Vendor, handle: usize) -> Result<StreamId> {
     let (device, stream) = (current(vendor)?, stream(vendor, handle)?);
     if stream.device != device {
-        let what = format!(
-            "the stream is on device {}, but {} is current",
-            stream.device.ordinal, device.ordinal
-        );
+        let what =
+            format!("the stream is on device {}, but {} is current", stream.device.ordinal, device.ordinal);
         return Err(refuse(Status::INVALID_CONTEXT, what));
     }
     Ok(stream)

@@ -12,21 +12,13 @@ const EVENT_DISABLE_TIMING: u32 = 2;
 
 /// The least and the most urgent priority.
 fn priorities(vendor: Vendor) -> (i32, i32) {
-    if vendor == Vendor::Cuda {
-        (0, -5)
-    } else {
-        (1, -1)
-    }
+    if vendor == Vendor::Cuda { (0, -5) } else { (1, -1) }
 }
 
 fn create_stream(vendor: Vendor, out: &Out<usize>, flags: u32, priority: i32) -> Result {
     require(flags <= STREAM_NON_BLOCKING, Status::INVALID_VALUE)?;
     let (device, (least, greatest)) = (current(vendor)?, priorities(vendor));
-    out.set(engine().create_stream(
-        device,
-        priority.clamp(greatest, least),
-        flags != STREAM_NON_BLOCKING,
-    ))
+    out.set(engine().create_stream(device, priority.clamp(greatest, least), flags != STREAM_NON_BLOCKING))
 }
 
 fn stream_mark(vendor: Vendor, stream: usize) -> Result<Mark> {
@@ -49,20 +41,13 @@ fn load_module(vendor: Vendor, out: &Out<usize>, image: &In<u8>) -> Result {
 }
 
 /// Copies a launch's arguments from a list of pointers, or from the packed buffer in `extra`.
-fn arguments(
-    parameters: &[Parameter],
-    list: &In<In<u8>>,
-    extra: &In<In<u8>>,
-) -> Result<Vec<Vec<u8>>> {
+fn arguments(parameters: &[Parameter], list: &In<In<u8>>, extra: &In<In<u8>>) -> Result<Vec<Vec<u8>>> {
     let mut end = 0usize;
     let argument = |(index, parameter): (usize, &Parameter)| {
         if list.get().is_ok() {
             return list.at(index)?.take(parameter.size as usize);
         }
-        let (buffer, start) = (
-            extra.at(1)?,
-            end.next_multiple_of(parameter.alignment as usize),
-        );
+        let (buffer, start) = (extra.at(1)?, end.next_multiple_of(parameter.alignment as usize));
         end = start + parameter.size as usize;
         (start..end).map(|offset| buffer.at(offset)).collect()
     };
@@ -71,10 +56,7 @@ fn arguments(
 
 /// Writes one attribute of a pointer. Both vendors number them alike.
 pub fn pointer_attribute(out: &Out<u8>, attribute: i32, address: usize) -> Result {
-    let block = engine()
-        .block_at(address)
-        .cloned()
-        .ok_or(Status::INVALID_VALUE)?;
+    let block = engine().block_at(address).cloned().ok_or(Status::INVALID_VALUE)?;
     match attribute {
         1 => out.set_field(0, super::cuda::context_handle(block.device)),
         2 => out.set_field(0, if block.device.is_some() { 2u32 } else { 1 }),

@@ -31,36 +31,23 @@ pub fn visible_cards(vendor: Vendor) -> Result<Vec<Card>> {
 /// The list ends at its first entry that names no card.
 fn select(cards: Vec<Card>, mask: Option<String>) -> Vec<Card> {
     let Some(mask) = mask else { return cards };
-    mask.split(',')
-        .map_while(|entry| find(&cards, entry))
-        .collect()
+    mask.split(',').map_while(|entry| find(&cards, entry)).collect()
 }
 
 /// An entry is a unique start of a UUID, or its leading integer.
 fn find(cards: &[Card], entry: &str) -> Option<Card> {
-    if entry
-        .strip_prefix("GPU-")
-        .is_some_and(|rest| !rest.is_empty())
-    {
-        let mut matches = cards
-            .iter()
-            .filter(|card| card.uuid_text().starts_with(entry));
+    if entry.strip_prefix("GPU-").is_some_and(|rest| !rest.is_empty()) {
+        let mut matches = cards.iter().filter(|card| card.uuid_text().starts_with(entry));
         return matches.next().copied().filter(|_| matches.next().is_none());
     }
     let entry = entry.trim_start();
-    let mut ends = entry
-        .char_indices()
-        .filter(|&(at, c)| !(c.is_ascii_digit() || at == 0 && "+-".contains(c)));
-    let index: i64 = entry[..ends.next().map_or(entry.len(), |(at, _)| at)]
-        .parse()
-        .ok()?;
+    let mut ends =
+        entry.char_indices().filter(|&(at, c)| !(c.is_ascii_digit() || at == 0 && "+-".contains(c)));
+    let index: i64 = entry[..ends.next().map_or(entry.len(), |(at, _)| at)].parse().ok()?;
     cards.get(usize::try_from(index).ok()?).copied()
 }
 
 fn without_repeats(cards: &[Card]) -> Vec<Card> {
-    let firsts = cards
-        .iter()
-        .enumerate()
-        .filter(|&(at, card)| !cards[..at].contains(card));
+    let firsts = cards.iter().enumerate().filter(|&(at, card)| !cards[..at].contains(card));
     firsts.map(|(_, &card)| card).collect()
 }
