@@ -48,6 +48,8 @@ pub struct Settings {
     pub collective_check: bool,
     /// `NCCL_USE_MULTISTREAM`: when false, collectives run on the default stream.
     pub collective_multistream: bool,
+    /// `ANYACCEL_SYSFS`: where sysfs is mounted, for noticing a card that has no working driver.
+    pub sysfs: PathBuf,
     /// `ANYACCEL_<NAME>_LIBRARY`: exact paths of vendor libraries, by upper-case `NAME`.
     pub libraries: BTreeMap<String, PathBuf>,
 }
@@ -68,6 +70,7 @@ impl Default for Settings {
             collective_timeout: Duration::from_secs(600),
             collective_check: false,
             collective_multistream: true,
+            sysfs: "/sys".into(),
             libraries: BTreeMap::new(),
         }
     }
@@ -146,6 +149,7 @@ impl Settings {
             "ANYACCEL_CPU_DEVICES" => self.cpu_devices = number(text)?,
             "ANYACCEL_CPU_DELAY_SEED" => self.cpu_delay_seed = Some(number(text)?),
             "ANYACCEL_TRACE" => self.trace = Some(path()),
+            "ANYACCEL_SYSFS" => self.sysfs = path(),
             "ANYACCEL_COLLECTIVE_TIMEOUT" => self.collective_timeout = duration(text)?,
             "ANYACCEL_COLLECTIVE_CHECK" => self.collective_check = switch(text)?,
             "NCCL_USE_MULTISTREAM" => self.collective_multistream = switch(text)?,

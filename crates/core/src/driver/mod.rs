@@ -9,6 +9,8 @@ mod failure;
 mod handle;
 mod info;
 mod library;
+mod pci;
+mod watch;
 
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
@@ -21,3 +23,5 @@ pub use info::{
     MemoryInfo, PhysicalId,
 };
 pub use library::{Library, Search};
+pub use pci::PciCard;
+pub use watch::MaskWatch;

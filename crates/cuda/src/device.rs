@@ -1,0 +1,224 @@
+//! One open GPU, as far as CUDA differs from HIP.
+
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows};
+use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Outcome, Vendor, call, named};
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::CUfunction_attribute::*;
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction, CUpointer_attribute, CUstream};
+
+use crate::compiler::Nvrtc;
+use crate::library::Api;
+use crate::table::Table;
+
+/// The driver copies this much ordinary memory into its command queue, rather than waiting for the stream.
+const INLINE_LIMIT: usize = 64 << 10;
+
+pub(crate) struct Cuda {
+    api: Api,
+    device: CUdevice,
+    /// The primary context, which is retained for good.
+    context: CUcontext,
+    architecture: c_int,
+    settings: Settings,
+    compiler: OnceLock<Result<Nvrtc, String>>,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Cuda {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Cuda {}
+
+impl Cuda {
+    /// Opens a device of a driver that has started.
+    pub fn open(api: Api, index: u32, settings: &Settings) -> DriverResult<Gpu<Self>> {
+        let retain = || {
+            let device = api.device(index.try_into().unwrap_or(-1))?;
+            let (architecture, mut context) = (api.architecture(device)?, null_mut());
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(api.table, cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+            Ok(Self {
+                api,
+                device,
+                context,
+                architecture,
+                settings: settings.clone(),
+                compiler: OnceLock::new(),
+            })
+        };
+        let cuda = retain().map_err(|failed| api.error(failed))?;
+        // SAFETY: the calls are those of the driver that made the context.
+        unsafe { Gpu::new(cuda, calls(&api.table)) }
+    }
+}
+
+// SAFETY: the types and constants are cudarc's.
+unsafe impl Vendor for Cuda {
+    type Stream = sys::CUstream_st;
+    type Event = sys::CUevent_st;
+    type Module = sys::CUmod_st;
+    type Function = sys::CUfunc_st;
+    type Graph = sys::CUgraph_st;
+    type Executable = sys::CUgraphExec_st;
+    type Address = sys::CUdeviceptr;
+    type Context = CUcontext;
+    type DeviceAttribute = sys::CUdevice_attribute;
+    type FunctionAttribute = sys::CUfunction_attribute;
+    type CaptureMode = sys::CUstreamCaptureMode;
+
+    const POOL_SIZE: usize = 32;
+    const RELAXED_CAPTURE: Self::CaptureMode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    const MOST_BLOCKS: [Self::DeviceAttribute; 3] = [
+        CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X,
+        CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y,
+        CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z,
+    ];
+    const MOST_THREADS: [Self::DeviceAttribute; 3] = [
+        CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X,
+        CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y,
+        CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z,
+    ];
+    const MOST_SHARED: Self::DeviceAttribute = CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+    const FUNCTION_LIMIT: FunctionLimit<Self::FunctionAttribute> = FunctionLimit {
+        threads: CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+        static_shared: CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+    };
+
+    fn address(number: u64) -> u64 {
+        number
+    }
+
+    fn number(address: u64) -> u64 {
+        address
+    }
+
+    fn ordinal(&self) -> c_int {
+        self.device
+    }
+
+    fn context(&self) -> CUcontext {
+        self.context
+    }
+
+    fn raw_context(&self) -> usize {
+        self.context.expose_provenance()
+    }
+
+    #[inline]
+    fn current(&self) -> Outcome<CUcontext> {
+        let mut context = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.api.table, cuCtxGetCurrent(&mut context)) }.map(|()| context)
+    }
+
+    fn is_chosen(&self, context: CUcontext) -> bool {
+        !context.is_null()
+    }
+
+    fn error(&self, failed: Failed) -> DriverError {
+        self.api.error(failed)
+    }
+
+    unsafe fn owns(&self, stream: CUstream) -> Outcome<bool> {
+        let mut context = null_mut();
+        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+        unsafe { call!(self.api.table, cuStreamGetCtx(stream, &mut context)) }?;
+        Ok(context == self.context)
+    }
+
+    unsafe fn uploads_inline(&self, source: &[u8]) -> Outcome<bool> {
+        if source.len() > INLINE_LIMIT {
+            return Ok(false);
+        }
+        // Memory that the driver knows, pinned or managed, is read only when the copy runs.
+        let (mut attribute, mut kind) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+        let (mut out, address) = ((&raw mut kind).cast(), source.as_ptr().addr() as u64);
+        // SAFETY: this attribute has 32 bits, and the call takes any address.
+        unsafe { call!(self.api.table, cuPointerGetAttributes(1, &mut attribute, &mut out, address)) }?;
+        Ok(kind == 0)
+    }
+
+    unsafe fn copy_rows(&self, stream: CUstream, dst: u64, src: u64, rows: Rows) -> Outcome {
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: null(),
+            srcDevice: src,
+            srcArray: null_mut(),
+            srcPitch: rows.src_pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: null_mut(),
+            dstDevice: dst,
+            dstArray: null_mut(),
+            dstPitch: rows.dst_pitch,
+            WidthInBytes: rows.width,
+            Height: rows.count,
+        };
+        // SAFETY: the caller vouches for the stream and every row.
+        unsafe { call!(self.api.table, cuMemcpy2DAsync_v2(&copy, stream)) }
+    }
+
+    unsafe fn allow_shared(&self, function: CUfunction, bytes: c_int) -> Outcome {
+        let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the caller vouches for the function.
+        unsafe { call!(self.api.table, cuFuncSetAttribute(function, attribute, bytes)) }
+    }
+
+    fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {
+        let compiler = self.compiler.get_or_init(|| {
+            let (nvrtc, report) = Nvrtc::load(&self.settings, self.api.version, Some(self.architecture));
+            nvrtc.ok_or_else(|| format!("kernel source without NVRTC: {}", report.failure()))
+        });
+        compiler.as_ref().map_err(|what| DriverError::new(Failure::Unsupported, what))?.compile(source)
+    }
+}
+
+fn calls(table: &Table) -> Calls<Cuda> {
+    Calls {
+        priority_range: named!(table.cuCtxGetStreamPriorityRange),
+        create_stream: named!(table.cuStreamCreateWithPriority),
+        stream_priority: named!(table.cuStreamGetPriority),
+        query_stream: named!(table.cuStreamQuery),
+        synchronize_stream: named!(table.cuStreamSynchronize),
+        wait_event: named!(table.cuStreamWaitEvent),
+        create_event: named!(table.cuEventCreate),
+        destroy_event: named!(table.cuEventDestroy_v2),
+        record_event: named!(table.cuEventRecord),
+        query_event: named!(table.cuEventQuery),
+        synchronize_event: named!(table.cuEventSynchronize),
+        elapsed: named!(table.cuEventElapsedTime),
+        memory_info: named!(table.cuMemGetInfo_v2),
+        allocate: named!(table.cuMemAlloc_v2),
+        free: named!(table.cuMemFree_v2),
+        allocate_pinned: named!(table.cuMemHostAlloc),
+        free_pinned: named!(table.cuMemFreeHost),
+        upload: named!(table.cuMemcpyHtoDAsync_v2),
+        download: named!(table.cuMemcpyDtoHAsync_v2),
+        copy: named!(table.cuMemcpyDtoDAsync_v2),
+        fill_8: named!(table.cuMemsetD8Async),
+        fill_16: named!(table.cuMemsetD16Async),
+        fill_32: named!(table.cuMemsetD32Async),
+        can_access_peer: named!(table.cuDeviceCanAccessPeer),
+        enable_peer: named!(table.cuCtxEnablePeerAccess),
+        copy_peer: named!(table.cuMemcpyPeerAsync),
+        device_attribute: named!(table.cuDeviceGetAttribute),
+        load_module: named!(table.cuModuleLoadData),
+        function: named!(table.cuModuleGetFunction),
+        function_attribute: named!(table.cuFuncGetAttribute),
+        launch: named!(table.cuLaunchKernel),
+        begin_capture: named!(table.cuStreamBeginCapture_v2),
+        end_capture: named!(table.cuStreamEndCapture),
+        instantiate: named!(table.cuGraphInstantiateWithFlags),
+        destroy_graph: named!(table.cuGraphDestroy),
+        launch_executable: named!(table.cuGraphLaunch),
+        destroy_executable: named!(table.cuGraphExecDestroy),
+        set_context: named!(table.cuCtxSetCurrent),
+    }
+}

@@ -1,0 +1,134 @@
+//! Finding and opening NVIDIA GPUs.
+
+use std::env;
+use std::sync::OnceLock;
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{
+    Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
+    Failure, LibraryReport, PciCard,
+};
+use anyaccel_gpu::mask::Mask;
+use anyaccel_gpu::{Startup, stream_overlap, unavailability};
+
+use crate::compiler::Nvrtc;
+use crate::device::Cuda;
+use crate::library::Api;
+use crate::listing::nothing_visible;
+use crate::nvml::Machine;
+use crate::visibility;
+
+const PCI_VENDOR: u16 = 0x10de;
+
+pub(crate) struct CudaDriver {
+    api: OnceLock<(Option<Api>, LibraryReport)>,
+    machine: OnceLock<(Option<Machine>, LibraryReport)>,
+    startup: Startup,
+}
+
+impl CudaDriver {
+    pub fn new() -> Self {
+        Self { api: OnceLock::new(), machine: OnceLock::new(), startup: Startup::new(visibility::VARIABLES) }
+    }
+
+    fn library(&self, settings: &Settings) -> &(Option<Api>, LibraryReport) {
+        self.api.get_or_init(|| Api::load(settings))
+    }
+
+    fn api(&self, settings: &Settings) -> DriverResult<&Api> {
+        let (api, report) = self.library(settings);
+        api.as_ref().ok_or_else(|| DriverError::new(Failure::Unavailable, report.failure()))
+    }
+
+    fn nvml(&self, settings: &Settings) -> &(Option<Machine>, LibraryReport) {
+        self.machine.get_or_init(|| Machine::read(settings))
+    }
+
+    /// The cards' PCI addresses. NVML's come first: a container's sysfs also shows cards that it was not given.
+    fn cards(&self, settings: &Settings) -> Vec<String> {
+        match &self.nvml(settings).0 {
+            Some(machine) => machine.cards.iter().filter_map(|card| card.pci_address.clone()).collect(),
+            None => PciCard::of_vendor(PCI_VENDOR, settings).into_iter().map(|card| card.address).collect(),
+        }
+    }
+}
+
+impl Driver for CudaDriver {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        anyaccel_gpu::capabilities()
+    }
+
+    fn availability(&self, settings: &Settings) -> Availability {
+        let Err(error) = self.devices(settings) else { return Availability::Available };
+        // The container toolkit's variable hides the driver too.
+        let container = Mask::read("NVIDIA_VISIBLE_DEVICES").filter(|_| self.library(settings).0.is_none());
+        unavailability(&error, visibility::mask().into_iter().chain(container), &self.cards(settings))
+    }
+
+    fn devices(&self, settings: &Settings) -> DriverResult<Vec<DeviceInfo>> {
+        if let Some(listing) = self.startup.listing() {
+            return listing;
+        }
+        let (api, mask) = (self.api(settings)?, visibility::mask());
+        let machine = if api.has_started() { None } else { self.nvml(settings).0.as_ref() };
+        // Where the versions differ, the library is not the installed driver's, and may not start.
+        let machine = machine.filter(|machine| machine.cuda_version == api.version);
+        match machine.and_then(|machine| visibility::predict(machine, mask.as_ref())) {
+            Some(devices) if devices.is_empty() => Err(nothing_visible(mask.as_ref())),
+            Some(devices) => Ok(devices),
+            None => self.startup.start(|| api.start()),
+        }
+    }
+
+    fn open(&self, index: u32, settings: &Settings) -> DriverResult<Box<dyn DeviceDriver>> {
+        let api = self.api(settings)?;
+        self.startup.start(|| api.start())?;
+        Ok(Box::new(Cuda::open(*api, index, settings)?))
+    }
+
+    fn visibility(&self) -> Vec<(String, String)> {
+        visibility::mask().into_iter().map(|mask| (mask.variable.into(), mask.value)).collect()
+    }
+
+    fn diagnose(&self, settings: &Settings) -> Diagnosis {
+        let ((api, driver), (machine, nvml)) = (self.library(settings), self.nvml(settings));
+        let (compiler, nvrtc) = Nvrtc::load(settings, api.map_or(i32::MAX, |api| api.version), None);
+        let mut diagnosis = Diagnosis::default();
+        diagnosis.libraries = vec![driver.clone(), nvml.clone(), nvrtc];
+        diagnosis.cards = self.cards(settings);
+        let cards = machine.as_ref().filter(|machine| !machine.mig).map(|machine| machine.cards.len());
+        diagnosis.masks.extend(visibility::mask().map(|mask| mask.explain(cards)));
+        diagnosis.notes = self.startup.changes();
+        let Some(api) = api else { return diagnosis };
+        stream_overlap(&mut diagnosis, "CUDA_DEVICE_MAX_CONNECTIONS", 8, 32);
+        let findings = [
+            (
+                // Listing may not have started the driver, so only this shows one that cannot start.
+                self.devices(settings).is_ok(),
+                self.startup.start(|| api.start()).err().map(|error| format!("the driver does not start: {error}")),
+            ),
+            (
+                compiler.is_none(),
+                Some("kernel source needs NVRTC: install the CUDA toolkit, or NVIDIA's nvrtc package from pip".into()),
+            ),
+            (
+                machine.as_ref().is_some_and(|machine| machine.mig),
+                Some("MIG is on: choose an instance by the MIG- id that `nvidia-smi -L` prints".into()),
+            ),
+            (
+                machine.as_ref().is_some_and(|machine| !visibility::is_in_pci_order(machine)),
+                Some("the cards differ, so CUDA may not number them as nvidia-smi does; set CUDA_DEVICE_ORDER=PCI_BUS_ID".into()),
+            ),
+            (
+                env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1"),
+                Some("CUDA_LAUNCH_BLOCKING=1 makes every launch wait, so no kernels overlap".into()),
+            ),
+        ];
+        diagnosis.notes.extend(findings.into_iter().filter_map(|(applies, note)| note.filter(|_| applies)));
+        diagnosis
+    }
+}

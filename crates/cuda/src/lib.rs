@@ -1,0 +1,15 @@
+//! anyaccel's backend for NVIDIA GPUs.
+//!
+//! Nothing is linked and no toolkit is needed to build: the driver, NVML and NVRTC are loaded at run
+//! time. Devices use their primary context, so memory and streams can be shared with cudarc, cuBLAS
+//! and PyTorch.
+#![allow(dead_code)]
+
+mod compiler;
+mod device;
+mod driver;
+mod library;
+mod listing;
+mod nvml;
+mod table;
+mod visibility;

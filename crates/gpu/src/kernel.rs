@@ -1,0 +1,87 @@
+//! Loading and launching kernels.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use anyaccel_core::driver::{
+    Code, DriverError, DriverResult, Failure, KernelDriver, Launch, LaunchLimits, RawFunction, RawModule,
+    RawStream,
+};
+
+use crate::calls::run;
+use crate::{Failed, Gpu, Outcome, Vendor};
+
+impl<V: Vendor> Gpu<V> {
+    /// Reads a kernel's limits, which also loads a kernel that the driver would load lazily.
+    ///
+    /// # Safety
+    /// The device is current and `function` is live.
+    unsafe fn limits(&self, function: *mut V::Function) -> Outcome<LaunchLimits> {
+        let of_device = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { run!(self.calls.device_attribute, &mut value, attribute, self.vendor.ordinal()) }?;
+            Ok(value as u32)
+        };
+        let of_function = |attribute| {
+            let mut value = 0;
+            // SAFETY: the caller vouches for the function, and the pointer is to a local.
+            unsafe { run!(self.calls.function_attribute, &mut value, attribute, function) }?;
+            Ok(value as u32)
+        };
+        let mut limits = LaunchLimits::default();
+        for axis in 0..3 {
+            limits.blocks[axis] = of_device(V::MOST_BLOCKS[axis])?;
+            limits.threads[axis] = of_device(V::MOST_THREADS[axis])?;
+        }
+        limits.threads_per_block = of_function(V::FUNCTION_LIMIT.threads)?;
+        limits.shared_bytes =
+            of_device(V::MOST_SHARED)?.saturating_sub(of_function(V::FUNCTION_LIMIT.static_shared)?);
+        // SAFETY: passed on to the caller.
+        unsafe { self.vendor.allow_shared(function, limits.shared_bytes as i32) }?;
+        Ok(limits)
+    }
+}
+
+// SAFETY: as for `DeviceDriver`. Both vendors copy a launch's arguments before they return.
+unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
+    unsafe fn load_module(&self, code: Code<'_>) -> DriverResult<RawModule> {
+        let image = match code {
+            Code::Source(source) => self.vendor.compile(source)?,
+            Code::Binary(image) => image.to_vec(),
+            _ => return Err(DriverError::new(Failure::Unsupported, "this form of device code")),
+        };
+        let mut module = null_mut();
+        // SAFETY: the image is the compiler's or the caller vouches for it, and the pointer is to a local.
+        self.enter(|calls| unsafe { run!(calls.load_module, &mut module, image.as_ptr().cast()) })?;
+        // HIP may read the image for as long as the module lives, which is for good.
+        image.leak();
+        Ok(RawModule::from_ptr(module))
+    }
+
+    unsafe fn function(&self, module: RawModule, name: &str) -> DriverResult<(RawFunction, LaunchLimits)> {
+        let missing = || {
+            let message = format!("the code has no kernel {name:?}; declare it `extern \"C\" __global__`");
+            DriverError::new(Failure::Call, message)
+        };
+        let (symbol, mut function) = (CString::new(name).map_err(|_| missing())?, null_mut());
+        // SAFETY: the caller vouches for the module, and the function has just come from it.
+        let found = self.enter(|calls| unsafe {
+            match run!(calls.function, &mut function, module.as_ptr(), symbol.as_ptr()) {
+                Err(Failed { status: Failed::NOT_FOUND, .. }) => Ok(None),
+                outcome => outcome.and_then(|()| self.limits(function)).map(Some),
+            }
+        })?;
+        found.map(|limits| (RawFunction::from_ptr(function), limits)).ok_or_else(missing)
+    }
+
+    unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
+        let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
+        let (function, shared, stream) = (launch.function.as_ptr(), launch.shared_bytes, stream.as_ptr());
+        let values = if launch.values.is_empty() { null_mut() } else { launch.values.as_ptr().cast_mut() };
+        // SAFETY: the caller vouches for the handles and the values, which the driver only reads.
+        self.enter(|calls| unsafe {
+            run!(calls.launch, function, x, y, z, width, height, depth, shared, stream, values, null_mut())
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! What anyaccel's CUDA and ROCm backends share. It is an implementation detail of both, and may
+//! change in any release.
+//!
+//! The two vendors' interfaces differ mostly in spelling. So [`Gpu`] implements the driver contract
+//! once, over a [`Vendor`] that supplies the functions both have ([`Calls`]) and the few that differ.
+
+mod calls;
+mod compiler;
+mod device;
+mod diagnosis;
+mod graph;
+mod kernel;
+pub mod mask;
+mod peer;
+mod pip;
+mod startup;
+mod status;
+mod vendor;
+
+pub use calls::{Calls, Named};
+pub use compiler::{Compiler, Output, Program};
+pub use device::Gpu;
+pub use diagnosis::{stream_overlap, unavailability};
+pub use pip::pip_folders;
+pub use startup::{Listing, Startup};
+pub use status::{Failed, Outcome, Status, static_text, text};
+pub use vendor::{FunctionLimit, Vendor};
+
+use anyaccel_core::driver::{Capabilities, Kind};
+
+/// What a backend built on [`Gpu`] can do.
+pub fn capabilities() -> Capabilities {
+    let mut capabilities = Capabilities::default();
+    capabilities.kind = Kind::Gpu;
+    capabilities.streams = true;
+    capabilities.kernels = true;
+    capabilities.graphs = true;
+    capabilities
+}

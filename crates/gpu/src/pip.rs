@@ -1,0 +1,59 @@
+//! Finding the libraries that NVIDIA's Python packages install, without running Python.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+/// Every `nvidia/*/lib` folder of the active Python environment, then of the `python3` on `PATH`, then of the user.
+pub fn pip_folders() -> Vec<PathBuf> {
+    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let python = if cfg!(windows) { "python.exe" } else { "python3" };
+    let programs =
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).find(|bin| bin.join(python).is_file());
+    let prefix = programs.and_then(|bin| Some(bin.parent()?.to_owned()));
+    // Debian's Python is in /usr, and its pip installs into /usr/local.
+    let local = prefix.as_ref().map(|prefix| prefix.join("local"));
+    let user = env::var_os("HOME").map(|home| Path::new(&home).join(".local"));
+    let mut folders = Vec::new();
+    for prefix in active.chain(prefix).chain(local).chain(user).filter(|prefix| prefix.is_absolute()) {
+        for folder in folders_under(&prefix) {
+            if !folders.contains(&folder) {
+                folders.push(folder);
+            }
+        }
+    }
+    folders
+}
+
+fn folders_under(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let is_python =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"));
+    let pythons = children(&prefix.join("lib")).into_iter().filter(is_python).chain([prefix.join("Lib")]);
+    pythons
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.join(packages)))
+        .flat_map(|packages| children(&packages.join("nvidia")))
+        .map(|package| package.join(if cfg!(windows) { "bin" } else { "lib" }))
+        .filter(|folder| folder.is_dir())
+}
+
+fn children(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_library_folder_of_each_nvidia_package() {
+        let prefix = tempfile::tempdir().unwrap();
+        let packages = prefix.path().join("lib/python3.12/site-packages");
+        for folder in ["nvidia/nccl/lib", "nvidia/cu13/lib", "nvidia/headers/include", "torch/lib"] {
+            fs::create_dir_all(packages.join(folder)).unwrap();
+        }
+        let found: Vec<_> = folders_under(prefix.path()).collect();
+        assert_eq!(found, [packages.join("nvidia/cu13/lib"), packages.join("nvidia/nccl/lib")]);
+    }
+}

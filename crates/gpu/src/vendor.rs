@@ -1,0 +1,105 @@
+//! What differs between CUDA and HIP.
+
+use std::ffi::c_int;
+
+use anyaccel_core::driver::{DriverError, DriverResult, Rows};
+
+use crate::{Failed, Outcome};
+
+/// A vendor's codes for the attributes of a kernel that limit its launches.
+pub struct FunctionLimit<A> {
+    /// The most threads in a block.
+    pub threads: A,
+    /// The bytes of shared memory that the kernel declares itself.
+    pub static_shared: A,
+}
+
+/// One open device, as far as CUDA and HIP differ.
+///
+/// # Safety
+/// The types and constants are the vendor's, and the methods do what they say.
+///
+/// # Safety of the methods
+/// The device is current, and handles and addresses are as for
+/// [`DeviceDriver`](anyaccel_core::driver::DeviceDriver).
+#[allow(clippy::missing_safety_doc, reason = "stated once, above")]
+pub unsafe trait Vendor: Send + Sync + Sized + 'static {
+    /// What a stream's handle points to.
+    type Stream;
+    /// What an event's handle points to.
+    type Event;
+    /// What a module's handle points to.
+    type Module;
+    /// What a kernel's handle points to.
+    type Function;
+    /// What a captured graph's handle points to.
+    type Graph;
+    /// What the handle of a graph that is ready to launch points to.
+    type Executable;
+    /// An address on the device.
+    type Address: Copy;
+    /// What a thread makes current: a context, or an ordinal.
+    type Context: Copy + PartialEq;
+    /// The code of a device's attribute.
+    type DeviceAttribute: Copy;
+    /// The code of a kernel's attribute.
+    type FunctionAttribute: Copy;
+    /// The code of a capture mode.
+    type CaptureMode;
+
+    /// Streams in the shared pool, for each priority.
+    const POOL_SIZE: usize;
+    /// The mode in which a capture restricts no other call.
+    const RELAXED_CAPTURE: Self::CaptureMode;
+    /// The attributes for the most blocks along each axis.
+    const MOST_BLOCKS: [Self::DeviceAttribute; 3];
+    /// The attributes for the most threads of a block along each axis.
+    const MOST_THREADS: [Self::DeviceAttribute; 3];
+    /// The attribute for the most shared memory that a block can be given.
+    const MOST_SHARED: Self::DeviceAttribute;
+    /// The attributes that limit one kernel.
+    const FUNCTION_LIMIT: FunctionLimit<Self::FunctionAttribute>;
+
+    /// An address in the vendor's type.
+    fn address(number: u64) -> Self::Address;
+
+    /// An address as a number.
+    fn number(address: Self::Address) -> u64;
+
+    /// The device's ordinal.
+    fn ordinal(&self) -> c_int;
+
+    /// What makes this device current.
+    fn context(&self) -> Self::Context;
+
+    /// [`context`](Self::context) as a number.
+    fn raw_context(&self) -> usize;
+
+    /// What is current on this thread.
+    fn current(&self) -> Outcome<Self::Context>;
+
+    /// Whether someone chose `context`, so that it must be made current again after a call.
+    fn is_chosen(&self, context: Self::Context) -> bool;
+
+    /// Classifies a failure and puts it into words.
+    fn error(&self, failed: Failed) -> DriverError;
+
+    /// Whether a stream belongs to this device.
+    unsafe fn owns(&self, stream: *mut Self::Stream) -> Outcome<bool>;
+
+    /// Whether an upload reads all of `source` before it returns, without waiting for its stream.
+    unsafe fn uploads_inline(&self, _source: &[u8]) -> Outcome<bool> {
+        Ok(false)
+    }
+
+    /// Queues a two-dimensional copy within the device.
+    unsafe fn copy_rows(&self, stream: *mut Self::Stream, dst: u64, src: u64, rows: Rows) -> Outcome;
+
+    /// Lets launches of a kernel ask for `bytes` of dynamic shared memory.
+    unsafe fn allow_shared(&self, _function: *mut Self::Function, _bytes: c_int) -> Outcome {
+        Ok(())
+    }
+
+    /// Compiles source to an image that this device can load.
+    fn compile(&self, source: &str) -> DriverResult<Vec<u8>>;
+}
