@@ -109,6 +109,16 @@ pub enum Error {
     #[non_exhaustive]
     Timeout { what: String, after: Duration },
 
+    /// The ranks of a job could not form a communicator.
+    #[error("cannot join the job: {reason}")]
+    #[non_exhaustive]
+    Join { reason: String },
+
+    /// The communicator has ended, and its unfinished operations have no output. `cause` is the first one.
+    #[error("the communicator was aborted: {cause}")]
+    #[non_exhaustive]
+    Aborted { cause: String },
+
     /// Work on the host failed: a request, a batch source, or starting a thread.
     #[error("{0}")]
     Host(std::sync::Arc<dyn std::error::Error + Send + Sync>),

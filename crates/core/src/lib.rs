@@ -6,6 +6,8 @@ pub mod driver;
 mod error;
 mod launcher;
 mod settings;
+#[allow(unused_imports)]
+mod store;
 
 pub use device::Selector;
 pub use error::{Error, Result};

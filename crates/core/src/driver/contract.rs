@@ -4,8 +4,9 @@ use std::any::Any;
 use std::time::Duration;
 
 use super::{
-    Availability, Capabilities, Code, CopyKind, DeviceInfo, DeviceTraits, Diagnosis, DriverResult, Launch,
-    LaunchLimits, MemoryInfo, RawEvent, RawFunction, RawGraph, RawModule, RawStream, Rows,
+    Availability, Capabilities, Code, CollectiveDriver, CopyKind, DeviceInfo, DeviceTraits, Diagnosis,
+    DriverResult, Launch, LaunchLimits, MemoryInfo, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
+    Rows,
 };
 use crate::Settings;
 
@@ -179,6 +180,11 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
 
     /// Direct copies from other devices of this backend.
     fn peers(&self) -> Option<&dyn PeerDriver> {
+        None
+    }
+
+    /// The collective engine, if [`Capabilities::collectives`] lists any operation.
+    fn collectives(&self) -> Option<&dyn CollectiveDriver> {
         None
     }
 }

@@ -30,6 +30,8 @@ pub struct Capabilities {
     pub graphs: bool,
     /// How many devices one process may use, if that is limited.
     pub devices_per_process: Option<u32>,
+    /// The operations, reductions and types of its communicators.
+    pub collectives: super::CollectiveSupport,
 }
 
 /// Whether a backend can be used here, and if not, why.

@@ -4,6 +4,7 @@
 //! else (validation, ordering, pools, caches, staging) is done once, above this contract. Optional
 //! abilities are traits of their own, reached through methods that default to `None`.
 
+mod collective;
 mod contract;
 mod failure;
 mod handle;
@@ -12,6 +13,9 @@ mod library;
 mod pci;
 mod watch;
 
+pub use collective::{
+    Call, CollectiveDriver, CollectiveSupport, Connection, DataType, Member, Operation, Plan, Reduction,
+};
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
 pub use handle::{

@@ -1,0 +1,213 @@
+//! The traits of a collective engine, such as NCCL, and the calls that it is given.
+
+use std::fmt;
+use std::time::Instant;
+
+use super::{DeviceDriver, DriverResult, RawStream};
+use crate::Settings;
+
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $(#[doc = concat!("`", $text, "`.")] $(#[$variant_doc])* $variant,)*
+        }
+
+        impl $name {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $text,)* })
+            }
+        }
+    };
+}
+
+named! {
+    /// A way in which ranks exchange data.
+    Operation {
+        AllReduce = "all_reduce",
+        Reduce = "reduce",
+        Broadcast = "broadcast",
+        AllGather = "all_gather",
+        ReduceScatter = "reduce_scatter",
+        AllToAll = "all_to_all",
+        Send = "send",
+        Receive = "receive",
+    }
+}
+
+named! {
+    /// How the ranks' elements are combined. Integers wrap around.
+    Reduction {
+        Sum = "sum",
+        Product = "product",
+        Min = "min",
+        Max = "max",
+        /// The sum divided by the number of ranks, for integers towards zero.
+        Average = "average",
+    }
+}
+
+named! {
+    /// The type of a collective's elements.
+    DataType {
+        I8 = "i8",
+        U8 = "u8",
+        I16 = "i16",
+        U16 = "u16",
+        I32 = "i32",
+        U32 = "u32",
+        I64 = "i64",
+        U64 = "u64",
+        F16 = "f16",
+        Bf16 = "bf16",
+        F32 = "f32",
+        F64 = "f64",
+    }
+}
+
+impl DataType {
+    /// Bytes in an element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+/// What a backend's collective engine can do. Core refuses anything else.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CollectiveSupport {
+    /// Its operations; none if the backend has no engine.
+    pub operations: Vec<Operation>,
+    /// Its reductions.
+    pub reductions: Vec<Reduction>,
+    /// Its element types. Barriers and the checked mode need `i32` and the sum.
+    pub types: Vec<DataType>,
+}
+
+impl CollectiveSupport {
+    /// Every operation, with each reduction and type that is accepted.
+    pub fn matching(reduction: impl Fn(Reduction) -> bool, data_type: impl Fn(DataType) -> bool) -> Self {
+        Self {
+            operations: Operation::ALL.to_vec(),
+            reductions: Reduction::ALL.iter().copied().filter(|&each| reduction(each)).collect(),
+            types: DataType::ALL.iter().copied().filter(|&each| data_type(each)).collect(),
+        }
+    }
+}
+
+/// One rank that a [`Connection`] serves.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Member {
+    /// Its place in the communicator.
+    pub rank: u32,
+    /// Its device.
+    pub device: &'static dyn DeviceDriver,
+}
+
+/// A communicator to be formed.
+#[non_exhaustive]
+pub struct Plan {
+    /// What [`CollectiveDriver::new_id`] gave, unless a user has damaged it: check its length.
+    pub id: Vec<u8>,
+    /// The number of ranks, from 2 to `i32::MAX`.
+    pub size: u32,
+    /// One rank, or all of them in order.
+    pub members: Vec<Member>,
+    /// Whether the ranks are the processes that a launcher started.
+    pub launched: bool,
+    /// When core stops waiting. An engine that can give up should do so then.
+    pub deadline: Instant,
+    /// The settings in force.
+    pub settings: &'static Settings,
+}
+
+/// One rank's part in one operation.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Call {
+    /// An index into [`Plan::members`].
+    pub member: usize,
+    /// A stream of that member's device. It is the same in all of the member's calls.
+    pub stream: RawStream,
+    /// What to do.
+    pub operation: Operation,
+    /// How to combine, if the operation does.
+    pub reduction: Reduction,
+    /// The root or the peer, if the operation has one.
+    pub other: u32,
+    /// The elements' type.
+    pub data_type: DataType,
+    /// Elements in one rank's share. It is never 0.
+    pub count: usize,
+    /// The address to read. It equals `output`, or the two do not overlap.
+    pub input: u64,
+    /// The address to write.
+    pub output: u64,
+}
+
+impl Call {
+    /// The bytes that are read at `input` and written at `output`, on `rank` of `size`.
+    pub fn extents(&self, rank: u32, size: u32) -> (usize, usize) {
+        let (ranks, is_root) = (size as usize, usize::from(rank == self.other));
+        let (read, written) = match self.operation {
+            Operation::AllReduce => (1, 1),
+            Operation::Reduce => (1, is_root),
+            Operation::Broadcast => (is_root, 1 - is_root),
+            Operation::AllGather => (1, ranks),
+            Operation::ReduceScatter => (ranks, 1),
+            Operation::AllToAll => (ranks, ranks),
+            Operation::Send => (1, 0),
+            Operation::Receive => (0, 1),
+        };
+        let share = self.count * self.data_type.size();
+        (read * share, written * share)
+    }
+}
+
+/// Forms communicators. A communicator of one rank needs no engine.
+pub trait CollectiveDriver {
+    /// Loads the engine, or says why it cannot serve. `launched` is as in [`Plan`].
+    fn load(&self, launched: bool, settings: &Settings) -> DriverResult;
+
+    /// Makes the id that all ranks of one communicator must share.
+    fn new_id(&self, settings: &Settings) -> DriverResult<Vec<u8>>;
+
+    /// Joins the other ranks. It is called on the first member's engine, on a thread of its own.
+    fn connect(&self, plan: &Plan) -> DriverResult<Box<dyn Connection>>;
+}
+
+/// This process's end of a communicator. Core calls `abort` or `close` once, and no method after it.
+///
+/// # Safety
+/// As for [`DeviceDriver`]. Moreover:
+///
+/// - A call touches only its own [`extents`](Call::extents), whatever other ranks have asked for.
+/// - Work that cannot deliver its output makes `health` fail, and holds its stream until `abort`.
+#[allow(clippy::missing_safety_doc, reason = "stated once, on DeviceDriver")]
+pub unsafe trait Connection: Send + Sync {
+    /// Queues calls that must progress together, as one piece of work on each member's stream. It may block
+    /// for the other ranks. Core makes one launch at a time, and aborts after one that fails.
+    unsafe fn launch(&self, calls: &[Call]) -> DriverResult;
+
+    /// Fails if queued work cannot finish. It does not block, even during a launch.
+    fn health(&self) -> DriverResult;
+
+    /// Ends queued work, and any launch under way on another thread. Returns `false` if the engine may yet
+    /// queue more of that launch: core then never reuses its memory.
+    fn abort(&self) -> bool;
+
+    /// Releases the engine's resources, when all work has run.
+    fn close(&self);
+}

@@ -1,0 +1,89 @@
+//! Where a job meets, from its launcher's variables.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use crate::launcher::Variables;
+use crate::{Error, Launcher, Result};
+
+/// A job's meeting point.
+#[derive(Debug, Clone)]
+pub(crate) struct Venue {
+    pub(super) host: String,
+    pub(super) port: u16,
+    /// Whether the launcher runs the store, so that rank 0 never does.
+    pub(super) provided: bool,
+    /// What all of this run's keys start with.
+    pub(super) prefix: String,
+}
+
+impl Venue {
+    pub(crate) fn of(job: &Launcher, variables: Variables<'_>) -> Result<Self> {
+        let on_one_node = job.local_world_size == Some(job.world_size);
+        let host = match job.meeting_host(variables)? {
+            Some(host) => host.trim_matches(['[', ']']).to_owned(),
+            None if on_one_node => "127.0.0.1".into(),
+            None => {
+                let reason = "its ranks may be on several nodes and MASTER_ADDR is not set; set it to an \
+                              address of rank 0's node (with mpirun: -x MASTER_ADDR=...)";
+                return Err(Error::Join { reason: reason.into() });
+            }
+        };
+        let names: &[&str] = match job.name {
+            "openmpi" => &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+            "slurm" => &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+            _ => &[],
+        };
+        let id: String = names.iter().filter_map(|name| variables.text(name)).map(|id| id + "/").collect();
+        let id = id.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+        // Jobs that share a node get different ports, below those that systems give to outgoing calls.
+        let own_port = if id == 0 { 29_500 } else { 20_000 + (id % 9_000) as u16 };
+        Ok(Self {
+            host,
+            port: job.meeting_port(variables)?.unwrap_or(own_port),
+            provided: job.agent_hosts_store(variables),
+            prefix: format!("/anyaccel/1/{id:x}/{}", job.restart_count(variables)?),
+        })
+    }
+
+    /// IPv4 comes first, as every node is likelier to reach it.
+    pub(super) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let mut addresses: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        Ok(addresses)
+    }
+}
+
+impl std::fmt::Display for Venue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.host.escape_debug(), self.port)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4";
+
+    fn venue(more: &str) -> Result<Venue> {
+        let list = format!("{MPIRUN} {more}");
+        let variables = Variables::Listed(&list);
+        Venue::of(&Launcher::from_variables(variables)?.unwrap(), variables)
+    }
+
+    #[test]
+    fn mpirun_meets_on_loopback_on_one_node_and_otherwise_needs_an_address() {
+        assert_eq!(venue("").unwrap().to_string(), "127.0.0.1:29500");
+        let error = venue("OMPI_COMM_WORLD_LOCAL_SIZE=2").unwrap_err().to_string();
+        assert!(error.contains("MASTER_ADDR"), "{error}");
+        let given = venue("OMPI_COMM_WORLD_LOCAL_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=7").unwrap();
+        assert_eq!(given.resolve().unwrap(), ["[::1]:7".parse().unwrap()]);
+    }
+
+    #[test]
+    fn two_jobs_on_one_node_share_neither_port_nor_keys() {
+        let [first, second] = ["PMIX_NAMESPACE=1201", "PMIX_NAMESPACE=1202"].map(|id| venue(id).unwrap());
+        assert!(first.port != second.port && first.prefix != second.prefix);
+    }
+}
