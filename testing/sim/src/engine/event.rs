@@ -88,7 +88,7 @@ impl Engine {
         Ok(seconds(end - start) - seconds(start - end))
     }
 
-    fn time(&mut self, event: usize) -> Result<(Device, Instant)> {
+    pub fn time(&mut self, event: usize) -> Result<(Device, Instant)> {
         match self.events.get(event)? {
             Event { device, timed: true, record: Record::Queued(_, time) } => {
                 Ok((*device, *time.get().ok_or(Status::NOT_READY)?))

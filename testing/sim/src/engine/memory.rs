@@ -35,8 +35,10 @@ impl Block {
     }
 
     fn allocate(len: usize, device: Option<Device>) -> Self {
-        let mut storage = vec![0; len + 2 * FENCE.len() + ALIGNMENT];
-        let start = FENCE.len() + storage.as_ptr().align_offset(ALIGNMENT);
+        // SynapseAI aligns device memory to only 128 bytes.
+        let skew = if device.is_some_and(|device| device.vendor == super::Vendor::Gaudi) { 128 } else { 0 };
+        let mut storage = vec![0; len + 2 * FENCE.len() + ALIGNMENT + skew];
+        let start = FENCE.len() + storage.as_ptr().align_offset(ALIGNMENT) + skew;
         storage[start - FENCE.len()..start].copy_from_slice(&FENCE);
         storage[start..start + len.min(JUNK)].fill(0xA5);
         storage[start + len..][..FENCE.len()].copy_from_slice(&FENCE);

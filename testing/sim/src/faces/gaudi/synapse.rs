@@ -1,7 +1,8 @@
 //! SynapseAI: one acquired card for each process, and copies from mapped memory only.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{LazyLock, Mutex};
+use std::time::Instant;
 
 use crate::abi::{In, Out, always, exports};
 use crate::engine::{Device, Mark, Place, StreamId, Vendor::Gaudi, copy, engine};
@@ -27,6 +28,7 @@ const GAUDI_2: i32 = 4;
 const EVENT_COLLECT_TIME: u32 = 1;
 
 static INITIALIZED: AtomicBool = AtomicBool::new(false);
+static BOOT: LazyLock<Instant> = LazyLock::new(Instant::now);
 static ACQUIRED: Mutex<Option<Device>> = Mutex::new(None);
 
 /// Enters a function that needs `synInitialize`, and speaks SynapseAI's statuses itself.
@@ -104,6 +106,10 @@ fn event_mark(event: usize) -> Result<Option<Mark>> {
     engine().event_mark(event)
 }
 
+fn timestamp(event: usize) -> Result<u64> {
+    Ok(engine().time(event)?.1.duration_since(*BOOT).as_nanos() as u64)
+}
+
 fn fill(address: usize, pattern: &[u8], count: usize, handle: usize) -> Result {
     let stream = stream(handle)?;
     engine().fill(stream, address, pattern, count)
@@ -139,10 +145,14 @@ unsafe extern "C" fn synStatusGetBriefDescription(code: i32, out: Out<u8>, capac
 exports! {
     always;
 
+    fn synDriverGetVersion(out: Out<u8>, capacity: i32) {
+        out.set_text("1.21.0", capacity.max(0) as usize)
+    }
     fn synInitialize() {
         require(SETTINGS.driver != Driver::Stub, FAILED)?;
         Gaudi.check_not_forked().map_err(|_| FAILED)?;
         Gaudi.start();
+        LazyLock::force(&BOOT);
         require(!INITIALIZED.swap(true, SeqCst), ALREADY_INITIALIZED)
     }
 }
@@ -153,9 +163,6 @@ exports! {
     fn synDestroy() {
         INITIALIZED.store(false, SeqCst);
         release().or(Ok(()))
-    }
-    fn synDriverGetVersion(out: Out<u8>, capacity: i32) {
-        out.set_text("1.21.0", capacity.max(0) as usize)
     }
     fn synDeviceGetCount(out: Out<u32>) {
         out.set(SETTINGS.modules.len() as u32)
@@ -253,7 +260,9 @@ exports! {
         event_mark(event)?.map_or(Ok(()), |mark| mark.wait())
     }
     fn synEventElapsedTime(nanoseconds: Out<u64>, start: usize, end: usize) {
-        nanoseconds.set((engine().elapsed(start, end)? * 1e9) as u64)
+        // With no second event it gives the first one's time. A negative difference wraps.
+        let first = timestamp(start)?;
+        nanoseconds.set(if end == 0 { first } else { timestamp(end)?.wrapping_sub(first) })
     }
 
     fn synDeviceMalloc(id: u32, len: usize, _address: u64, _flags: u32, out: Out<usize>) {
