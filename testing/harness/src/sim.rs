@@ -40,13 +40,14 @@ pub enum Driver {
     Old,
 }
 
-const LIBRARIES: [(&str, Vendor); 9] = [
+const LIBRARIES: [(&str, Vendor); 10] = [
     ("CUDA", Vendor::Cuda),
     ("NVML", Vendor::Cuda),
     ("NVRTC", Vendor::Cuda),
     ("NCCL", Vendor::Cuda),
     ("HIP", Vendor::Hip),
     ("HIPRTC", Vendor::Hip),
+    ("COMGR", Vendor::Hip),
     ("RCCL", Vendor::Hip),
     ("SYNAPSE", Vendor::Gaudi),
     ("HLML", Vendor::Gaudi),

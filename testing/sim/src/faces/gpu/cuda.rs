@@ -109,10 +109,6 @@ exports! {
     fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) {
         engine().release_context(device(Cuda, ordinal)?)
     }
-    fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Out<u32>, active: Out<i32>) {
-        flags.set(0)?;
-        active.set(engine().has_context(device(Cuda, ordinal)?).into())
-    }
     fn cuCtxGetCurrent(out: Out<usize>) {
         out.set(context_handle(runtime::selected(Cuda)))
     }

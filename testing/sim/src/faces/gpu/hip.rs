@@ -40,6 +40,18 @@ extern "C" fn hipGetErrorString(code: i32) -> *const c_char {
     Status(code).spelling().map_or(c"unknown error", |spelling| spelling.text).as_ptr()
 }
 
+/// Gives a device where other functions give a status, and -1 for any failure.
+#[unsafe(no_mangle)]
+extern "C" fn hipGetStreamDeviceId(stream: usize) -> i32 {
+    let mut ordinal = -1;
+    crate::ledger::call("hipGetStreamDeviceId", || {
+        runtime::started(Hip, || {
+            runtime::stream(Hip, stream).map(|stream| ordinal = stream.device.ordinal as i32)
+        })
+    });
+    ordinal
+}
+
 exports! {
     always;
 

@@ -1,6 +1,6 @@
-//! NVRTC and hipRTC.
+//! NVRTC, and hipRTC with the little of comgr that lists its targets.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::sync::{LazyLock, Mutex};
 
 use super::card::warp_size;
@@ -14,6 +14,9 @@ const INVALID_PROGRAM: Status = Status(4);
 const INVALID_OPTION: Status = Status(5);
 const COMPILATION: Status = Status(6);
 const ARCHITECTURES: [i32; 7] = [75, 80, 86, 89, 90, 100, 120];
+/// What comgr, the compiler beneath hipRTC, knows.
+const AMD_TARGETS: [&CStr; 3] =
+    [c"amdgcn-amd-amdhsa--gfx90a", c"amdgcn-amd-amdhsa--gfx942", c"amdgcn-amd-amdhsa--gfx1100"];
 
 #[derive(Default)]
 struct Compilation {
@@ -128,6 +131,12 @@ exports! {
 exports! {
     always;
 
+    fn amd_comgr_get_isa_count(out: Out<usize>) {
+        out.set(AMD_TARGETS.len())
+    }
+    fn amd_comgr_get_isa_name(index: usize, out: Out<*const c_char>) {
+        out.set(AMD_TARGETS.get(index).ok_or(Status::INVALID_VALUE)?.as_ptr())
+    }
     fn nvrtcGetPTXSize(handle: usize, out: Out<usize>) {
         out.set(image(handle)?.len() + 1)
     }

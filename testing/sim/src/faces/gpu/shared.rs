@@ -96,6 +96,10 @@ exports! {
     fn cuDeviceCanAccessPeer | hipDeviceCanAccessPeer(out: Out<i32>, ordinal: i32, peer: i32) {
         out.set(device(vendor, ordinal)?.can_reach(device(vendor, peer)?).into())
     }
+    fn cuDevicePrimaryCtxGetState | hipDevicePrimaryCtxGetState(ordinal: i32, flags: Out<u32>, active: Out<i32>) {
+        flags.set(0)?;
+        active.set(engine().has_context(device(vendor, ordinal)?).into())
+    }
     fn cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode(mode: Out<i32>) {
         mode.set(exchange_capture_mode(CaptureMode::new(mode.get()?)?) as i32)
     }
