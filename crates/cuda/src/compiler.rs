@@ -67,9 +67,7 @@ impl Nvrtc {
     unsafe fn accept(library: &Library, driver: i32, architecture: Option<c_int>) -> Result<Self, String> {
         // SAFETY: passed on to the caller.
         let table = unsafe { Table::load(library) }?;
-        let (major, minor, known) = table
-            .facts()
-            .map_err(|Failed { call, status }| format!("does not work: {call} gave error {status}"))?;
+        let (major, minor, known) = table.facts().map_err(Failed::refusal)?;
         let driver = driver / 1000;
         if major > driver {
             return Err(format!("is for CUDA {major}, which the driver cannot run; install NVRTC {driver}"));

@@ -8,7 +8,7 @@ use anyaccel_core::driver::{
     Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
     Failure, LibraryReport, PciCard,
 };
-use anyaccel_gpu::mask::Mask;
+use anyaccel_gpu::mask::{Mask, Numbers};
 use anyaccel_gpu::{Startup, stream_overlap, unavailability};
 
 use crate::compiler::Nvrtc;
@@ -65,7 +65,8 @@ impl Driver for CudaDriver {
     fn availability(&self, settings: &Settings) -> Availability {
         let Err(error) = self.devices(settings) else { return Availability::Available };
         // The container toolkit's variable hides the driver too.
-        let container = Mask::read("NVIDIA_VISIBLE_DEVICES").filter(|_| self.library(settings).0.is_none());
+        let container = Mask::read("NVIDIA_VISIBLE_DEVICES", Numbers::Whole)
+            .filter(|_| self.library(settings).0.is_none());
         unavailability(&error, visibility::mask().into_iter().chain(container), &self.cards(settings))
     }
 

@@ -15,7 +15,7 @@ use crate::visibility;
 
 /// Why there is no device.
 pub(crate) fn nothing_visible(mask: Option<&Mask>) -> DriverError {
-    let reason = match mask {
+    let reason = match mask.filter(|mask| mask.can_hide_all()) {
         None => {
             "the driver sees no GPU; check that nvidia-smi does, and that a container was given one".into()
         }

@@ -74,8 +74,7 @@ impl Machine {
         let (machine, mut report) = unsafe {
             Search::new("NVML", [FILE]).folders(FOLDERS).load(settings, |library| {
                 let machine = Table::load(library)?.session();
-                machine
-                    .map_err(|Failed { call, status }| format!("does not work: {call} gave error {status}"))
+                machine.map_err(Failed::refusal)
             })
         };
         report.version = machine.as_ref().map(|machine| machine.driver_version.clone());

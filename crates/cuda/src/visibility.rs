@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 use anyaccel_core::driver::DeviceInfo;
-use anyaccel_gpu::mask::{Entry, Mask};
+use anyaccel_gpu::mask::{Entry, Mask, Numbers};
 
 use crate::nvml::Machine;
 
@@ -14,7 +14,7 @@ const ORDER: &str = "CUDA_DEVICE_ORDER";
 pub(crate) const VARIABLES: &[&str] = &[MASK, ORDER];
 
 pub(crate) fn mask() -> Option<Mask> {
-    Mask::read(MASK)
+    Mask::read(MASK, Numbers::Leading)
 }
 
 /// Gives each visible device the entry that shows it.
@@ -60,8 +60,8 @@ pub(crate) fn predict(machine: &Machine, mask: Option<&Mask>) -> Option<Vec<Devi
 /// The numbers of a list in its plainest spelling, up to an entry that is known to end it.
 fn indices(texts: &[&str]) -> Option<Vec<usize>> {
     const MOST_ENTRIES: usize = 64;
-    let index = |text: &&str| match Entry::parse(text)? {
-        Entry::Index(index) if index < MOST_ENTRIES && index.to_string() == *text => Some(index),
+    let index = |text: &&str| match Entry::parse(text, Numbers::Exact)? {
+        Entry::Index(index) if index < MOST_ENTRIES => Some(index),
         _ => None,
     };
     let listed = texts.iter().take_while(|text| !["", "-1", "NoDevFiles"].contains(text));

@@ -23,7 +23,7 @@ pub fn stream_overlap(diagnosis: &mut Diagnosis, variable: &str, default: u32, m
     let value = env::var_os(variable).unwrap_or_default();
     let count = value.to_string_lossy().trim().parse().ok().filter(|count| (1..=most).contains(count));
     if count.is_none() && !value.is_empty() {
-        diagnosis.notes.push(format!("{variable}={value:?} is not a number from 1 to {most}"));
+        diagnosis.notes.push(format!("{variable}={value:?} is not a number of queues that the driver takes"));
     }
     diagnosis.stream_overlap = Some((count.unwrap_or(default), variable.into()));
 }

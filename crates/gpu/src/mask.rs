@@ -11,6 +11,18 @@ pub struct Mask {
     pub variable: &'static str,
     /// Its value.
     pub value: String,
+    numbers: Numbers,
+}
+
+/// What a runtime takes for a number.
+#[derive(Debug, Clone, Copy)]
+pub enum Numbers {
+    /// Whatever starts with one: `0-3` is 0.
+    Leading,
+    /// A number with nothing but space around it.
+    Whole,
+    /// Only the plainest spelling: no space, sign or leading zero.
+    Exact,
 }
 
 /// One entry of a list.
@@ -23,15 +35,25 @@ pub enum Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// An entry is a UUID or its leading integer. Anything else ends the list.
-    pub fn parse(text: &'a str) -> Option<Self> {
+    /// An entry is a UUID or a number. Anything else ends the list.
+    pub fn parse(text: &'a str, numbers: Numbers) -> Option<Self> {
         if text.len() > 4 && (text.starts_with("GPU-") || text.starts_with("MIG-")) {
             return Some(Self::Uuid(text));
         }
-        let text = text.trim_start();
-        let text = text.strip_prefix('+').unwrap_or(text);
-        let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
-        text[..digits].parse().ok().map(Self::Index)
+        let index = match numbers {
+            Numbers::Leading => {
+                let text = text.trim_start();
+                text.strip_prefix('+')
+                    .unwrap_or(text)
+                    .split(|c: char| !c.is_ascii_digit())
+                    .next()?
+                    .parse()
+                    .ok()
+            }
+            Numbers::Whole => text.trim().parse().ok(),
+            Numbers::Exact => text.parse().ok().filter(|index: &usize| index.to_string() == text),
+        };
+        index.map(Self::Index)
     }
 
     /// The entry as a device's id on its machine.
@@ -45,13 +67,17 @@ impl<'a> Entry<'a> {
 
 impl Mask {
     /// Reads a variable. An empty one is set.
-    pub fn read(variable: &'static str) -> Option<Self> {
-        env::var_os(variable).map(|value| Self { variable, value: value.to_string_lossy().into_owned() })
+    pub fn read(variable: &'static str, numbers: Numbers) -> Option<Self> {
+        env::var_os(variable).map(|value| Self {
+            variable,
+            value: value.to_string_lossy().into_owned(),
+            numbers,
+        })
     }
 
     /// The entries before the first malformed one.
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.value.split(',').map_while(Entry::parse)
+        self.value.split(',').map_while(|text| Entry::parse(text, self.numbers))
     }
 
     /// Whether the value is one of the usual ways to hide every device.
@@ -60,6 +86,11 @@ impl Mask {
         self.value.trim().is_empty()
             || first.parse::<i64>().is_ok_and(|number| number < 0)
             || ["NoDevFiles", "none", "void"].iter().any(|word| first.eq_ignore_ascii_case(word))
+    }
+
+    /// Whether the value can be why no device is visible. One that starts with 0 cannot.
+    pub fn can_hide_all(&self) -> bool {
+        self.entries().next() != Some(Entry::Index(0))
     }
 
     /// The reason to give when no device is visible under this value.
@@ -74,7 +105,7 @@ impl Mask {
         (report.variable, report.value) = (self.variable.into(), self.value.clone());
         let (mut shown, mut texts) = (Vec::new(), self.value.split(','));
         while let Some(text) = texts.next() {
-            let entry = Entry::parse(text);
+            let entry = Entry::parse(text, self.numbers);
             let warning = match entry {
                 None if self.hides_all_on_purpose() => break,
                 None if ["", "-1"].contains(&text.trim()) && texts.clone().next().is_none() => break,
@@ -113,6 +144,7 @@ impl fmt::Display for Mask {
 fn hint(text: &str) -> &'static str {
     match text.trim() {
         text if text.eq_ignore_ascii_case("all") => "; unset the variable to show all cards",
+        text if text.parse::<usize>().is_ok() => "; leave out spaces, signs and leading zeros",
         text if text.contains(['"', '\'', '[']) => "; leave out quotes and brackets",
         text if text.starts_with(|c: char| c.is_ascii_digit()) => {
             "; there are no ranges, and only commas separate"
@@ -147,7 +179,8 @@ mod tests {
     use super::*;
 
     fn explain(value: &str) -> (String, String) {
-        let report = Mask { variable: "MASK", value: value.into() }.explain(Some(4));
+        let report =
+            Mask { variable: "MASK", value: value.into(), numbers: Numbers::Leading }.explain(Some(4));
         (report.effect, report.warnings.join("\n"))
     }
 

@@ -36,6 +36,11 @@ impl Failed {
     pub fn check(call: &'static str, status: Status) -> Outcome {
         if status == 0 { Ok(()) } else { Err(Self { call, status }) }
     }
+
+    /// Why a library that failed this call will not do.
+    pub fn refusal(self) -> String {
+        format!("does not work: {} gave error {}", self.call, self.status)
+    }
 }
 
 /// Calls a function of a table, and gives an [`Outcome`] that names it.

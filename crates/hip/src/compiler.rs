@@ -1,0 +1,159 @@
+//! hipRTC.
+
+use std::ffi::c_char;
+use std::path::Path;
+use std::ptr::null;
+
+use anyaccel_core::driver::{DriverError, DriverResult, Failure, Library, LibraryReport, Search};
+use anyaccel_core::{Settings, function_table};
+use anyaccel_gpu::{Compiler, Outcome, Output, Status, call, named, static_text};
+
+use crate::library::{Api, folders};
+use crate::listing::architecture;
+use crate::table::CompilerTable;
+
+function_table! {
+    /// The compiler beneath hipRTC, which alone can tell the architectures that it knows.
+    struct Comgr {
+        required {
+            fn amd_comgr_get_isa_count(*mut usize) -> Status;
+            fn amd_comgr_get_isa_name(usize, *mut *const c_char) -> Status;
+        }
+    }
+}
+
+pub(crate) struct Hiprtc {
+    compiler: Compiler,
+    output: Output,
+    version: String,
+    architectures: Vec<String>,
+}
+
+impl Hiprtc {
+    /// Finds the compiler that goes with the runtime, which was loaded from `runtime`.
+    pub fn load(settings: &Settings, api: &Api, runtime: &str) -> (Option<Self>, LibraryReport) {
+        let beside = || Path::new(runtime).parent().map(Path::to_owned).into_iter().chain(folders());
+        let own = api.version.map(|(major, minor)| {
+            if cfg!(windows) {
+                format!("hiprtc{major:02}{minor:02}.dll")
+            } else {
+                format!("libhiprtc.so.{major}")
+            }
+        });
+        // Up to ROCm 5.2 the compiler is inside the runtime.
+        let files = own.into_iter().chain(["libhiprtc.so".into(), runtime.into()]);
+        let comgr = Search::new("COMGR", comgr_files(api)).folders(beside());
+        let search = Search::new("HIPRTC", files).folders(beside());
+        // SAFETY: the names are hipRTC's and comgr's.
+        let (hiprtc, mut report) =
+            unsafe { search.load(settings, |library| Self::accept(library, &comgr, settings)) };
+        report.version = hiprtc.as_ref().map(|hiprtc| hiprtc.version.clone());
+        (hiprtc, report)
+    }
+
+    /// # Safety
+    /// The library is hipRTC, and `comgr` finds comgr.
+    unsafe fn accept(library: &Library, comgr: &Search, settings: &Settings) -> Result<Self, String> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: passed on to the caller; the pointers are to locals.
+        let (table, comgr) = unsafe {
+            let table = CompilerTable::load(library)?;
+            call!(table, hiprtcVersion(&mut major, &mut minor)).map_err(|failed| failed.refusal())?;
+            // ROCm 7 links comgr. Earlier ones open it by name, and so get the one that is loaded here.
+            let comgr = Comgr::load(library).or_else(|_| {
+                let (comgr, report) = comgr.load(settings, |library| Comgr::load(library));
+                comgr.ok_or_else(|| format!("needs comgr: {}", report.failure()))
+            });
+            (table, comgr?)
+        };
+        let compiler = Compiler {
+            create: named!(table.hiprtcCreateProgram),
+            compile: named!(table.hiprtcCompileProgram),
+            destroy: named!(table.hiprtcDestroyProgram),
+            describe: table.hiprtcGetErrorString,
+            log: Output {
+                size: named!(table.hiprtcGetProgramLogSize),
+                read: named!(table.hiprtcGetProgramLog),
+            },
+        };
+        Ok(Self {
+            compiler,
+            output: Output { size: named!(table.hiprtcGetCodeSize), read: named!(table.hiprtcGetCode) },
+            version: format!("{major}.{minor}"),
+            architectures: comgr.architectures().map_err(|failed| failed.refusal())?,
+        })
+    }
+
+    /// Compiles for a target such as `gfx942:xnack-`.
+    pub fn compile(&self, source: &str, target: &str) -> DriverResult<Vec<u8>> {
+        // hipRTC ends the process when it is given an architecture that it does not know.
+        if !self.architectures.iter().any(|known| known == architecture(target)) {
+            let what = format!("kernel source for {target:?} with this hipRTC; install a newer ROCm");
+            return Err(DriverError::new(Failure::Unsupported, what));
+        }
+        // SAFETY: all functions come from one library, which knows the target.
+        unsafe { self.compiler.build(source, &format!("--offload-arch={target}"), self.output) }
+    }
+}
+
+impl Comgr {
+    fn architectures(&self) -> Outcome<Vec<String>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, amd_comgr_get_isa_count(&mut count)) }?;
+        let architecture = |index| {
+            let mut name = null();
+            // SAFETY: the index is in range, and comgr stores a static string.
+            let name =
+                unsafe { call!(self, amd_comgr_get_isa_name(index, &mut name)).map(|()| static_text(name)) }?;
+            // As in "amdgcn-amd-amdhsa--gfx942".
+            Ok(name.unwrap_or_default().rsplit("--").next().unwrap_or_default().to_owned())
+        };
+        (0..count).map(architecture).collect()
+    }
+}
+
+/// comgr 3 came with ROCm 6.4.
+fn comgr_files(api: &Api) -> [String; 2] {
+    let majors = if api.version.is_some_and(|version| version < (6, 4)) { [2, 3] } else { [3, 2] };
+    majors.map(|major| {
+        if cfg!(windows) { format!("amd_comgr_{major}.dll") } else { format!("libamd_comgr.so.{major}") }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    use super::*;
+
+    fn real() -> Hiprtc {
+        let settings = Settings::from_env().unwrap();
+        let (api, runtime) = Api::load(&settings);
+        let api = api.unwrap_or_else(|| panic!("{}", runtime.failure()));
+        let (hiprtc, report) = Hiprtc::load(&settings, &api, &runtime.loaded.unwrap());
+        hiprtc.unwrap_or_else(|| panic!("{}", report.failure()))
+    }
+
+    #[test]
+    #[ignore = "needs ROCm before 6.4"]
+    fn an_unknown_architecture_is_an_error_and_the_process_lives() {
+        let error = real().compile("", "gfx950").unwrap_err();
+        assert_eq!(error.failure(), Failure::Unsupported, "{error}");
+    }
+
+    #[test]
+    #[ignore = "needs ROCm 6 or later, and a source file in KERNEL_SOURCE"]
+    fn hiprtc_compiles_for_instinct_cards() {
+        let (hiprtc, source) = (real(), fs::read_to_string(env::var("KERNEL_SOURCE").unwrap()).unwrap());
+        for target in ["gfx90a", "gfx942:sramecc+:xnack-"] {
+            let image = hiprtc.compile(&source, target).unwrap_or_else(|log| panic!("{log}"));
+            let wanted = architecture(target).as_bytes();
+            assert!(
+                image.starts_with(b"\x7fELF") && image.windows(wanted.len()).any(|bytes| bytes == wanted)
+            );
+        }
+        let error = hiprtc.compile("__global__ void f() { nonsense(); }", "gfx90a").unwrap_err();
+        assert!(error.failure() == Failure::Compile && error.to_string().contains("nonsense"), "{error}");
+    }
+}

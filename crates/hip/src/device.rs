@@ -1,0 +1,183 @@
+//! One open GPU, as far as HIP differs from CUDA.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows};
+use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Outcome, Vendor, call, named};
+
+use crate::compiler::Hiprtc;
+use crate::library::Api;
+use crate::table::{self, Table};
+
+/// Whether we have opened device 0.
+static FIRST_IS_OPEN: AtomicBool = AtomicBool::new(false);
+
+pub(crate) struct Hip {
+    api: Api,
+    ordinal: c_int,
+    target: String,
+    /// The file that the runtime was loaded from.
+    runtime: String,
+    settings: Settings,
+    compiler: OnceLock<Result<Hiprtc, String>>,
+}
+
+impl Hip {
+    /// Opens a device of the runtime that was loaded from `runtime`.
+    pub fn open(api: Api, runtime: &str, index: u32, settings: &Settings) -> DriverResult<Gpu<Self>> {
+        let ordinal = index.try_into().unwrap_or(-1);
+        let target = api.target(ordinal).map_err(|failed| api.error(failed))?.unwrap_or_default();
+        FIRST_IS_OPEN.fetch_or(ordinal == 0, Ordering::Relaxed);
+        let (runtime, settings) = (runtime.into(), settings.clone());
+        let hip = Self { api, ordinal, target, runtime, settings, compiler: OnceLock::new() };
+        // SAFETY: the calls are those of the runtime that has the device.
+        unsafe { Gpu::new(hip, calls(&api.table)) }
+    }
+
+    /// Whether foreign code has memory or streams on device 0.
+    fn first_is_active(&self) -> bool {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        let status = self
+            .api
+            .table
+            .hipDevicePrimaryCtxGetState
+            .map(|read| unsafe { read(0, &mut flags, &mut active) });
+        status == Some(0) && active != 0
+    }
+}
+
+// SAFETY: `testing/hip-abi` checks the types and constants against AMD's headers.
+unsafe impl Vendor for Hip {
+    type Stream = c_void;
+    type Event = c_void;
+    type Module = c_void;
+    type Function = c_void;
+    type Graph = c_void;
+    type Executable = c_void;
+    type Address = *mut c_void;
+    type Context = c_int;
+    type DeviceAttribute = c_int;
+    type FunctionAttribute = c_int;
+    type CaptureMode = c_int;
+
+    /// Each priority has four hardware queues, and a stream takes milliseconds to create.
+    const POOL_SIZE: usize = 4;
+    const RELAXED_CAPTURE: c_int = table::CAPTURE_RELAXED;
+    const MOST_BLOCKS: [c_int; 3] = table::MAX_GRID_DIM;
+    const MOST_THREADS: [c_int; 3] = table::MAX_BLOCK_DIM;
+    const MOST_SHARED: c_int = table::MAX_SHARED_MEMORY_PER_BLOCK;
+    const FUNCTION_LIMIT: FunctionLimit<c_int> =
+        FunctionLimit { threads: table::FUNCTION_MAX_THREADS, static_shared: table::FUNCTION_SHARED_BYTES };
+
+    fn address(number: u64) -> *mut c_void {
+        with_exposed_provenance_mut(number as usize)
+    }
+
+    fn number(address: *mut c_void) -> u64 {
+        address.expose_provenance() as u64
+    }
+
+    fn ordinal(&self) -> c_int {
+        self.ordinal
+    }
+
+    fn context(&self) -> c_int {
+        self.ordinal
+    }
+
+    fn raw_context(&self) -> usize {
+        self.ordinal as usize
+    }
+
+    #[inline]
+    fn current(&self) -> Outcome<c_int> {
+        let mut ordinal = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.api.table, hipGetDevice(&mut ordinal)) }.map(|()| ordinal)
+    }
+
+    /// A thread that has chosen no device reports device 0, which must stay untouched if nobody uses it.
+    fn is_chosen(&self, ordinal: c_int) -> bool {
+        ordinal != 0 || FIRST_IS_OPEN.load(Ordering::Relaxed) || self.first_is_active()
+    }
+
+    fn error(&self, failed: Failed) -> DriverError {
+        self.api.error(failed)
+    }
+
+    unsafe fn owns(&self, stream: *mut c_void) -> Outcome<bool> {
+        // SAFETY: the caller vouches for the stream.
+        Ok(unsafe { (self.api.table.hipGetStreamDeviceId)(stream) } == self.ordinal)
+    }
+
+    unsafe fn copy_rows(&self, stream: *mut c_void, dst: u64, src: u64, rows: Rows) -> Outcome {
+        let (dst, src, kind) = (Self::address(dst), Self::address(src), table::DEVICE_TO_DEVICE);
+        let Rows { width, count, dst_pitch, src_pitch, .. } = rows;
+        // SAFETY: the caller vouches for the stream and every row.
+        unsafe {
+            call!(
+                self.api.table,
+                hipMemcpy2DAsync(dst, dst_pitch, src, src_pitch, width, count, kind, stream)
+            )
+        }
+    }
+
+    fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {
+        let compiler = self.compiler.get_or_init(|| {
+            let (hiprtc, report) = Hiprtc::load(&self.settings, &self.api, &self.runtime);
+            hiprtc.ok_or_else(|| format!("kernel source without hipRTC: {}", report.failure()))
+        });
+        compiler
+            .as_ref()
+            .map_err(|what| DriverError::new(Failure::Unsupported, what))?
+            .compile(source, &self.target)
+    }
+}
+
+fn calls(table: &Table) -> Calls<Hip> {
+    Calls {
+        priority_range: named!(table.hipDeviceGetStreamPriorityRange),
+        create_stream: named!(table.hipStreamCreateWithPriority),
+        stream_priority: named!(table.hipStreamGetPriority),
+        query_stream: named!(table.hipStreamQuery),
+        synchronize_stream: named!(table.hipStreamSynchronize),
+        wait_event: named!(table.hipStreamWaitEvent),
+        create_event: named!(table.hipEventCreateWithFlags),
+        destroy_event: named!(table.hipEventDestroy),
+        record_event: named!(table.hipEventRecord),
+        query_event: named!(table.hipEventQuery),
+        synchronize_event: named!(table.hipEventSynchronize),
+        elapsed: named!(table.hipEventElapsedTime),
+        memory_info: named!(table.hipMemGetInfo),
+        allocate: named!(table.hipMalloc),
+        free: named!(table.hipFree),
+        allocate_pinned: named!(table.hipHostMalloc),
+        free_pinned: named!(table.hipHostFree),
+        upload: named!(table.hipMemcpyHtoDAsync),
+        download: named!(table.hipMemcpyDtoHAsync),
+        copy: named!(table.hipMemcpyDtoDAsync),
+        fill_8: named!(table.hipMemsetD8Async),
+        fill_16: named!(table.hipMemsetD16Async),
+        fill_32: named!(table.hipMemsetD32Async),
+        can_access_peer: named!(table.hipDeviceCanAccessPeer),
+        enable_peer: named!(table.hipDeviceEnablePeerAccess),
+        copy_peer: named!(table.hipMemcpyPeerAsync),
+        device_attribute: named!(table.hipDeviceGetAttribute),
+        load_module: named!(table.hipModuleLoadData),
+        function: named!(table.hipModuleGetFunction),
+        function_attribute: named!(table.hipFuncGetAttribute),
+        launch: named!(table.hipModuleLaunchKernel),
+        begin_capture: named!(table.hipStreamBeginCapture),
+        end_capture: named!(table.hipStreamEndCapture),
+        instantiate: named!(table.hipGraphInstantiateWithFlags),
+        destroy_graph: named!(table.hipGraphDestroy),
+        launch_executable: named!(table.hipGraphLaunch),
+        destroy_executable: named!(table.hipGraphExecDestroy),
+        set_context: named!(table.hipSetDevice),
+    }
+}

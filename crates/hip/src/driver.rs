@@ -1,0 +1,99 @@
+//! Finding and opening AMD GPUs.
+
+use std::sync::OnceLock;
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{
+    Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
+    Failure, LibraryReport, PciCard,
+};
+use anyaccel_gpu::{Startup, stream_overlap, unavailability};
+
+use crate::compiler::Hiprtc;
+use crate::device::Hip;
+use crate::library::Api;
+use crate::visibility::{Masks, VARIABLES};
+
+const PCI_VENDOR: u16 = 0x1002;
+/// The PCI class of a card that drives a screen.
+const VGA: u16 = 0x0300;
+
+pub(crate) struct HipDriver {
+    api: OnceLock<(Option<Api>, LibraryReport)>,
+    startup: Startup,
+}
+
+impl HipDriver {
+    pub fn new() -> Self {
+        Self { api: OnceLock::new(), startup: Startup::new(VARIABLES) }
+    }
+
+    fn library(&self, settings: &Settings) -> &(Option<Api>, LibraryReport) {
+        self.api.get_or_init(|| Api::load(settings))
+    }
+
+    /// The runtime and the file that it came from.
+    fn api(&self, settings: &Settings) -> DriverResult<(&Api, &str)> {
+        let (api, report) = self.library(settings);
+        api.as_ref()
+            .zip(report.loaded.as_deref())
+            .ok_or_else(|| DriverError::new(Failure::Unavailable, report.failure()))
+    }
+}
+
+impl Driver for HipDriver {
+    fn name(&self) -> &'static str {
+        "hip"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        anyaccel_gpu::capabilities()
+    }
+
+    fn availability(&self, settings: &Settings) -> Availability {
+        let Err(error) = self.devices(settings) else { return Availability::Available };
+        // Most laptops with an AMD processor have such a card, and are not broken for lacking ROCm.
+        let meant_to_compute = |card: &PciCard| card.class != VGA || self.api(settings).is_ok();
+        let cards = PciCard::of_vendor(PCI_VENDOR, settings).into_iter().filter(meant_to_compute);
+        unavailability(&error, Masks::read().in_force(), &cards.map(|card| card.address).collect::<Vec<_>>())
+    }
+
+    fn devices(&self, settings: &Settings) -> DriverResult<Vec<DeviceInfo>> {
+        if let Some(listing) = self.startup.listing() {
+            return listing;
+        }
+        let (api, _) = self.api(settings)?;
+        self.startup.start(|| api.start())
+    }
+
+    fn open(&self, index: u32, settings: &Settings) -> DriverResult<Box<dyn DeviceDriver>> {
+        let (api, runtime) = self.api(settings)?;
+        self.startup.start(|| api.start())?;
+        Ok(Box::new(Hip::open(*api, runtime, index, settings)?))
+    }
+
+    fn visibility(&self) -> Vec<(String, String)> {
+        Masks::read().in_force().map(|mask| (mask.variable.into(), mask.value)).collect()
+    }
+
+    fn diagnose(&self, settings: &Settings) -> Diagnosis {
+        let mut diagnosis = Diagnosis::default();
+        diagnosis.libraries.push(self.library(settings).1.clone());
+        diagnosis.cards =
+            PciCard::of_vendor(PCI_VENDOR, settings).into_iter().map(|card| card.address).collect();
+        // Loading may have started the runtime, and listing remembers the masks that it saw.
+        let is_available = self.devices(settings).is_ok();
+        diagnosis.masks = Masks::read().explain(Some(diagnosis.cards.len()).filter(|&cards| cards > 0));
+        diagnosis.notes = self.startup.changes();
+        let Ok((api, runtime)) = self.api(settings) else { return diagnosis };
+        let (compiler, report) = Hiprtc::load(settings, api, runtime);
+        diagnosis.libraries.push(report);
+        if is_available {
+            stream_overlap(&mut diagnosis, "GPU_MAX_HW_QUEUES", 4, u32::MAX);
+        }
+        diagnosis
+            .notes
+            .extend(compiler.is_none().then(|| "kernel source needs ROCm's hipRTC and comgr".into()));
+        diagnosis
+    }
+}

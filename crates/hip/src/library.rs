@@ -1,0 +1,84 @@
+//! Loading the HIP runtime, and reading its statuses.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{DriverError, Failure, Library, LibraryReport, Search};
+use anyaccel_gpu::{Failed, Status, static_text};
+
+use crate::table::{Probe, Table};
+
+const FILES: &[&str] = if cfg!(windows) {
+    &["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"]
+} else {
+    &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"]
+};
+const OLDEST: (i32, i32) = (5, 0);
+
+/// The loaded runtime.
+#[derive(Clone, Copy)]
+pub(crate) struct Api {
+    pub table: Table,
+    /// Major and minor. Some runtimes do not tell it while they have no device.
+    pub version: Option<(i32, i32)>,
+}
+
+/// Where ROCm's libraries may be, besides the loader's path.
+pub(crate) fn folders() -> impl Iterator<Item = PathBuf> {
+    let named = ["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    named.chain(["/opt/rocm".into()]).map(|root| root.join(if cfg!(windows) { "bin" } else { "lib" }))
+}
+
+impl Api {
+    /// Loads the runtime. It starts by itself on the first call, and so may start here.
+    pub fn load(settings: &Settings) -> (Option<Self>, LibraryReport) {
+        let search = Search::new("HIP", FILES.iter().copied()).folders(folders());
+        // SAFETY: the names are HIP's, whose signatures the tables declare.
+        let (api, mut report) = unsafe { search.load(settings, |library| Self::accept(library)) };
+        report.version = api.and_then(|api| api.version).map(|(major, minor)| format!("{major}.{minor}"));
+        (api, report)
+    }
+
+    /// # Safety
+    /// The library is a HIP runtime.
+    unsafe fn accept(library: &Library) -> Result<Self, String> {
+        let mut number = 0;
+        // SAFETY: passed on to the caller; the pointer is to a local.
+        let status = unsafe { (Probe::load(library)?.hipRuntimeGetVersion)(&mut number) };
+        match (status == 0).then_some((number / 10_000_000, number / 100_000 % 100)) {
+            Some((major, minor)) if (major, minor) < OLDEST => {
+                Err(format!("is too old: it is HIP {major}.{minor}; install ROCm {} or later", OLDEST.0))
+            }
+            // SAFETY: passed on to the caller.
+            version => Ok(Self { table: unsafe { Table::load(library) }?, version }),
+        }
+    }
+
+    /// Names the call, the status and what to do.
+    pub fn describe(&self, Failed { call, status }: Failed) -> String {
+        let [name, meaning] = [self.table.hipGetErrorName, self.table.hipGetErrorString]
+            // SAFETY: the runtime gives a static string for any status.
+            .map(|spell| unsafe { static_text(spell(status)) }.unwrap_or_default());
+        format!("{call} failed: {meaning} ({name}, {status}){}", advice(status))
+    }
+
+    #[cold]
+    pub fn error(&self, failed: Failed) -> DriverError {
+        let failure = match failed.status {
+            Failed::OUT_OF_MEMORY => Failure::OutOfMemory,
+            // Shut down; an ECC error; a destroyed context; every fault in a kernel.
+            4 | 214 | 700 | 702 | 709 | 710 | 719 => Failure::Fatal,
+            _ => Failure::Call,
+        };
+        DriverError::new(failure, self.describe(failed))
+    }
+}
+
+fn advice(status: Status) -> &'static str {
+    match status {
+        35 => "; update the amdgpu kernel driver",
+        209 => "; build the code for this GPU's architecture, or pass source",
+        _ => "",
+    }
+}
