@@ -97,3 +97,22 @@ impl Driver for HipDriver {
         diagnosis
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs ROCm, its version in HIP_VERSION, and no AMD GPU"]
+    fn the_real_runtime_has_every_symbol_and_reports_no_device() {
+        let (driver, settings) = (HipDriver::new(), Settings::from_env().unwrap());
+        let availability = driver.availability(&settings);
+        assert!(availability.reason().unwrap().contains("sees no GPU"), "{availability:?}");
+        let libraries = driver.diagnose(&settings).libraries;
+        assert!(
+            libraries.len() == 2 && libraries.iter().all(|library| library.loaded.is_some()),
+            "{libraries:?}"
+        );
+        assert_eq!(libraries[0].version, std::env::var("HIP_VERSION").ok(), "{libraries:?}");
+    }
+}

@@ -1,0 +1,96 @@
+//! hipRTC's functions, and the two of comgr that list architectures.
+
+use std::ffi::{c_char, c_int};
+use std::slice;
+
+use anyaccel_core::Settings;
+use anyaccel_gpu::{Status, static_text};
+
+use crate::cuda::{DEVICE, Result, cuda, exports};
+use crate::nvrtc::Nvrtc;
+
+const INVALID_OPTION: Status = 5;
+const COMPILATION: Status = 6;
+
+#[derive(Default)]
+struct Program {
+    source: String,
+    log: String,
+    code: Vec<u8>,
+}
+
+impl Program {
+    /// Compiles for the thread's device.
+    fn compile(&mut self) -> Result {
+        let (mut driver, mut capability) = (0, [0; 2]);
+        // SAFETY: the signatures are the driver's, and the pointers are to locals.
+        unsafe {
+            cuda!(cuDriverGetVersion(&mut driver => *mut c_int))?;
+            for (part, code) in capability.iter_mut().zip([75, 76]) {
+                cuda!(cuDeviceGetAttribute(part => *mut c_int, code => c_int, DEVICE.get() => c_int))?;
+            }
+        }
+        let settings = Settings::current().or(Err(COMPILATION))?;
+        let (nvrtc, report) = Nvrtc::load(settings, driver, Some(capability[0] * 10 + capability[1]));
+        let nvrtc = nvrtc.ok_or_else(|| report.failure());
+        match nvrtc.and_then(|nvrtc| nvrtc.compile(&self.source).map_err(|log| log.to_string())) {
+            Ok(code) => self.code = code,
+            Err(log) => self.log = log,
+        }
+        if self.code.is_empty() { Err(COMPILATION) } else { Ok(()) }
+    }
+}
+
+exports! {
+    Result::Ok(());
+
+    fn hiprtcVersion(major: *mut c_int, minor: *mut c_int) {
+        major.write(9);
+        minor.write(0);
+        Ok(())
+    }
+    fn hiprtcCreateProgram(
+        program: *mut *mut Program, source: *const c_char, _name: usize, _count: c_int, _headers: usize, _names: usize
+    ) {
+        let source = static_text(source).unwrap_or_default();
+        program.write(Box::into_raw(Box::new(Program { source, ..Program::default() })));
+        Ok(())
+    }
+    fn hiprtcDestroyProgram(program: *mut *mut Program) {
+        drop(Box::from_raw(*program));
+        Ok(())
+    }
+    fn hiprtcCompileProgram(program: *mut Program, count: c_int, options: *const *const c_char) {
+        let mut options = slice::from_raw_parts(options, count as usize).iter().filter_map(|&option| static_text(option));
+        if options.any(|option| option == "--offload-arch=gfx942") { (*program).compile() } else { Err(INVALID_OPTION) }
+    }
+    fn hiprtcGetProgramLogSize(program: &Program, size: *mut usize) {
+        size.write(program.log.len());
+        Ok(())
+    }
+    fn hiprtcGetProgramLog(program: &Program, log: *mut u8) {
+        log.copy_from(program.log.as_ptr(), program.log.len());
+        Ok(())
+    }
+    fn hiprtcGetCodeSize(program: &Program, size: *mut usize) {
+        size.write(program.code.len());
+        Ok(())
+    }
+    fn hiprtcGetCode(program: &Program, code: *mut u8) {
+        code.copy_from(program.code.as_ptr(), program.code.len());
+        Ok(())
+    }
+    fn amd_comgr_get_isa_count(count: *mut usize) {
+        count.write(1);
+        Ok(())
+    }
+    fn amd_comgr_get_isa_name(_index: usize, name: *mut *const c_char) {
+        name.write(c"amdgcn-amd-amdhsa--gfx942".as_ptr());
+        Ok(())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hiprtcGetErrorString(_status: Status) -> *const c_char {
+    c"HIPRTC_ERROR".as_ptr()
+}

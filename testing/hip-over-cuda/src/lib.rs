@@ -1,0 +1,18 @@
+//! HIP's and hipRTC's C interface, forwarded to the CUDA driver and NVRTC.
+//!
+//! ```text
+//! ANYACCEL_DEVICE=hip ANYACCEL_HIP_LIBRARY=target/debug/libanyaccel_hip_over_cuda.so program
+//! ```
+//!
+//! This runs the ROCm backend's own loading, argument order, lifetimes and ordering on a real GPU. It
+//! shows nothing about AMD's runtime or its speed. Every device claims to be a `gfx942`.
+//!
+//! # Safety
+//! Each exported function has the contract of the HIP function of its name.
+#![allow(non_snake_case)]
+
+mod cuda;
+mod hiprtc;
+#[path = "../../../crates/cuda/src/compiler.rs"]
+mod nvrtc;
+mod runtime;
