@@ -117,7 +117,7 @@ impl Table {
     }
 }
 
-fn folders() -> Vec<PathBuf> {
+pub(crate) fn folders() -> Vec<PathBuf> {
     let named =
         ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let toolkits = named.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));

@@ -5,8 +5,8 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows};
-use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Outcome, Vendor, call, named};
+use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows, Search};
+use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Nccl, Outcome, Vendor, call, named};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction, CUpointer_attribute, CUstream};
@@ -169,6 +169,16 @@ unsafe impl Vendor for Cuda {
         let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the caller vouches for the function.
         unsafe { call!(self.api.table, cuFuncSetAttribute(function, attribute, bytes)) }
+    }
+
+    fn nccl() -> &'static Nccl {
+        // SAFETY: these are NCCL's files.
+        static NCCL: Nccl = unsafe {
+            Nccl::new(|| {
+                Search::new("NCCL", ["libnccl.so.2", "libnccl.so"]).folders(crate::compiler::folders())
+            })
+        };
+        &NCCL
     }
 
     fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {

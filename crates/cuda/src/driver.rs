@@ -9,7 +9,7 @@ use anyaccel_core::driver::{
     Failure, LibraryReport, PciCard,
 };
 use anyaccel_gpu::mask::{Mask, Numbers};
-use anyaccel_gpu::{Startup, stream_overlap, unavailability};
+use anyaccel_gpu::{Startup, Vendor, stream_overlap, unavailability};
 
 use crate::compiler::Nvrtc;
 use crate::device::Cuda;
@@ -99,7 +99,7 @@ impl Driver for CudaDriver {
         let ((api, driver), (machine, nvml)) = (self.library(settings), self.nvml(settings));
         let (compiler, nvrtc) = Nvrtc::load(settings, api.map_or(i32::MAX, |api| api.version), None);
         let mut diagnosis = Diagnosis::default();
-        diagnosis.libraries = vec![driver.clone(), nvml.clone(), nvrtc];
+        diagnosis.libraries = vec![driver.clone(), nvml.clone(), nvrtc, Cuda::nccl().report(settings)];
         diagnosis.cards = self.cards(settings);
         let cards = machine.as_ref().filter(|machine| !machine.mig).map(|machine| machine.cards.len());
         diagnosis.masks.extend(visibility::mask().map(|mask| mask.explain(cards)));

@@ -5,8 +5,8 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::time::Duration;
 
 use anyaccel_core::driver::{
-    CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver, KernelDriver,
-    MemoryInfo, PeerDriver, RawEvent, RawStream, Rows,
+    CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
+    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawStream, Rows,
 };
 
 use crate::calls::run;
@@ -297,6 +297,10 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     fn graphs(&self) -> Option<&dyn GraphDriver> {
+        Some(self)
+    }
+
+    fn collectives(&self) -> Option<&dyn CollectiveDriver> {
         Some(self)
     }
 

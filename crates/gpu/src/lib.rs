@@ -11,6 +11,7 @@ mod diagnosis;
 mod graph;
 mod kernel;
 pub mod mask;
+mod nccl;
 mod peer;
 mod pip;
 mod startup;
@@ -21,6 +22,7 @@ pub use calls::{Calls, Named};
 pub use compiler::{Compiler, Output, Program};
 pub use device::Gpu;
 pub use diagnosis::{stream_overlap, unavailability};
+pub use nccl::Nccl;
 pub use pip::pip_folders;
 pub use startup::{Listing, Startup};
 pub use status::{Failed, Outcome, Status, static_text, text};
@@ -35,5 +37,6 @@ pub fn capabilities() -> Capabilities {
     capabilities.streams = true;
     capabilities.kernels = true;
     capabilities.graphs = true;
+    capabilities.collectives = nccl::support();
     capabilities
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use anyaccel_core::driver::{DriverError, DriverResult, Rows};
 
-use crate::{Failed, Outcome};
+use crate::{Failed, Nccl, Outcome};
 
 /// A vendor's codes for the attributes of a kernel that limit its launches.
 pub struct FunctionLimit<A> {
@@ -99,6 +99,9 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     unsafe fn allow_shared(&self, _function: *mut Self::Function, _bytes: c_int) -> Outcome {
         Ok(())
     }
+
+    /// The collective library.
+    fn nccl() -> &'static Nccl;
 
     /// Compiles source to an image that this device can load.
     fn compile(&self, source: &str) -> DriverResult<Vec<u8>>;

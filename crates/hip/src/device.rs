@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows};
-use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Outcome, Vendor, call, named};
+use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows, Search};
+use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Nccl, Outcome, Vendor, call, named};
 
 use crate::compiler::Hiprtc;
 use crate::library::Api;
@@ -125,6 +125,16 @@ unsafe impl Vendor for Hip {
                 hipMemcpy2DAsync(dst, dst_pitch, src, src_pitch, width, count, kind, stream)
             )
         }
+    }
+
+    fn nccl() -> &'static Nccl {
+        // SAFETY: these are RCCL's files.
+        static RCCL: Nccl = unsafe {
+            Nccl::new(|| {
+                Search::new("RCCL", ["librccl.so.1", "librccl.so"]).folders(crate::library::folders())
+            })
+        };
+        &RCCL
     }
 
     fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {

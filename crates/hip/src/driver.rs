@@ -7,7 +7,7 @@ use anyaccel_core::driver::{
     Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
     Failure, LibraryReport, PciCard,
 };
-use anyaccel_gpu::{Startup, stream_overlap, unavailability};
+use anyaccel_gpu::{Startup, Vendor, stream_overlap, unavailability};
 
 use crate::compiler::Hiprtc;
 use crate::device::Hip;
@@ -87,7 +87,7 @@ impl Driver for HipDriver {
         diagnosis.notes = self.startup.changes();
         let Ok((api, runtime)) = self.api(settings) else { return diagnosis };
         let (compiler, report) = Hiprtc::load(settings, api, runtime);
-        diagnosis.libraries.push(report);
+        diagnosis.libraries.extend([report, Hip::nccl().report(settings)]);
         if is_available {
             stream_overlap(&mut diagnosis, "GPU_MAX_HW_QUEUES", 4, u32::MAX);
         }
@@ -110,7 +110,7 @@ mod tests {
         assert!(availability.reason().unwrap().contains("sees no GPU"), "{availability:?}");
         let libraries = driver.diagnose(&settings).libraries;
         assert!(
-            libraries.len() == 2 && libraries.iter().all(|library| library.loaded.is_some()),
+            libraries.len() == 3 && libraries[..2].iter().all(|library| library.loaded.is_some()),
             "{libraries:?}"
         );
         assert_eq!(libraries[0].version, std::env::var("HIP_VERSION").ok(), "{libraries:?}");

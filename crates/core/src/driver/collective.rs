@@ -188,7 +188,8 @@ pub trait CollectiveDriver {
     fn connect(&self, plan: &Plan) -> DriverResult<Box<dyn Connection>>;
 }
 
-/// This process's end of a communicator. Core calls `abort` or `close` once, and no method after it.
+/// This process's end of a communicator. Core calls `abort` or `close` once. A launch may still follow
+/// an abort, and must then queue nothing that touches memory.
 ///
 /// # Safety
 /// As for [`DeviceDriver`]. Moreover:

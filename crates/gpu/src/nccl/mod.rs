@@ -1,0 +1,72 @@
+//! Collectives through NCCL, or through RCCL, which keeps its names and constants.
+
+mod connection;
+mod library;
+
+use std::sync::OnceLock;
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{
+    CollectiveDriver, CollectiveSupport, Connection, DriverError, DriverResult, Failure, LibraryReport, Plan,
+    Search,
+};
+
+use crate::{Gpu, Vendor};
+use library::Api;
+
+/// A vendor's collective library, loaded when it is first needed.
+pub struct Nccl {
+    search: fn() -> Search,
+    loaded: OnceLock<(Option<Api>, LibraryReport)>,
+}
+
+impl Nccl {
+    /// # Safety
+    /// `search` must name NCCL's or RCCL's files.
+    pub const unsafe fn new(search: fn() -> Search) -> Self {
+        Self { search, loaded: OnceLock::new() }
+    }
+
+    /// Loads the library, and tells how that went.
+    pub fn report(&self, settings: &Settings) -> LibraryReport {
+        self.load(settings).1.clone()
+    }
+
+    fn load(&self, settings: &Settings) -> &(Option<Api>, LibraryReport) {
+        self.loaded.get_or_init(|| {
+            // SAFETY: the caller of `new` vouched for the names.
+            let (api, mut report) = unsafe { (self.search)().load(settings, |library| Api::load(library)) };
+            report.version = api.as_ref().and_then(Api::version);
+            (api, report)
+        })
+    }
+
+    fn api(&self, settings: &Settings) -> DriverResult<&Api> {
+        let (api, report) = self.load(settings);
+        let failure = || format!("collectives need {}: {}", report.name, report.failure());
+        api.as_ref().ok_or_else(|| DriverError::new(Failure::Call, failure()))
+    }
+}
+
+pub(crate) fn support() -> CollectiveSupport {
+    CollectiveSupport::matching(
+        |each| library::reduction(each).is_ok(),
+        |each| library::data_type(each).is_ok(),
+    )
+}
+
+impl<V: Vendor> CollectiveDriver for Gpu<V> {
+    fn load(&self, _launched: bool, settings: &Settings) -> DriverResult {
+        V::nccl().api(settings).map(drop)
+    }
+
+    fn new_id(&self, settings: &Settings) -> DriverResult<Vec<u8>> {
+        let api = V::nccl().api(settings)?;
+        self.with_current(|| api.new_id())?
+    }
+
+    fn connect(&self, plan: &Plan) -> DriverResult<Box<dyn Connection>> {
+        let api = V::nccl().api(plan.settings)?;
+        Ok(Box::new(connection::Communicators::<V>::connect(api, plan)?))
+    }
+}
