@@ -12,4 +12,6 @@ mod library;
 mod listing;
 mod nvml;
 mod table;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 mod visibility;

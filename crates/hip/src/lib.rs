@@ -9,6 +9,8 @@ mod driver;
 mod library;
 mod listing;
 mod table;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 mod visibility;
 
 use anyaccel_core::function_table;

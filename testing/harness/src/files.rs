@@ -53,6 +53,21 @@ pub fn library_without(symbols: &[String]) -> PathBuf {
     copy
 }
 
+/// A sysfs that shows one card, at `0000:3b:00.0`.
+pub fn sysfs_with(vendor: u16, class: u16) -> PathBuf {
+    let root = cache().join(format!("sysfs-{vendor:04x}-{class:04x}"));
+    let card = root.join("bus/pci/devices/0000:3b:00.0");
+    let write = |name, text| {
+        fs::create_dir_all(&card)?;
+        let file = tempfile::NamedTempFile::new_in(&card)?;
+        fs::write(&file, text)?;
+        std::io::Result::Ok(file.persist(card.join(name))?)
+    };
+    write("vendor", format!("{vendor:#06x}\n")).expect("the target folder is writable");
+    write("class", format!("{class:#06x}00\n")).expect("the target folder is writable");
+    root
+}
+
 pub fn compiler() -> String {
     env::var("CXX").unwrap_or_else(|_| "c++".into())
 }

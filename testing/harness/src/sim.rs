@@ -154,6 +154,11 @@ impl Sim {
         self.setting("BUSY_MODULES", list(ids))
     }
 
+    /// Shows one card in sysfs, which is otherwise empty, whether or not its libraries exist.
+    pub fn pci_card(self, vendor: u16, class: u16) -> Self {
+        self.env("ANYACCEL_SYSFS", files::sysfs_with(vendor, class))
+    }
+
     /// Removes one library, named as in `ANYACCEL_<NAME>_LIBRARY`.
     pub fn without_library(mut self, name: &str) -> Self {
         assert!(LIBRARIES.iter().any(|(known, _)| *known == name), "no library is called {name}");
@@ -204,6 +209,7 @@ impl Sim {
             command.env(format!("ANYACCEL_{name}_LIBRARY"), path);
         }
         command.env("ACCELSIM_CACHE", files::cache()).env("ACCELSIM_COMPILER", files::compiler());
+        command.env("ANYACCEL_SYSFS", files::cache().join("absent"));
         command.envs(&self.variables)
     }
 
