@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::Error;
+use crate::driver::Kind;
 
 /// A parsed device name such as `cuda:1`, `rocm` or `auto`. Parsing looks at no hardware.
 ///
@@ -28,6 +29,20 @@ impl Selector {
     /// The index, if one was written.
     pub fn index(&self) -> Option<u32> {
         self.index
+    }
+
+    /// Whether it stands for a sort of backend and not for one.
+    pub(crate) fn is_class(&self) -> bool {
+        matches!(self.name(), "auto" | "gpu" | "accelerator")
+    }
+
+    pub(crate) fn matches(&self, backend: &str, kind: Kind) -> bool {
+        match self.name() {
+            "auto" => true,
+            "gpu" => kind == Kind::Gpu,
+            "accelerator" => kind != Kind::Cpu,
+            name => name == backend,
+        }
     }
 }
 

@@ -194,7 +194,7 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
 /// # Safety
 /// As for [`DeviceDriver`].
 #[allow(clippy::missing_safety_doc, reason = "stated once, on DeviceDriver")]
-pub unsafe trait KernelDriver {
+pub unsafe trait KernelDriver: Send + Sync {
     /// Whether launches run [`Launch::host_body`], so that a kernel must have one.
     fn runs_host_bodies(&self) -> bool {
         false
@@ -216,7 +216,7 @@ pub unsafe trait KernelDriver {
 /// As for [`DeviceDriver`]. Work queued on a capturing stream is recorded and not run. A stream that waits
 /// for an event recorded in a capture joins that capture. No other stream or thread is restricted meanwhile.
 #[allow(clippy::missing_safety_doc, reason = "stated once, on DeviceDriver")]
-pub unsafe trait GraphDriver {
+pub unsafe trait GraphDriver: Send + Sync {
     /// Starts capturing a stream that core created and uses for nothing else.
     unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult;
 
@@ -236,7 +236,7 @@ pub unsafe trait GraphDriver {
 /// # Safety
 /// As for [`DeviceDriver`].
 #[allow(clippy::missing_safety_doc, reason = "stated once, on DeviceDriver")]
-pub unsafe trait PeerDriver {
+pub unsafe trait PeerDriver: Send + Sync {
     /// Prepares copies from `source` to this device. Returns whether there is a direct path.
     fn enable_peer(&self, source: &dyn DeviceDriver) -> DriverResult<bool>;
 

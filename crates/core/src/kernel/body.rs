@@ -1,0 +1,118 @@
+//! A kernel's Rust body: a plain function over slices and values.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::args::{Mode, Shape, for_each_arity};
+use crate::driver::{ErasedBody, Param};
+
+/// A function of up to 16 parameters, each `&[T]`, `&mut [T]` or a plain value, in the order of the GPU kernel's.
+///
+/// It is called once for a whole launch, whatever the grid. If it panics, the device has a fatal fault.
+/// `Signature` is inferred.
+pub trait Body<Signature>: sealed::Body<Signature> {}
+
+impl<F: sealed::Body<Signature>, Signature> Body<Signature> for F {}
+
+pub struct Erased {
+    pub(super) shapes: Vec<Shape>,
+    /// Sound to call only with arguments that `shapes` accept, whose buffers nothing else is using.
+    pub(super) call: Arc<ErasedBody>,
+}
+
+pub(super) mod sealed {
+    pub trait Body<Signature> {
+        fn erase(self) -> super::Erased;
+    }
+}
+
+/// `Marker` only keeps the implementation for values apart from those for slices.
+pub trait Parameter<Marker> {
+    type Item<'a>;
+
+    fn shape() -> Shape;
+
+    /// # Safety
+    /// `value` and `param` must describe an argument of this shape that is valid for `'a`.
+    unsafe fn take<'a>(value: *mut c_void, param: Param) -> Self::Item<'a>;
+}
+
+impl<T: Pod> Parameter<()> for T {
+    type Item<'a> = T;
+
+    fn shape() -> Shape {
+        Shape::of::<T>(Mode::Value)
+    }
+
+    unsafe fn take<'a>(value: *mut c_void, _: Param) -> Self::Item<'a> {
+        // SAFETY: the caller vouches that `value` holds a `T`.
+        unsafe { value.cast::<T>().read_unaligned() }
+    }
+}
+
+/// # Safety
+/// `value` must hold a buffer's address.
+unsafe fn elements<T>(value: *mut c_void, param: Param) -> *mut [T] {
+    // SAFETY: passed on to the caller.
+    let address = unsafe { value.cast::<u64>().read_unaligned() };
+    let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize)).unwrap_or(NonNull::dangling());
+    std::ptr::slice_from_raw_parts_mut(start.as_ptr(), param.len)
+}
+
+impl<T: Pod> Parameter<((),)> for &[T] {
+    type Item<'a> = &'a [T];
+
+    fn shape() -> Shape {
+        Shape::of::<T>(Mode::Read)
+    }
+
+    unsafe fn take<'a>(value: *mut c_void, param: Param) -> &'a [T] {
+        // SAFETY: the buffer is aligned and initialized, and ordering keeps writers away while the body runs.
+        unsafe { &*elements(value, param) }
+    }
+}
+
+impl<T: Pod> Parameter<((),)> for &mut [T] {
+    type Item<'a> = &'a mut [T];
+
+    fn shape() -> Shape {
+        Shape::of::<T>(Mode::Write)
+    }
+
+    unsafe fn take<'a>(value: *mut c_void, param: Param) -> &'a mut [T] {
+        // SAFETY: the buffer is aligned and initialized, and ordering keeps all others away while the body runs.
+        unsafe { &mut *elements(value, param) }
+    }
+}
+
+macro_rules! bodies {
+    ($count:expr; $($name:ident $marker:ident)*) => {
+        impl<F, $($name: Parameter<$marker>, $marker),*> sealed::Body<($(($name, $marker),)*)> for F
+        where
+            F: Fn($($name),*) + for<'a> Fn($($name::Item<'a>),*) + Send + Sync + 'static,
+        {
+            #[allow(non_snake_case, unused, clippy::too_many_arguments)]
+            fn erase(self) -> Erased {
+                /// Picks the bound whose lifetimes are free.
+                fn call<$($name),*>(body: impl Fn($($name),*), $($name: $name),*) {
+                    body($($name),*);
+                }
+                let call = move |values: &[*mut c_void], params: &[Param]| {
+                    let mut given = values.iter().zip(params);
+                    $(
+                        let Some((&value, &param)) = given.next() else { return };
+                        // SAFETY: the launch checked its arguments against `shapes`.
+                        let $name = unsafe { $name::take(value, param) };
+                    )*
+                    call(&self, $($name),*);
+                };
+                Erased { shapes: vec![$($name::shape()),*], call: Arc::new(call) }
+            }
+        }
+    };
+}
+
+for_each_arity!(bodies);

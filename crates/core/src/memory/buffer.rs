@@ -1,0 +1,187 @@
+//! Typed device memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use super::cache::Cache;
+use super::heap::Block;
+use super::{Returned, bytes_of};
+use crate::device::Device;
+use crate::order::{Tracker, Uses, keep_latest};
+use crate::stream::{Place, Stream, capture};
+use crate::wait::Event;
+use crate::{Error, Result};
+
+/// An array of plain data on a device.
+///
+/// Work that takes `&` reads it and work that takes `&mut` writes it, in the order in which it was queued,
+/// on whichever streams. Dropping it never blocks, and its memory is reused only when no work needs it.
+///
+/// Its methods take the stream last: `&stream`, or `None` for the current stream of the buffer's device.
+pub struct Buffer<T> {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) tracker: Tracker,
+    memory: Memory,
+    elements: PhantomData<fn() -> T>,
+}
+
+#[derive(Default)]
+enum Memory {
+    #[default]
+    None,
+    Block(Block, &'static Cache),
+    Part(Arc<Whole>),
+    Foreign(Box<Mutex<dyn Send>>),
+}
+
+/// The memory of a buffer that was split, with the uses of the parts that are gone.
+struct Whole {
+    memory: Memory,
+    uses: Mutex<Uses>,
+}
+
+impl Memory {
+    fn release(self, uses: Uses) {
+        match self {
+            Self::None => {}
+            Self::Block(block, cache) => cache.free(block, uses),
+            Self::Part(whole) => {
+                let mut known = whole.uses.lock();
+                uses.into_iter().for_each(|at| keep_latest(&mut known, at));
+            }
+            Self::Foreign(owner) => crate::wait::drop_after(&uses, owner),
+        }
+    }
+}
+
+impl Drop for Whole {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.memory).release(std::mem::take(self.uses.get_mut()));
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Allocates `len` elements from the stream's cache. They hold unspecified but initialized bytes.
+    #[inline]
+    pub fn new<'a>(len: usize, place: impl Into<Place<'a>>) -> Result<Self> {
+        let bytes = bytes_of::<T>(len)?;
+        place.into().with(|stream| {
+            stream.open().check()?;
+            if bytes == 0 {
+                return Ok(Self::assemble(0, len, Tracker::new(stream.timeline(), 0), Memory::None));
+            }
+            let cache = Cache::of(stream);
+            let (block, position) = cache.allocate(bytes)?;
+            Ok(Self::assemble(block.address, len, Tracker::new(stream.timeline(), position), Memory::Block(block, cache)))
+        })
+    }
+
+    /// Borrows memory that other code allocated. Work queued on `stream` so far counts as its last write.
+    ///
+    /// `owner` is dropped, perhaps on another thread, once the buffer is gone and its work has run.
+    ///
+    /// # Safety
+    /// `address` must be `len` initialized elements on the stream's device, valid until `owner` is dropped.
+    /// Until then, other code may use them only in ways that are ordered with this buffer's work.
+    pub unsafe fn adopt(address: u64, len: usize, owner: impl Send + 'static, stream: &Stream) -> Result<Self> {
+        stream.open().check()?;
+        let end = address.checked_add(bytes_of::<T>(len)? as u64);
+        if end.is_none() || (address == 0 && len > 0) || !address.is_multiple_of(align_of::<T>() as u64) {
+            return Err(Error::invalid(format!("{address:#x} is not the address of {len} aligned elements")));
+        }
+        let tracker = Tracker::new(stream.timeline(), stream.timeline().advance().position);
+        Ok(Self::assemble(address, len, tracker, Memory::Foreign(Box::new(Mutex::new(owner)))))
+    }
+
+    #[inline]
+    fn assemble(address: u64, len: usize, tracker: Tracker, memory: Memory) -> Self {
+        Self { address, len, tracker, memory, elements: PhantomData }
+    }
+
+    /// Splits it into parts of the given lengths, which must add up to its own.
+    ///
+    /// The parts are ordered separately, and the allocation lives until the last is dropped.
+    pub fn split(mut self, lens: &[usize]) -> Result<Vec<Self>, Returned<Self>> {
+        let total = lens.iter().fold(0u128, |sum, &len| sum + len as u128);
+        if total != self.len as u128 {
+            let found = total.try_into().unwrap_or(usize::MAX);
+            return Err(Returned::new(Error::LengthMismatch { expected: self.len, found }, self));
+        }
+        let whole = Arc::new(Whole { memory: std::mem::take(&mut self.memory), uses: Mutex::default() });
+        self.memory = Memory::Part(whole.clone());
+        let mut next = self.address;
+        let part = |&len: &usize| {
+            let address = next;
+            next += (len * size_of::<T>()) as u64;
+            Self::assemble(address, len, self.tracker.duplicate(), Memory::Part(whole.clone()))
+        };
+        Ok(lens.iter().map(part).collect())
+    }
+}
+
+impl<T> Buffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device that holds it.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.tracker.device()
+    }
+
+    /// Its device address. Work through the address is not ordered; for that, see [`Stream::lend`].
+    pub fn raw(&self) -> u64 {
+        self.address
+    }
+
+    /// Marks it ready: the event completes with its last write.
+    ///
+    /// Call it right after a write, and readers on other streams wait for that write alone, not for work queued later.
+    pub fn ready_event(&self) -> Result<Event> {
+        capture::refuse("a buffer's ready event")?;
+        self.tracker.home.open.check()?;
+        self.tracker.verdict()?;
+        Event::covering(self.tracker.last_write().unwrap_or(self.tracker.home.at(0)))
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    #[inline]
+    fn drop(&mut self) {
+        let memory = std::mem::take(&mut self.memory);
+        if self.tracker.home.open.is_forked() {
+            return self.tracker.abandon(memory);
+        }
+        match (memory, self.tracker.only_at_home()) {
+            (Memory::Block(block, cache), Some(position)) => cache.free_at_home(block, position),
+            (memory, _) => release(&mut self.tracker, memory),
+        }
+    }
+}
+
+fn release(tracker: &mut Tracker, memory: Memory) {
+    let mut uses = tracker.unfinished();
+    let Some(shared) = tracker.shared() else { return memory.release(uses) };
+    shared.bequeath(move |replays| {
+        replays.into_iter().for_each(|at| keep_latest(&mut uses, at));
+        memory.release(uses);
+    });
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer<{}>[{}] on {}", std::any::type_name::<T>(), self.len, self.device())
+    }
+}

@@ -1,0 +1,35 @@
+//! Device buffers and pinned host buffers, and the caches that they come from.
+
+mod buffer;
+mod cache;
+mod heap;
+mod pinned;
+mod pinned_pool;
+mod returned;
+mod stats;
+mod view;
+
+pub use buffer::Buffer;
+pub(crate) use cache::Cache;
+pub use pinned::PinnedBuffer;
+pub(crate) use pinned_pool::PinnedBlock;
+pub use returned::Returned;
+pub use stats::MemoryStats;
+pub(crate) use stats::STAGING_BYTES;
+pub(crate) use view::resolve;
+pub use view::{View, ViewMut};
+
+use crate::{Error, Result};
+
+/// Device and pinned memory is aligned to this.
+const ALIGNMENT: usize = 256;
+
+/// The size of `len` elements.
+#[inline]
+fn bytes_of<T>(len: usize) -> Result<usize> {
+    const { assert!(align_of::<T>() <= ALIGNMENT, "elements may be aligned to at most 256 bytes") };
+    match len.checked_mul(size_of::<T>()) {
+        Some(bytes) if bytes <= isize::MAX as usize => Ok(bytes),
+        _ => Err(Error::invalid(format!("the size of {len} elements of {} bytes overflows", size_of::<T>()))),
+    }
+}

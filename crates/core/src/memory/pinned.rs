@@ -1,0 +1,101 @@
+//! Host memory that devices copy at full speed, without blocking.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+
+use super::bytes_of;
+use super::pinned_pool::{PinnedBlock, PinnedPool};
+use crate::Result;
+use crate::device::Device;
+use crate::order::{Tracker, Use};
+use crate::stream::pool::Pools;
+use crate::wait::{Completion, Event, Group, Wait};
+
+/// An array of plain data in pinned host memory, for any device of one backend.
+///
+/// Copies to and from it never block the host. Its contents are reached only through [`read`](Self::read) and
+/// [`write`](Self::write), which first wait for the copies in the way, so memory in flight cannot be touched.
+/// Dropping it never blocks; the memory goes back to a capped pool once its copies have run.
+pub struct PinnedBuffer<T> {
+    block: Option<PinnedBlock>,
+    len: usize,
+    pub(crate) tracker: Tracker,
+    elements: std::marker::PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// Takes `len` elements from the pool of `device`. They hold unspecified but initialized bytes.
+    pub fn new(len: usize, device: Device) -> Result<Self> {
+        let (bytes, home) = (bytes_of::<T>(len)?, Pools::of(device)?.default_stream().timeline());
+        let block = (bytes > 0).then(|| PinnedPool::of(home.open).allocate(bytes)).transpose()?;
+        Ok(Self { block, len, tracker: Tracker::new(home, 0), elements: std::marker::PhantomData })
+    }
+
+    /// A pinned copy of `data`.
+    pub fn from_slice(data: &[T], device: Device) -> Result<Self> {
+        let mut pinned = Self::new(data.len(), device)?;
+        pinned.write()?.copy_from_slice(data);
+        Ok(pinned)
+    }
+
+    /// Waits for any download into it, and gives its contents.
+    pub fn read(&self) -> Result<&[T]> {
+        self.tracker.home.open.check()?;
+        self.tracker.last_write().filter(|at| !at.is_known_done()).map_or(Ok(()), Use::wait)?;
+        self.tracker.verdict()?;
+        // SAFETY: the memory is initialized plain data. No device is writing it, and none can start to without `&mut`.
+        Ok(unsafe { std::slice::from_raw_parts(self.raw(), self.len) })
+    }
+
+    /// Waits for every copy that uses it, and gives its contents to change.
+    pub fn write(&mut self) -> Result<&mut [T]> {
+        self.tracker.home.open.check()?;
+        self.tracker.unfinished().into_iter().try_for_each(Use::wait)?;
+        self.tracker.verdict()?;
+        // SAFETY: the memory is initialized plain data. No device is using it, and none can start to during the borrow.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.raw(), self.len) })
+    }
+}
+
+impl<T> PinnedBuffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Its address, which kernels can use too. Use through the pointer is not ordered.
+    pub fn raw(&self) -> *mut T {
+        self.block.as_ref().map_or(NonNull::dangling().as_ptr(), |block| block.address.cast())
+    }
+}
+
+/// Completes when the copies queued so far have run, so that neither `read` nor `write` would block.
+impl<T> Wait for PinnedBuffer<T> {
+    fn completion(&self) -> Completion {
+        let copies = Group::new();
+        self.tracker.duplicate().unfinished().into_iter().for_each(|at| copies.push(&Event::new(at, None)));
+        copies.completion()
+    }
+}
+
+impl<T> Drop for PinnedBuffer<T> {
+    fn drop(&mut self) {
+        let open = self.tracker.home.open;
+        if let Some(block) = self.block.take().filter(|_| !open.is_forked()) {
+            PinnedPool::of(open).free(block, self.tracker.unfinished());
+        }
+    }
+}
+
+impl<T> fmt::Debug for PinnedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PinnedBuffer<{}>[{}] for {}", std::any::type_name::<T>(), self.len, self.tracker.device().manager())
+    }
+}

@@ -1,0 +1,76 @@
+//! What a device's memory is used for, and giving it back.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::cache::Arena;
+use super::pinned_pool::PinnedPool;
+use crate::Result;
+use crate::device::Device;
+use crate::driver::MemoryInfo;
+use crate::stream::capture;
+use crate::table::Table;
+
+/// By device, the pinned memory that stages copies.
+pub(crate) static STAGING_BYTES: Table<AtomicU64> = Table::new();
+
+/// The memory that anyaccel holds for one device in this process.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// In buffers that are alive, each rounded up to 512 bytes.
+    pub live_bytes: u64,
+    /// Held and not in any live buffer.
+    pub cached_bytes: u64,
+    /// Held in all: live and cached.
+    pub reserved_bytes: u64,
+    /// The most that was ever held.
+    pub peak_reserved_bytes: u64,
+    /// Buffers allocated so far.
+    pub allocations: u64,
+    /// How many of those needed the driver.
+    pub driver_allocations: u64,
+    /// Host memory pinned for [`PinnedBuffer`](crate::PinnedBuffer)s, live and cached.
+    pub pinned_bytes: u64,
+    /// Host memory pinned to stage copies of ordinary memory. At most 128 MiB.
+    pub staging_bytes: u64,
+}
+
+impl Device {
+    /// What anyaccel holds for this device. Calls no driver.
+    pub fn memory_stats(self) -> Result<MemoryStats> {
+        if self.opened().is_none() {
+            return Ok(MemoryStats::default());
+        }
+        let open = self.open()?;
+        let arena = Arena::of(open);
+        let counts = arena.caches().into_iter().map(|cache| cache.counts());
+        let (live_bytes, allocations) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        let reserved = *arena.reserved.lock();
+        Ok(MemoryStats {
+            live_bytes,
+            cached_bytes: reserved.bytes.saturating_sub(live_bytes),
+            reserved_bytes: reserved.bytes,
+            peak_reserved_bytes: reserved.peak,
+            allocations,
+            driver_allocations: reserved.driver_allocations,
+            pinned_bytes: PinnedPool::of(open).held(),
+            staging_bytes: STAGING_BYTES.at(self.id()).load(Ordering::Relaxed),
+        })
+    }
+
+    /// Free and total memory as the driver sees them, over all processes. Opens the device.
+    pub fn memory_info(self) -> Result<MemoryInfo> {
+        self.open()?.call(|driver| driver.memory_info())
+    }
+
+    /// Waits for the work on dropped buffers, then gives cached device and pinned memory back to the driver.
+    pub fn empty_cache(self) -> Result<()> {
+        capture::refuse("emptying the cache")?;
+        if self.opened().is_none() {
+            return Ok(());
+        }
+        let open = self.open()?;
+        Arena::of(open).empty()?;
+        PinnedPool::of(open).shrink_to(0)
+    }
+}

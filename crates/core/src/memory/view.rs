@@ -1,0 +1,165 @@
+//! Ranges of a buffer.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+
+use super::Buffer;
+use crate::device::Device;
+use crate::order::{Access, Tracker};
+use crate::{Error, Result};
+
+/// A range of a [`Buffer`], for reading. It is ordered as the whole buffer is.
+pub struct View<'a, T> {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) tracker: &'a Tracker,
+    elements: PhantomData<fn() -> T>,
+}
+
+/// A range of a [`Buffer`], for writing. It is ordered as the whole buffer is.
+pub struct ViewMut<'a, T> {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) tracker: &'a mut Tracker,
+    whole: bool,
+    elements: PhantomData<fn() -> T>,
+}
+
+impl<T> ViewMut<'_, T> {
+    /// The access of work that sets every element of the range and reads none.
+    #[inline]
+    pub(crate) fn overwrite(&mut self) -> Access<'_> {
+        if self.whole { Access::Replace(self.tracker) } else { Access::Write(self.tracker) }
+    }
+}
+
+/// The address and length of `range` within `len` elements at `address`.
+fn locate<T>(address: u64, len: usize, range: impl RangeBounds<usize>) -> Result<(u64, usize)> {
+    resolve(range, len).map(|range| (address + (range.start * size_of::<T>()) as u64, range.len()))
+}
+
+/// Checks that `range` lies within `len`.
+pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => Some(start),
+        Bound::Excluded(before) => before.checked_add(1),
+        Bound::Unbounded => Some(0),
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.checked_add(1),
+        Bound::Excluded(&end) => Some(end),
+        Bound::Unbounded => Some(len),
+    };
+    match (start, end) {
+        (Some(start), Some(end)) if start <= end && end <= len => Ok(start..end),
+        _ => Err(Error::OutOfBounds { start: start.unwrap_or(usize::MAX), end: end.unwrap_or(usize::MAX), len }),
+    }
+}
+
+impl<T> Buffer<T> {
+    /// A range to read.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        View::from(self).slice(range)
+    }
+
+    /// A range to write.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        ViewMut::from(self).narrow(range)
+    }
+}
+
+impl<'a, T> View<'a, T> {
+    /// A range of this range.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'a, T>> {
+        locate::<T>(self.address, self.len, range).map(|(address, len)| View { address, len, ..*self })
+    }
+}
+
+impl<T> ViewMut<'_, T> {
+    /// A range of this range, to read.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        View::from(self).slice(range)
+    }
+
+    /// A range of this range, to write.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        ViewMut::from(self).narrow(range)
+    }
+
+    fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (address, len) = locate::<T>(self.address, self.len, range)?;
+        Ok(Self { address, len, whole: self.whole && len == self.len, ..self })
+    }
+}
+
+macro_rules! range_facts {
+    ($($view:ident),*) => {$(
+        impl<T> $view<'_, T> {
+            /// The number of elements.
+            pub fn len(&self) -> usize {
+                self.len
+            }
+
+            /// Whether it has no elements.
+            pub fn is_empty(&self) -> bool {
+                self.len == 0
+            }
+
+            /// The device that holds it.
+            #[inline]
+            pub fn device(&self) -> Device {
+                self.tracker.device()
+            }
+
+            #[inline]
+            pub(crate) fn bytes(&self) -> usize {
+                self.len * size_of::<T>()
+            }
+        }
+
+        impl<T> fmt::Debug for $view<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}<{}>[{}] on {}", stringify!($view), std::any::type_name::<T>(), self.len, self.device())
+            }
+        }
+
+        impl<'a, T> From<&'a $view<'_, T>> for View<'a, T> {
+            #[inline]
+            fn from(view: &'a $view<'_, T>) -> Self {
+                Self { address: view.address, len: view.len, tracker: &*view.tracker, elements: PhantomData }
+            }
+        }
+    )*};
+}
+
+range_facts!(View, ViewMut);
+
+impl<T> Clone for View<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for View<'_, T> {}
+
+impl<'a, T> From<&'a Buffer<T>> for View<'a, T> {
+    #[inline]
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        Self { address: buffer.address, len: buffer.len, tracker: &buffer.tracker, elements: PhantomData }
+    }
+}
+
+impl<'a, T> From<&'a mut Buffer<T>> for ViewMut<'a, T> {
+    #[inline]
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        Self { address: buffer.address, len: buffer.len, tracker: &mut buffer.tracker, whole: true, elements: PhantomData }
+    }
+}
+
+impl<'a, T> From<&'a mut ViewMut<'_, T>> for ViewMut<'a, T> {
+    #[inline]
+    fn from(view: &'a mut ViewMut<'_, T>) -> Self {
+        Self { address: view.address, len: view.len, tracker: view.tracker, whole: view.whole, elements: PhantomData }
+    }
+}

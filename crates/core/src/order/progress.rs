@@ -1,0 +1,60 @@
+//! The counters that order work without a lock.
+
+use crate::sync::{AtomicU64, Ordering};
+
+/// How many operations a timeline has queued, and how many are known to have run.
+///
+/// An operation takes its position *after* its driver call, and an event reads the count *before* it is
+/// recorded. So an event never claims work that is not yet queued, and no lock is held across the driver.
+#[derive(Default)]
+pub(crate) struct Progress {
+    queued: AtomicU64,
+    done: AtomicU64,
+}
+
+impl Progress {
+    /// Counts an operation that the driver has accepted, and returns its position.
+    #[inline]
+    pub(crate) fn advance(&self) -> u64 {
+        self.queued.fetch_add(1, Ordering::AcqRel) + 1
+    }
+
+    /// Runs `cover`, which records an event or waits for the stream, and gives the last position that it covered.
+    #[inline]
+    pub(crate) fn covered_by<T>(&self, cover: impl FnOnce() -> T) -> (u64, T) {
+        let position = self.queued();
+        (position, cover())
+    }
+
+    #[inline]
+    pub(crate) fn queued(&self) -> u64 {
+        self.queued.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn done(&self) -> u64 {
+        self.done.load(Ordering::Acquire)
+    }
+
+    /// Notes that everything up to `position` has run.
+    pub(crate) fn reach(&self, position: u64) {
+        self.done.fetch_max(position, Ordering::AcqRel);
+    }
+}
+
+/// The latest position that any of several threads has noted; 0 for none.
+#[derive(Default)]
+pub(crate) struct Latest(AtomicU64);
+
+impl Latest {
+    #[inline]
+    pub(crate) fn note(&self, position: u64) {
+        // Relaxed suffices: the value is needed only under `&mut`, which has synchronized with every reader.
+        self.0.fetch_max(position, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}

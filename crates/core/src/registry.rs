@@ -1,0 +1,127 @@
+//! Choosing among backends, and how those of other crates join the choice.
+
+use crate::device::Backend;
+use crate::driver::{Availability, Capabilities};
+use crate::{DeviceManager, Error, Launcher, Result, Selector};
+
+/// A backend of another crate. Made by [`register_backend!`](crate::register_backend).
+#[derive(Debug)]
+pub struct Registration {
+    order: i32,
+    backend: fn() -> Backend,
+}
+
+inventory::collect!(Registration);
+
+impl Registration {
+    #[doc(hidden)]
+    pub const fn new(order: i32, backend: fn() -> Backend) -> Self {
+        Self { order, backend }
+    }
+
+    /// Every registered backend with its place in the order of choice, in no particular order.
+    pub fn all() -> impl Iterator<Item = (i32, Backend)> {
+        inventory::iter::<Self>.into_iter().map(|entry| (entry.order, (entry.backend)()))
+    }
+}
+
+/// Makes a manager known to `anyaccel::managers()` and to selection.
+///
+/// `order` is its place in the order of choice, lowest first: CUDA is 100, HIP 200, HPU 300 and the CPU 1000.
+/// A program that never names the crate must write `use the_crate as _;`, or the linker drops it.
+#[macro_export]
+macro_rules! register_backend {
+    ($manager:expr, order = $order:expr) => {
+        $crate::driver::inventory::submit! {
+            $crate::driver::Registration::new($order, || $crate::DeviceManager::backend(&$manager))
+        }
+    };
+}
+
+/// What a program needs of a backend. Selection skips those that lack it, with a warning.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Requirements {
+    kernels: bool,
+    graphs: bool,
+    streams: bool,
+}
+
+impl Requirements {
+    /// Any backend will do.
+    pub const NONE: Self = Self { kernels: false, graphs: false, streams: false };
+    /// It must launch kernels.
+    pub const KERNELS: Self = Self { kernels: true, ..Self::NONE };
+    /// It must capture graphs.
+    pub const GRAPHS: Self = Self { graphs: true, ..Self::NONE };
+    /// It must have several streams.
+    pub const STREAMS: Self = Self { streams: true, ..Self::NONE };
+
+    fn unmet(self, offered: &Capabilities) -> Option<&'static str> {
+        let needs = [(self.kernels, offered.kernels, "kernels"), (self.graphs, offered.graphs, "graphs"), (self.streams, offered.streams, "streams")];
+        needs.into_iter().find_map(|(needed, offered, what)| (needed && !offered).then_some(what))
+    }
+}
+
+impl std::ops::BitOr for Requirements {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self { kernels: self.kernels | other.kernels, graphs: self.graphs | other.graphs, streams: self.streams | other.streams }
+    }
+}
+
+/// The first of `backends` that `selector` matches, that is available and that meets `needs`.
+///
+/// `anyaccel::select` is this over the backends of the build.
+pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) -> Result<Backend> {
+    let mut reasons = Vec::new();
+    for &backend in backends.iter().filter(|backend| selector.matches(backend.name(), backend.capabilities().kind)) {
+        backend.refuse_forked()?;
+        backend.settings()?;
+        let unavailable = |reason| Error::Unavailable { backend: backend.to_string(), reason };
+        let (error, has_card) = match (backend.availability(), needs.unmet(backend.capabilities())) {
+            (Availability::Available, None) => return Ok(backend),
+            (Availability::Available, Some(what)) => {
+                (Error::Unsupported { backend: backend.to_string(), what: format!("{what}, which this program needs") }, true)
+            }
+            (Availability::Absent(reason), _) => (unavailable(reason), false),
+            (Availability::Unusable(reason), _) => (unavailable(reason), true),
+        };
+        // One rank that quietly fell back would stall or spoil the whole job.
+        let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size() > 1));
+        if selector.name() == backend.name() || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?) {
+            return Err(error);
+        }
+        if has_card {
+            warn_once(backend, &error);
+        }
+        reasons.push(error.to_string());
+    }
+    if reasons.is_empty() && !selector.is_class() {
+        return Err(unknown_backend(backends, selector.name()));
+    }
+    let reason = if reasons.is_empty() { "this program was built with no such backend".into() } else { reasons.join("; ") };
+    Err(Error::Unavailable { backend: selector.name().into(), reason })
+}
+
+/// The one of `backends` with this name or alias, available or not.
+pub fn find(backends: &[Backend], name: &str) -> Result<Backend> {
+    let selector: Selector = name.parse()?;
+    let found = backends.iter().find(|backend| selector.index().is_none() && backend.name() == selector.name());
+    found.copied().ok_or_else(|| unknown_backend(backends, &selector.to_string()))
+}
+
+fn unknown_backend(backends: &[Backend], name: &str) -> Error {
+    let advice = if matches!(name, "cuda" | "hip" | "hpu") {
+        format!("this program was built without anyaccel's cargo feature `{name}`")
+    } else {
+        let known: Vec<_> = backends.iter().map(DeviceManager::name).collect();
+        format!("this program has {}; a backend from another crate needs `use that_crate as _;`", known.join(", "))
+    };
+    Error::UnknownBackend { name: name.into(), advice }
+}
+
+fn warn_once(backend: Backend, error: &Error) {
+    static WARNED: crate::table::Table<()> = crate::table::Table::new();
+    WARNED.get_or_init(backend.id(), || tracing::warn!("{error}; trying the next backend"));
+}

@@ -1,0 +1,188 @@
+//! The thread's current device and streams, and the guards that change them for a while.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+
+use super::handle::Stream;
+use super::pool::Pools;
+use crate::Result;
+use crate::device::{Backend, Device};
+
+struct Current {
+    /// By backend id.
+    devices: Vec<Option<Device>>,
+    /// By device id. `None` is the default stream.
+    streams: Vec<Option<Stream>>,
+    stack: Vec<Frame>,
+    contexts: u64,
+}
+
+/// What one context found, for one device.
+struct Frame {
+    context: u64,
+    entered: Device,
+    device: Option<Device>,
+    /// `None` if the context left the stream alone.
+    stream: Option<Option<Stream>>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Current> =
+        const { RefCell::new(Current { devices: Vec::new(), streams: Vec::new(), stack: Vec::new(), contexts: 0 }) };
+}
+
+/// `None` while the thread is ending and its state is gone: it then has the defaults.
+#[inline]
+fn with<R>(visit: impl FnOnce(&mut Current) -> R) -> Option<R> {
+    CURRENT.try_with(|current| visit(&mut current.borrow_mut())).ok()
+}
+
+#[inline]
+fn replace<T>(slots: &mut Vec<Option<T>>, id: u32, value: Option<T>) -> Option<T> {
+    let id = id as usize;
+    if id >= slots.len() {
+        slots.resize_with(id + 1, || None);
+    }
+    std::mem::replace(&mut slots[id], value)
+}
+
+/// The device that this thread has set, if any.
+#[inline]
+pub(crate) fn device_set(backend: Backend) -> Option<Device> {
+    with(|current| *current.devices.get(backend.id() as usize)?).flatten()
+}
+
+pub(crate) fn set_device(backend: Backend, device: Option<Device>) {
+    with(|current| replace(&mut current.devices, backend.id(), device));
+}
+
+#[inline]
+pub(crate) fn current_stream(device: Device) -> Result<Stream> {
+    match with(|current| current.streams.get(device.id() as usize)?.clone()).flatten() {
+        Some(stream) => stream.open().check().map(|()| stream),
+        None => Ok(Pools::of(device)?.default_stream()),
+    }
+}
+
+pub(crate) fn set_stream(stream: &Stream) {
+    with(|current| replace(&mut current.streams, stream.device().id(), Some(stream.clone())));
+}
+
+/// Restores the thread's earlier device and streams when it is dropped.
+///
+/// Contexts form a stack: dropping one also ends those entered after it, which then do nothing.
+/// A context cannot leave its thread; for futures, use [`Stream::scope_future`].
+#[derive(Debug)]
+#[must_use = "the context ends when this guard is dropped"]
+pub struct Context {
+    id: u64,
+    depth: usize,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Context {
+    /// Makes each device current in turn, with its stream if one is given.
+    #[inline]
+    pub(crate) fn enter<'a>(steps: impl Iterator<Item = (Device, Option<&'a Stream>)>) -> Self {
+        let entered = with(|current| {
+            current.contexts += 1;
+            let (context, depth) = (current.contexts, current.stack.len());
+            for (entered, stream) in steps {
+                let device = replace(&mut current.devices, entered.manager().id(), Some(entered));
+                let stream = stream.map(|stream| replace(&mut current.streams, entered.id(), Some(stream.clone())));
+                current.stack.push(Frame { context, entered, device, stream });
+            }
+            (context, depth)
+        });
+        let (id, depth) = entered.unwrap_or_default();
+        Self { id, depth, this_thread: PhantomData }
+    }
+
+    /// Streams of a backend without streams change nothing.
+    #[inline]
+    pub(crate) fn of_streams<'a>(streams: impl Iterator<Item = &'a Stream>) -> Self {
+        let real = streams.filter(|stream| stream.device().manager().abilities().streams);
+        Self::enter(real.map(|stream| (stream.device(), Some(stream))))
+    }
+}
+
+impl Drop for Context {
+    #[inline]
+    fn drop(&mut self) {
+        with(|current| {
+            if current.stack.get(self.depth).is_none_or(|frame| frame.context != self.id) {
+                return;
+            }
+            while current.stack.len() > self.depth {
+                let Some(frame) = current.stack.pop() else { break };
+                if let Some(stream) = frame.stream {
+                    replace(&mut current.streams, frame.entered.id(), stream);
+                }
+                replace(&mut current.devices, frame.entered.manager().id(), frame.device);
+            }
+        });
+    }
+}
+
+impl Stream {
+    /// Runs `work` with this stream and its device current.
+    pub fn scope<R>(&self, work: impl FnOnce() -> R) -> R {
+        let _context = Context::of_streams([self].into_iter());
+        work()
+    }
+
+    /// Makes this stream and its device current whenever `future` is polled, on whichever thread, and at no other time.
+    pub fn scope_future<F: IntoFuture>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        let (stream, future) = (self.clone(), future.into_future());
+        async move {
+            let mut future = std::pin::pin!(future);
+            std::future::poll_fn(move |task| stream.scope(|| future.as_mut().poll(task))).await
+        }
+    }
+
+    /// Calls `work` with the given stream, which must be of `device`, or else with that device's current one.
+    #[inline]
+    pub(crate) fn or_current<R>(given: Option<&Self>, device: Device, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        match given {
+            Some(stream) => device.own("the stream", stream.device()).and_then(|()| work(stream)),
+            None => work(&current_stream(device)?),
+        }
+    }
+}
+
+impl Device {
+    /// Runs `work` with this device current. No stream changes.
+    pub fn scope<R>(self, work: impl FnOnce() -> R) -> R {
+        let _context = Context::enter([(self, None)].into_iter());
+        work()
+    }
+}
+
+/// Where a new buffer goes: on a `&Stream`, or on a [`Device`] and its current stream.
+#[derive(Debug, Clone, Copy)]
+pub struct Place<'a>(Device, Option<&'a Stream>);
+
+impl Place<'_> {
+    #[inline]
+    pub(crate) fn with<R>(self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
+        Stream::or_current(self.1, self.0, work)
+    }
+
+    pub(crate) fn device(self) -> Device {
+        self.0
+    }
+}
+
+impl From<Device> for Place<'_> {
+    #[inline]
+    fn from(device: Device) -> Self {
+        Self(device, None)
+    }
+}
+
+impl<'a> From<&'a Stream> for Place<'a> {
+    #[inline]
+    fn from(stream: &'a Stream) -> Self {
+        Self(stream.device(), Some(stream))
+    }
+}

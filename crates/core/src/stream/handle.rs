@@ -1,0 +1,181 @@
+//! The [`Stream`] handle and the state behind it.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::lease::Lease;
+use super::priority::Priority;
+use crate::device::{Device, OpenDevice};
+use crate::driver::{RawEvent, RawStream};
+use crate::order::Timeline;
+use crate::table::Table;
+use crate::{Error, Result};
+
+/// An ordered queue of work on one device. Clones are the same stream.
+///
+/// Work on different streams may overlap. Where it touches the same buffer, anyaccel orders it as it was queued.
+pub struct Stream(pub(crate) &'static Queue);
+
+/// A stream's state. It outlives its handles: a recycled stream keeps its count and its cache.
+pub(crate) struct Queue {
+    pub(crate) timeline: Timeline,
+    pub(super) role: Role,
+    pub(super) priority: i32,
+    pub(super) lease: Lease,
+    pub(super) waits: Mutex<Waits>,
+}
+
+/// Streams without handles, the longest unused first.
+pub(super) type Unleased = Mutex<VecDeque<&'static Queue>>;
+
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Default,
+    Pooled,
+    Exclusive(&'static Unleased),
+    Foreign(&'static Unleased),
+}
+
+#[derive(Default)]
+pub(super) struct Waits {
+    /// By timeline, the position that this stream has already waited for.
+    pub(super) past: FxHashMap<u32, u64>,
+    /// The event through which it waits for other streams of its device.
+    pub(super) scratch: Option<RawEvent>,
+}
+
+static QUEUES: Table<&'static Queue> = Table::new();
+
+/// Multiplying by these undoes each other. Packed ids are scrambled so that an invented one is refused.
+const SCRAMBLE: (u64, u64) = (0x9e37_79b9_7f4a_7c15, 0xf1de_83e1_9937_733d);
+
+impl Queue {
+    pub(super) fn leak(open: &'static OpenDevice, raw: RawStream, priority: i32, role: Role) -> &'static Self {
+        let timeline = Timeline::new(open, raw, None);
+        let queue = Self { timeline, role, priority, lease: Lease::default(), waits: Mutex::default() };
+        let queue: &'static Self = Box::leak(Box::new(queue));
+        QUEUES.get_or_init(queue.timeline.id, || queue)
+    }
+
+    #[inline]
+    fn is_leased(&self) -> bool {
+        matches!(self.role, Role::Exclusive(_) | Role::Foreign(_))
+    }
+
+    /// A new handle, unless lease `number` has ended.
+    pub(super) fn join(&'static self, number: u32) -> Option<Stream> {
+        let alive = if self.is_leased() { self.lease.join(number) } else { number == 0 };
+        alive.then(|| Stream(self))
+    }
+}
+
+impl Stream {
+    /// Its device.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.open().device
+    }
+
+    /// The priority that it was granted.
+    pub fn priority(&self) -> Priority {
+        Priority::new(self.0.priority)
+    }
+
+    /// The vendor's handle. To use buffers in foreign work, see [`lend`](Self::lend).
+    #[inline]
+    pub fn raw(&self) -> RawStream {
+        self.0.timeline.raw()
+    }
+
+    /// Packs it into an integer for [`from_bits`](Self::from_bits), within this process. The integer does not keep it alive.
+    pub fn to_bits(&self) -> u64 {
+        (u64::from(self.0.lease.number()) << 32 | u64::from(self.0.timeline.id + 1)).wrapping_mul(SCRAMBLE.0)
+    }
+
+    /// The stream that was packed. Fails for an invented id, and once an exclusive or foreign stream's last handle is gone.
+    pub fn from_bits(bits: u64) -> Result<Self> {
+        let plain = bits.wrapping_mul(SCRAMBLE.1);
+        let stream = QUEUES.get((plain as u32).wrapping_sub(1)).and_then(|queue| queue.join((plain >> 32) as u32));
+        stream.ok_or_else(|| Error::invalid(format!("{bits:#x} is not the id of a live stream")))
+    }
+
+    #[inline]
+    pub(crate) fn open(&self) -> &'static OpenDevice {
+        self.0.timeline.open
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &'static Timeline {
+        &self.0.timeline
+    }
+}
+
+impl Clone for Stream {
+    #[inline]
+    fn clone(&self) -> Self {
+        if self.0.is_leased() {
+            self.0.lease.add();
+        }
+        Self(self.0)
+    }
+}
+
+impl Drop for Stream {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.is_leased() && self.0.lease.remove() {
+            self.give_back();
+        }
+    }
+}
+
+impl Stream {
+    fn give_back(&self) {
+        match self.0.role {
+            _ if self.open().is_forked() => {}
+            Role::Default | Role::Pooled => {}
+            Role::Exclusive(unleased) => unleased.lock().push_back(self.0),
+            Role::Foreign(unleased) => {
+                self.timeline().retire();
+                unleased.lock().push_back(self.0);
+            }
+        }
+    }
+}
+
+impl PartialEq for Stream {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Stream {}
+
+impl Hash for Stream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.timeline.id.hash(state);
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let role = match self.0.role {
+            Role::Default => return write!(f, "{} default stream", self.device()),
+            Role::Pooled => "pooled",
+            Role::Exclusive(_) => "exclusive",
+            Role::Foreign(_) => "foreign",
+        };
+        write!(f, "{} {role} stream {} (priority {})", self.device(), self.0.timeline.id, self.0.priority)
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

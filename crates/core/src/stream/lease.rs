@@ -1,0 +1,42 @@
+//! Counting the handles of a stream that is recycled.
+
+use crate::sync::{AtomicU64, Ordering};
+
+/// The number of the current lease, above the count of its handles. One word holds both, so that
+/// joining by number can never revive a lease that has ended or land in a later one.
+#[derive(Default)]
+pub(crate) struct Lease(AtomicU64);
+
+const HANDLES: u64 = u32::MAX as u64;
+
+impl Lease {
+    /// Starts the next lease with one handle. The caller has the only access to an unleased stream.
+    #[inline]
+    pub(crate) fn begin(&self) {
+        let number = u64::from(self.number().wrapping_add(1));
+        self.0.store(number << 32 | 1, Ordering::Release);
+    }
+
+    #[inline]
+    pub(crate) fn number(&self) -> u32 {
+        (self.0.load(Ordering::Relaxed) >> 32) as u32
+    }
+
+    /// Adds a handle to one that the caller holds.
+    #[inline]
+    pub(crate) fn add(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Adds a handle if lease `number` is still running.
+    pub(crate) fn join(&self, number: u32) -> bool {
+        let running = |word: u64| (word >> 32 == u64::from(number) && word & HANDLES > 0).then(|| word + 1);
+        self.0.fetch_update(Ordering::Acquire, Ordering::Relaxed, running).is_ok()
+    }
+
+    /// Drops a handle, and says whether that ended the lease.
+    #[inline]
+    pub(crate) fn remove(&self) -> bool {
+        self.0.fetch_sub(1, Ordering::AcqRel) & HANDLES == 1
+    }
+}

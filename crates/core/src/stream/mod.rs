@@ -1,0 +1,17 @@
+//! Streams: their pools, the thread's current ones, and the one path by which work is queued.
+
+pub(crate) mod capture;
+pub(crate) mod context;
+mod handle;
+mod lease;
+pub(crate) mod pool;
+mod priority;
+mod promise;
+mod submit;
+
+pub use context::{Context, Place};
+pub(crate) use handle::Queue;
+pub use handle::Stream;
+pub use priority::Priority;
+pub(crate) use promise::Promises;
+pub(crate) use submit::Work;

@@ -1,0 +1,47 @@
+//! Fills and copies within one device.
+
+use bytemuck::Pod;
+
+use crate::Result;
+use crate::driver::CopyKind;
+use crate::memory::{View, ViewMut};
+use crate::order::Access;
+use crate::stream::{Stream, Work};
+
+pub(super) fn fill<T: Pod>(mut dst: ViewMut<'_, T>, value: T, stream: &Stream) -> Result<()> {
+    let (address, bytes, element) = (dst.address, dst.bytes(), bytemuck::bytes_of(&value));
+    if bytes == 0 {
+        return stream.open().check();
+    }
+    let units = [4, 2, 1].into_iter().filter(|&unit| element.len().is_multiple_of(unit) && address.is_multiple_of(unit as u64));
+    let widest = units.clone().next().unwrap_or(1);
+    let repeating = units.into_iter().find(|&unit| element.chunks(unit).all(|part| *part == element[..unit]));
+    stream.submit(Work::Device("fill"), &mut [dst.overwrite()], |raw| {
+        // SAFETY: every range is aligned to its unit and within the buffer, whose tracker keeps it allocated.
+        stream.open().call(|driver| unsafe {
+            if let Some(unit) = repeating {
+                return driver.fill(raw, address, &element[..unit], bytes / unit);
+            }
+            // Drivers repeat at most four bytes, so write one element in parts and keep doubling it.
+            for (index, part) in element.chunks(widest).enumerate() {
+                driver.fill(raw, address + (index * widest) as u64, part, 1)?;
+            }
+            let mut filled = element.len();
+            while filled < bytes {
+                let more = filled.min(bytes - filled);
+                driver.copy(raw, CopyKind::OnDevice, address + filled as u64, address, more)?;
+                filled += more;
+            }
+            Ok(())
+        })
+    })
+}
+
+/// Both ranges are on the stream's device, and have the same length, which is not zero.
+pub(super) fn copy<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
+    let address = dst.address;
+    stream.submit(Work::Device("copy"), &mut [dst.overwrite(), Access::Read(src.tracker)], |raw| {
+        // SAFETY: the borrows keep the ranges apart, and the trackers keep them allocated.
+        stream.open().call(|driver| unsafe { driver.copy(raw, CopyKind::OnDevice, address, src.address, src.bytes()) })
+    })
+}

@@ -1,0 +1,96 @@
+//! Copies between a device and the host.
+
+use bytemuck::Pod;
+
+use super::staging::{self, Request};
+use crate::driver::CopyKind;
+use crate::memory::{PinnedBuffer, View, ViewMut};
+use crate::order::Access;
+use crate::stream::{Stream, Work};
+use crate::{Error, Result};
+
+/// The largest upload that a driver is asked to take without waiting.
+const INLINE: usize = 64 << 10;
+const UPLOAD: &str = "an upload";
+const DOWNLOAD: &str = "a download";
+
+pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream) -> Result<()> {
+    Error::same_length(dst.len, src.len())?;
+    let (address, bytes, open) = (dst.address, dst.bytes(), stream.open());
+    if bytes == 0 {
+        return open.check();
+    }
+    let src: &[u8] = bytemuck::cast_slice(src);
+    if bytes <= INLINE.min(open.traits.direct_copy_limit) {
+        // Counted as a partial write, since it may queue nothing. Spoiled contents take the other path.
+        let inline = dst.tracker.is_certain()
+            && stream.submit(Work::Uncaptured(UPLOAD), &mut [Access::Write(dst.tracker)], |raw| {
+                // SAFETY: the range is within the buffer, whose tracker keeps it allocated.
+                open.call(|driver| unsafe { driver.upload_inline(raw, address, src) })
+            })?;
+        if inline {
+            return Ok(());
+        }
+    }
+    let request = Request { kind: CopyKind::Upload, host: src.as_ptr().cast_mut(), device: address, bytes };
+    // SAFETY: both ranges are borrowed until this returns, and an upload only reads the host's.
+    stream.submit(Work::Blocking(UPLOAD), &mut [dst.overwrite()], |_| unsafe { copy_borrowed(request, stream) })
+}
+
+pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream) -> Result<()> {
+    Error::same_length(src.len, dst.len())?;
+    if src.bytes() == 0 {
+        return stream.open().check();
+    }
+    let request = Request { kind: CopyKind::Download, host: dst.as_mut_ptr().cast(), device: src.address, bytes: src.bytes() };
+    // SAFETY: both ranges are borrowed until this returns, and any bytes are valid plain data.
+    stream.submit(Work::Blocking(DOWNLOAD), &mut [Access::Read(src.tracker)], |_| unsafe { copy_borrowed(request, stream) })?;
+    src.tracker.verdict()
+}
+
+/// Copies to or from ordinary memory, and returns only when no work uses it any more.
+///
+/// # Safety
+/// Both ranges must be valid for the copy until this returns.
+unsafe fn copy_borrowed(request: Request, stream: &Stream) -> Result<()> {
+    let (timeline, open) = (stream.timeline(), stream.open());
+    // Wait here, holding nothing. Waiting in the driver or with a staging slot would hold up other streams' copies.
+    if !timeline.tail().is_known_done() {
+        timeline.synchronize()?;
+    }
+    if request.bytes > open.traits.direct_copy_limit {
+        // SAFETY: passed on to the caller.
+        return unsafe { staging::copy(request, timeline) };
+    }
+    let (dst, src) = request.ends(request.host, 0);
+    // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
+    let queued = open.call(|driver| unsafe { driver.copy(timeline.raw(), request.kind, dst, src, request.bytes) });
+    queued.and(timeline.drain())
+}
+
+pub(super) fn upload_pinned<T: Pod>(mut dst: ViewMut<'_, T>, src: &PinnedBuffer<T>, stream: &Stream) -> Result<()> {
+    let request = pinned(CopyKind::Upload, View::from(&dst), src)?;
+    copy_pinned(request, UPLOAD, [dst.overwrite(), Access::Read(&src.tracker)], stream)
+}
+
+pub(super) fn download_pinned<T: Pod>(src: View<'_, T>, dst: &mut PinnedBuffer<T>, stream: &Stream) -> Result<()> {
+    let request = pinned(CopyKind::Download, src, dst)?;
+    copy_pinned(request, DOWNLOAD, [Access::Replace(&mut dst.tracker), Access::Read(src.tracker)], stream)
+}
+
+fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: &PinnedBuffer<T>) -> Result<Request> {
+    device.device().manager().own("the pinned buffer", host.tracker.device())?;
+    Error::same_length(device.len, host.len())?;
+    Ok(Request { kind, host: host.raw().cast(), device: device.address, bytes: device.bytes() })
+}
+
+fn copy_pinned(request: Request, what: &'static str, mut accesses: [Access<'_>; 2], stream: &Stream) -> Result<()> {
+    if request.bytes == 0 {
+        return stream.open().check();
+    }
+    let (dst, src) = request.ends(request.host, 0);
+    stream.submit(Work::Transfer(what), &mut accesses, |raw| {
+        // SAFETY: both ranges are in buffers whose trackers keep them allocated and untouched until the copy has run.
+        stream.open().call(|driver| unsafe { driver.copy(raw, request.kind, dst, src, request.bytes) })
+    })
+}

@@ -1,0 +1,106 @@
+//! Copies of ordinary memory that own both ends, so that they can run in the background.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use crate::device::Device;
+use crate::memory::{Buffer, Returned};
+use crate::stream::{Stream, capture};
+use crate::table::Table;
+use crate::wait::{Completion, CompletionFuture, Request, Wait};
+use crate::worker::Worker;
+use crate::{Error, Result};
+
+/// A copy that is running in the background. Awaiting it gives back the buffer and the host data, and never
+/// blocks the polling thread.
+///
+/// Dropping it is safe: the copy finishes, and then both are dropped.
+#[must_use = "dropping a transfer drops its buffer and data"]
+pub struct Transfer<P> {
+    done: Completion,
+    future: CompletionFuture,
+    parts: Arc<Mutex<Option<P>>>,
+}
+
+impl<P: Send + 'static> Transfer<P> {
+    fn start(parts: P, device: Device, stream: Option<&Stream>, copy: fn(&mut P, &Stream) -> Result<()>) -> Self {
+        /// One for each stream, so that a busy stream holds up only its own transfers.
+        static WORKERS: Table<Worker> = Table::new();
+        let (request, parts) = (Request::new(), Arc::new(Mutex::new(Some(parts))));
+        request.mark_pending();
+        let started = Stream::or_current(stream, device, |stream| {
+            capture::refuse("a copy of host memory")?;
+            stream.open().check()?;
+            let worker = WORKERS.get_or_init(stream.timeline().id, || Worker::new("anyaccel-transfer"));
+            let (request, parts, stream) = (request.clone(), parts.clone(), stream.clone());
+            worker.run(move || {
+                let copied = catch_unwind(AssertUnwindSafe(|| parts.lock().as_mut().map_or(Ok(()), |parts| copy(parts, &stream))));
+                request.complete(copied.unwrap_or_else(|panic| Err(Error::panicked("borrowing the host data", &*panic))));
+            })
+        });
+        if started.is_err() {
+            request.complete(started);
+        }
+        Self { done: request.completion(), future: request.into_future(), parts }
+    }
+}
+
+impl<P> Transfer<P> {
+    /// Blocks until the copy has run, and gives back what it owned.
+    pub fn join(self) -> Result<P, Returned<P>> {
+        self.finish(self.done.wait())
+    }
+
+    fn finish(&self, outcome: Result<()>) -> Result<P, Returned<P>> {
+        let parts = self.parts.lock().take().expect("a transfer is not polled after it has finished");
+        match outcome {
+            Ok(()) => Ok(parts),
+            Err(error) => Err(Returned::new(error, parts)),
+        }
+    }
+}
+
+impl<P> Wait for Transfer<P> {
+    fn completion(&self) -> Completion {
+        self.done.clone()
+    }
+}
+
+impl<P> Future for Transfer<P> {
+    type Output = Result<P, Returned<P>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.future).poll(context).map(|outcome| self.finish(outcome))
+    }
+}
+
+impl<P> std::fmt::Debug for Transfer<P> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Transfer").finish_non_exhaustive()
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Starts an [`upload`](Self::upload) in the background. Transfers on one stream run in the order in which they were started.
+    pub fn upload_owned<'s, H>(self, src: H, stream: impl Into<Option<&'s Stream>>) -> Transfer<(Self, H)>
+    where
+        H: AsRef<[T]> + Send + 'static,
+    {
+        let device = self.device();
+        Transfer::start((self, src), device, stream.into(), |(buffer, src), stream| buffer.upload(H::as_ref(src), stream))
+    }
+
+    /// Starts a [`download`](Self::download) in the background. Transfers on one stream run in the order in which they were started.
+    pub fn download_owned<'s, H>(self, dst: H, stream: impl Into<Option<&'s Stream>>) -> Transfer<(Self, H)>
+    where
+        H: AsMut<[T]> + Send + 'static,
+    {
+        let device = self.device();
+        Transfer::start((self, dst), device, stream.into(), |(buffer, dst), stream| buffer.download(H::as_mut(dst), stream))
+    }
+}

@@ -1,0 +1,260 @@
+//! Large copies of ordinary memory, cut into chunks that several threads pass through pinned slots.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::{Condvar, Mutex, RwLock};
+
+use crate::device::OpenDevice;
+use crate::driver::{CopyKind, RawEvent};
+use crate::memory::{PinnedBlock, STAGING_BYTES};
+use crate::order::Timeline;
+use crate::table::Table;
+use crate::worker::Worker;
+use crate::{Error, Launcher, Result, fork};
+
+const SLOT: usize = 4 << 20;
+const SMALLEST_CHUNK: usize = 256 << 10;
+/// With two slots each, this caps a device's staging at 128 MiB.
+const MOST_LANES: usize = 16;
+/// Enough to fill a PCIe 5 link.
+const USUAL_THREADS: usize = 8;
+/// Waking a thread pays only for about this much.
+const BYTES_PER_THREAD: usize = 512 << 10;
+/// A download of this size would only push other data out of the processor's caches.
+const BYPASS_CACHES: usize = 16 << 20;
+
+/// One copy between the host and a device.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub(super) kind: CopyKind,
+    pub(super) host: *mut u8,
+    pub(super) device: u64,
+    pub(super) bytes: usize,
+}
+
+impl Request {
+    /// Destination and source, for a copy between `host` and the device's range at `offset`.
+    pub(super) fn ends(&self, host: *mut u8, offset: usize) -> (u64, u64) {
+        let (host, device) = (host.expose_provenance() as u64, self.device + offset as u64);
+        if self.kind == CopyKind::Upload { (device, host) } else { (host, device) }
+    }
+}
+
+struct Job {
+    request: Request,
+    timeline: &'static Timeline,
+    chunk: usize,
+    next: AtomicUsize,
+    failure: Mutex<Option<Error>>,
+    /// Helpers work under the read lock. The caller closes it, and so waits only for those that have begun.
+    open: RwLock<bool>,
+}
+
+// SAFETY: the host range is touched only while the job is open, in disjoint chunks, while the caller borrows it.
+unsafe impl Send for Job {}
+// SAFETY: as above.
+unsafe impl Sync for Job {}
+
+/// Runs the copy on an idle stream, and returns when no work uses either range any more.
+///
+/// # Safety
+/// Both ranges must be valid for the copy until this returns.
+pub(super) unsafe fn copy(request: Request, timeline: &'static Timeline) -> Result<()> {
+    static HELPERS: Table<[Worker; MOST_LANES - 1]> = Table::new();
+    let open = timeline.open;
+    let threads = thread_limit(open).min(request.bytes / BYTES_PER_THREAD).max(1);
+    let chunk = (request.bytes / (threads * 4)).next_multiple_of(4096).clamp(SMALLEST_CHUNK, SLOT);
+    let (next, failure) = (AtomicUsize::new(0), Mutex::default());
+    let job = Arc::new(Job { request, timeline, chunk, next, failure, open: RwLock::new(true) });
+
+    let lanes = Lanes::of(open);
+    let lane = lanes.take();
+    let helpers = HELPERS.get_or_init(fork::generation(), || std::array::from_fn(|_| Worker::new("anyaccel-copy")));
+    for helper in &helpers[..threads - 1] {
+        let job = job.clone();
+        // Without the helper the copy is only slower.
+        let _ = helper.run(move || {
+            let open = job.open.read();
+            if let Some(lane) = (*open && job.has_chunks()).then(|| lanes.try_take()).flatten() {
+                lanes.give(job.work(lane));
+            }
+        });
+    }
+    lanes.give(job.work(lane));
+    *job.open.write() = false;
+    job.failure.lock().take().map_or(Ok(()), Err)
+}
+
+fn thread_limit(open: &OpenDevice) -> usize {
+    static SHARE: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    let share = || {
+        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+        let Ok(Some(launcher)) = Launcher::detect() else { return allowed };
+        let ranks = launcher.local_ranks_or_one() as usize;
+        // Slurm and Open MPI bind each rank to cores of its own; the others leave all ranks the same allowance.
+        let binds = matches!(launcher.name(), "slurm" | "openmpi");
+        allowed.min(machine_cores().filter(|_| binds).unwrap_or(allowed) / ranks)
+    };
+    open.settings.copy_threads.unwrap_or_else(|| USUAL_THREADS.min(*SHARE.get_or_init(share))).clamp(1, MOST_LANES)
+}
+
+fn machine_cores() -> Option<usize> {
+    cfg_if::cfg_if! {
+        if #[cfg(unix)] {
+            // SAFETY: `sysconf` has no preconditions.
+            unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.try_into().ok()
+        } else {
+            None
+        }
+    }
+}
+
+impl Job {
+    fn has_chunks(&self) -> bool {
+        self.next.load(Ordering::Relaxed) < self.request.bytes
+    }
+
+    fn work(&self, mut lane: Lane) -> Lane {
+        if let Err(error) = self.pump(&mut lane) {
+            self.next.fetch_max(self.request.bytes, Ordering::Relaxed);
+            self.failure.lock().get_or_insert(error);
+            // The slots may be reused only once their copies have stopped. If this fails, the device is lost.
+            let _ = self.timeline.drain();
+        }
+        lane
+    }
+
+    /// Takes chunks until none is left. While the device copies one slot, this thread copies the other.
+    fn pump(&self, lane: &mut Lane) -> Result<()> {
+        let (open, request) = (self.timeline.open, self.request);
+        let mut in_flight = [None; 2];
+        for turn in [0, 1].into_iter().cycle() {
+            if let Some(chunk) = in_flight[turn].take() {
+                self.finish(lane.slot(turn, open)?, chunk)?;
+            }
+            let offset = self.next.fetch_add(self.chunk, Ordering::Relaxed);
+            if offset >= request.bytes {
+                return in_flight[1 - turn].map_or(Ok(()), |chunk| self.finish(lane.slot(1 - turn, open)?, chunk));
+            }
+            let (bytes, (slot, event)) = (self.chunk.min(request.bytes - offset), lane.slot(turn, open)?);
+            let (dst, src) = request.ends(slot, offset);
+            // SAFETY: this thread alone has the chunk, which is within both ranges, and the slot, which is idle.
+            open.call(|driver| unsafe {
+                if request.kind == CopyKind::Upload {
+                    slot.copy_from_nonoverlapping(request.host.add(offset), bytes);
+                }
+                driver.copy(self.timeline.raw(), request.kind, dst, src, bytes)?;
+                driver.record_event(event, self.timeline.raw())
+            })?;
+            in_flight[turn] = Some((offset, bytes));
+        }
+        Ok(())
+    }
+
+    fn finish(&self, (slot, event): (*mut u8, RawEvent), (offset, bytes): (usize, usize)) -> Result<()> {
+        // SAFETY: the event is the lane's own, and was recorded behind the chunk's copy.
+        self.timeline.open.call(|driver| unsafe { driver.synchronize_event(event) })?;
+        if self.request.kind == CopyKind::Download {
+            // SAFETY: the device has filled the slot, and this thread alone has the chunk of the host range.
+            let (dst, src) = unsafe {
+                (std::slice::from_raw_parts_mut(self.request.host.add(offset), bytes), std::slice::from_raw_parts(slot, bytes))
+            };
+            if self.request.bytes >= BYPASS_CACHES { copy_past_caches(dst, src) } else { dst.copy_from_slice(src) }
+        }
+        Ok(())
+    }
+}
+
+/// Copies with non-temporal stores, which spare reading the destination first.
+fn copy_past_caches(dst: &mut [u8], src: &[u8]) {
+    cfg_if::cfg_if! {
+        if #[cfg(target_arch = "x86_64")] {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(dst);
+            let (src_head, src) = src.split_at(head.len());
+            let (src_body, src_tail) = src.split_at(size_of_val(body));
+            head.copy_from_slice(src_head);
+            tail.copy_from_slice(src_tail);
+            // SAFETY: SSE2 is part of x86-64, each store is aligned, each load has 16 bytes, and the fence ends the stores.
+            unsafe {
+                for (to, from) in body.iter_mut().zip(src_body.chunks_exact(16)) {
+                    _mm_stream_si128(to, _mm_loadu_si128(from.as_ptr().cast()));
+                }
+                _mm_sfence();
+            }
+        } else {
+            dst.copy_from_slice(src);
+        }
+    }
+}
+
+/// One thread's two slots and their events, each made on first need and then kept.
+#[derive(Default)]
+struct Lane([(Option<PinnedBlock>, Option<RawEvent>); 2]);
+
+impl Lane {
+    fn slot(&mut self, turn: usize, open: &OpenDevice) -> Result<(*mut u8, RawEvent)> {
+        let (block, event) = &mut self.0[turn];
+        let block = match block {
+            Some(block) => block,
+            None => {
+                let new = PinnedBlock::allocate(open, SLOT)?.ok_or_else(|| PinnedBlock::exhausted(open, SLOT))?;
+                STAGING_BYTES.at(open.device.id()).fetch_add(SLOT as u64, Ordering::Relaxed);
+                block.insert(new)
+            }
+        };
+        let event = match *event {
+            Some(event) => event,
+            None => *event.insert(open.call(|driver| driver.create_event(false))?),
+        };
+        Ok((block.address, event))
+    }
+}
+
+struct Lanes {
+    /// The last given back is the first taken, so that few lanes ever get slots.
+    idle: Mutex<Vec<Lane>>,
+    returned: Condvar,
+}
+
+impl Lanes {
+    fn of(open: &OpenDevice) -> &'static Self {
+        static LANES: Table<Lanes> = Table::new();
+        let idle = || Mutex::new((0..MOST_LANES).map(|_| Lane::default()).collect());
+        LANES.get_or_init(open.device.id(), || Self { idle: idle(), returned: Condvar::new() })
+    }
+
+    fn try_take(&self) -> Option<Lane> {
+        self.idle.lock().pop()
+    }
+
+    fn take(&self) -> Lane {
+        let mut idle = self.idle.lock();
+        loop {
+            match idle.pop() {
+                Some(lane) => return lane,
+                None => self.returned.wait(&mut idle),
+            }
+        }
+    }
+
+    fn give(&self, lane: Lane) {
+        self.idle.lock().push(lane);
+        self.returned.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn copying_past_the_caches_works_at_every_alignment() {
+        let src: Vec<u8> = (0..200).collect();
+        for (start, len) in (0..17).flat_map(|start| [0, 1, 15, 16, 100].map(|len| (start, len))) {
+            let mut dst = vec![255; 200];
+            super::copy_past_caches(&mut dst[start..start + len], &src[3..3 + len]);
+            assert_eq!(dst[start..start + len], src[3..3 + len]);
+            assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
+        }
+    }
+}

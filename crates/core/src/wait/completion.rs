@@ -1,0 +1,145 @@
+//! The [`Wait`] trait, and the snapshot of outstanding work that it is built on.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use enum_dispatch::enum_dispatch;
+use parking_lot::Mutex;
+
+use super::event::Event;
+use super::group::{Group, Sequence};
+use super::request::{Request, Round};
+use super::watcher::run_callback;
+use crate::{Error, Result};
+
+/// Called once with the outcome, on whichever thread learns it. It must not block.
+pub(crate) type Notify = Box<dyn FnOnce(Result<()>) + Send>;
+
+#[enum_dispatch]
+pub(crate) trait Pending {
+    /// Whether it has finished. Never blocks.
+    fn poll(&self) -> Result<bool>;
+    /// Blocks until it has finished, or returns `false` at the deadline.
+    fn block(&self, deadline: Option<Instant>) -> Result<bool>;
+    fn notify(&self, notify: Notify);
+    /// Whether it is already known to have succeeded. Starts nothing and calls no driver.
+    fn has_succeeded(&self) -> bool;
+}
+
+#[enum_dispatch(Pending)]
+#[derive(Clone)]
+pub(crate) enum Kind {
+    Event(Event),
+    Round(Round),
+    Sequence(Sequence),
+}
+
+/// The work that something had outstanding at one moment. Work added later is not part of it.
+#[derive(Clone)]
+pub struct Completion(pub(crate) Kind);
+
+/// Anything that can be waited for: an [`Event`], a [`Request`], a [`Group`] or a [`Completion`].
+///
+/// Waiting is repeatable and returns at once when nothing is pending. All four can also be awaited, by
+/// value or by reference, on any executor.
+pub trait Wait {
+    /// What is outstanding now.
+    fn completion(&self) -> Completion;
+
+    /// Whether the work has finished. Never blocks. Work that failed gives its error.
+    fn is_complete(&self) -> Result<bool> {
+        self.completion().0.poll()
+    }
+
+    /// Blocks until the work has finished.
+    fn wait(&self) -> Result<()> {
+        self.completion().0.block(None).map(drop)
+    }
+
+    /// Blocks for at most `timeout`, then gives [`Error::Timeout`]. The work goes on.
+    fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        if self.completion().0.block(Instant::now().checked_add(timeout))? {
+            return Ok(());
+        }
+        Err(Error::Timeout { what: "the awaited work".into(), after: timeout })
+    }
+
+    /// Calls `callback` once the work has finished or failed.
+    ///
+    /// Callbacks run one at a time on a thread of anyaccel's, never inside the driver, so they may queue
+    /// more work. One that blocks delays later callbacks, but no future.
+    fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static)
+    where
+        Self: Sized,
+    {
+        self.completion().0.notify(Box::new(|outcome| run_callback(|| callback(outcome))));
+    }
+}
+
+impl Wait for Completion {
+    fn completion(&self) -> Completion {
+        self.clone()
+    }
+}
+
+impl std::fmt::Debug for Completion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Completion").finish_non_exhaustive()
+    }
+}
+
+/// The future of a [`Wait`]. It is woken once, and dropping it cancels nothing.
+#[derive(Debug)]
+#[must_use = "futures do nothing unless awaited"]
+pub struct CompletionFuture {
+    completion: Completion,
+    slot: Option<Arc<Mutex<Slot>>>,
+}
+
+#[derive(Debug)]
+enum Slot {
+    Waiting(Waker),
+    Finished(Result<()>),
+}
+
+impl Future for CompletionFuture {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Some(slot) = &self.slot {
+            match &mut *slot.lock() {
+                Slot::Waiting(waker) => waker.clone_from(context.waker()),
+                Slot::Finished(outcome) => return Poll::Ready(outcome.clone()),
+            }
+        } else if self.completion.0.poll()? {
+            return Poll::Ready(Ok(()));
+        } else {
+            let slot = self.slot.insert(Arc::new(Mutex::new(Slot::Waiting(context.waker().clone()))));
+            let slot = Arc::downgrade(slot);
+            self.completion.0.notify(Box::new(move |outcome| {
+                let before = slot.upgrade().map(|slot| std::mem::replace(&mut *slot.lock(), Slot::Finished(outcome)));
+                if let Some(Slot::Waiting(waker)) = before {
+                    waker.wake();
+                }
+            }));
+        }
+        Poll::Pending
+    }
+}
+
+macro_rules! awaitable {
+    ($($waitable:ty),*) => {$(
+        impl IntoFuture for $waitable {
+            type Output = Result<()>;
+            type IntoFuture = CompletionFuture;
+
+            fn into_future(self) -> CompletionFuture {
+                CompletionFuture { completion: self.completion(), slot: None }
+            }
+        }
+    )*};
+}
+
+awaitable!(Completion, &Completion, Event, &Event, Request, &Request, Group, &Group);

@@ -1,0 +1,111 @@
+//! A point in a stream's work.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::completion::{Completion, Kind, Notify, Pending, Wait};
+use super::watcher::{self, Backoff};
+use crate::device::Device;
+use crate::driver::RawEvent;
+use crate::order::{Mark, Use};
+use crate::{Error, Result};
+
+/// A point in a stream's work. Wait for it through [`Wait`], or with `.await`.
+///
+/// An event is made by recording it, and is never recorded again.
+#[derive(Clone)]
+pub struct Event {
+    pub(crate) at: Use,
+    /// `None` for work that had already run, or that is promised and not yet queued.
+    mark: Option<Arc<Mark>>,
+}
+
+impl Event {
+    pub(crate) fn new(at: Use, mark: Option<Arc<Mark>>) -> Self {
+        Self { at, mark }
+    }
+
+    /// The event of an operation that is already queued or promised. Never blocks.
+    pub(crate) fn covering(at: Use) -> Result<Self> {
+        Ok(Self::new(at, if at.timeline.ledger.is_some() { None } else { at.cover()? }))
+    }
+
+    /// The device whose stream it was recorded on.
+    pub fn device(&self) -> Device {
+        self.at.timeline.open.device
+    }
+
+    /// The vendor's handle, valid while this event lives; do not record it. `None` if there is nothing to wait for.
+    pub fn raw(&self) -> Option<RawEvent> {
+        self.mark.as_ref().map(|mark| mark.raw)
+    }
+
+    /// The device time from `start` to this event; zero if this one came first.
+    ///
+    /// Both must come from [`Stream::record_timed`](crate::Stream::record_timed) on one device, and be complete.
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        self.device().own("the start event", start.device())?;
+        let (start, end) = (start.timing()?, self.timing()?);
+        // SAFETY: both events are timed, complete, of this device, and alive.
+        self.at.timeline.open.call(|driver| unsafe { driver.elapsed(start, end) })
+    }
+
+    fn timing(&self) -> Result<RawEvent> {
+        match &self.mark {
+            Some(mark) if mark.timed && mark.query()? => Ok(mark.raw),
+            Some(mark) if mark.timed => Err(Error::invalid("elapsed time needs complete events; wait for both first")),
+            _ => Err(Error::invalid("elapsed time needs events from `record_timed`")),
+        }
+    }
+
+    pub(crate) fn mark(&self) -> Result<Option<Arc<Mark>>> {
+        self.mark.clone().map_or_else(|| self.at.cover(), |mark| Ok(Some(mark)))
+    }
+}
+
+impl Pending for Event {
+    fn poll(&self) -> Result<bool> {
+        self.at.timeline.open.check()?;
+        let complete = match &self.mark {
+            Some(mark) if mark.timed || !self.at.is_known_done() => mark.query()?,
+            _ => self.at.is_done()?,
+        };
+        self.at.verdict().map(|()| complete)
+    }
+
+    fn block(&self, deadline: Option<Instant>) -> Result<bool> {
+        let Some(deadline) = deadline else {
+            self.at.timeline.open.check()?;
+            self.mark()?.map_or(Ok(()), |mark| mark.synchronize())?;
+            return self.at.verdict().map(|()| true);
+        };
+        // No driver has a wait with a deadline.
+        let backoff = Backoff::new();
+        while !self.poll()? {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else { return Ok(false) };
+            std::thread::sleep(backoff.pause().min(left));
+        }
+        Ok(true)
+    }
+
+    fn notify(&self, notify: Notify) {
+        watcher::watch(self.clone(), notify);
+    }
+
+    fn has_succeeded(&self) -> bool {
+        self.at.is_known_done() && self.at.verdict().is_ok()
+    }
+}
+
+impl Wait for Event {
+    fn completion(&self) -> Completion {
+        Completion(Kind::Event(self.clone()))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").field("device", &self.device()).field("raw", &self.raw()).finish()
+    }
+}

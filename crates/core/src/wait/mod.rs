@@ -1,0 +1,14 @@
+//! One way to wait for device events, host requests and groups of both.
+
+mod completion;
+mod event;
+mod group;
+mod request;
+mod watcher;
+
+pub use completion::{Completion, CompletionFuture, Wait};
+pub use event::Event;
+pub use group::Group;
+pub(crate) use group::drop_after;
+pub use request::Request;
+pub(crate) use watcher::run_callback;

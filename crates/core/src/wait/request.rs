@@ -1,0 +1,182 @@
+//! Host work that is waited for like device work.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::completion::{Completion, Kind, Notify, Pending, Wait};
+use super::group::Sequence;
+use crate::worker::Worker;
+use crate::{Error, Result};
+
+/// Host work that someone marks pending and later completes, such as a push to a parameter server.
+///
+/// Clones are the same request. If the last one is dropped while it is pending, its waiters get an error.
+///
+/// ```
+/// # use anyaccel_core::{Request, Wait};
+/// let push = Request::new();
+/// push.mark_pending();
+/// let server = push.clone();
+/// std::thread::spawn(move || server.complete(Ok(())));
+/// push.wait()?;
+/// # Ok::<(), anyaccel_core::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Request(Arc<State>);
+
+#[derive(Default)]
+struct State {
+    latest: Mutex<Option<Arc<Outcome>>>,
+    foreign: Option<Arc<Foreign>>,
+}
+
+/// A foreign blocking wait, and the rounds for which it has not been called yet.
+struct Foreign {
+    wait: Mutex<Box<dyn FnMut() -> Result<()> + Send>>,
+    due: Mutex<Vec<Arc<Outcome>>>,
+    worker: Worker,
+}
+
+impl Request {
+    /// A request with nothing pending.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A request that is complete when the blocking `wait` returns.
+    ///
+    /// `wait` is called once for each [`mark_pending`](Self::mark_pending), on a thread of its own, when the
+    /// request is next waited for or polled.
+    pub fn from_blocking(wait: impl FnMut() -> Result<()> + Send + 'static) -> Self {
+        let foreign = Foreign { wait: Mutex::new(Box::new(wait)), due: Mutex::default(), worker: Worker::new("anyaccel-request") };
+        Self(Arc::new(State { latest: Mutex::default(), foreign: Some(Arc::new(foreign)) }))
+    }
+
+    /// Makes waiters wait until the request is completed, and forgets an earlier failure.
+    pub fn mark_pending(&self) {
+        let mut latest = self.0.latest.lock();
+        match &self.0.foreign {
+            Some(foreign) => foreign.due.lock().push(latest.insert(Arc::default()).clone()),
+            None if latest.as_ref().is_some_and(|outcome| outcome.get().is_none()) => {}
+            None => *latest = Some(Arc::default()),
+        }
+    }
+
+    /// Ends the pending work with `outcome`; see [`Error::host`]. Does nothing if none is pending.
+    pub fn complete(&self, outcome: Result<()>) {
+        let latest = self.0.latest.lock().clone();
+        if let Some(latest) = latest {
+            latest.set(outcome);
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        if let (Some(latest), None) = (self.latest.get_mut(), &self.foreign) {
+            latest.set(Err(Error::host("the request was dropped before it was completed")));
+        }
+    }
+}
+
+impl Wait for Request {
+    fn completion(&self) -> Completion {
+        Completion(match self.0.latest.lock().clone() {
+            Some(outcome) => Kind::Round(Round { outcome, foreign: self.0.foreign.clone() }),
+            None => Kind::Sequence(Sequence::default()),
+        })
+    }
+}
+
+impl std::fmt::Debug for Request {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+#[derive(Default)]
+struct Outcome {
+    state: Mutex<(Option<Result<()>>, Vec<Notify>)>,
+    known: Condvar,
+}
+
+impl Outcome {
+    fn get(&self) -> Option<Result<()>> {
+        self.state.lock().0.clone()
+    }
+
+    /// The first outcome stays.
+    fn set(&self, outcome: Result<()>) {
+        let mut state = self.state.lock();
+        let outcome = state.0.get_or_insert(outcome).clone();
+        let waiters = std::mem::take(&mut state.1);
+        drop(state);
+        self.known.notify_all();
+        waiters.into_iter().for_each(|notify| notify(outcome.clone()));
+    }
+}
+
+/// One stretch from being marked pending to being completed.
+#[derive(Clone)]
+pub(crate) struct Round {
+    outcome: Arc<Outcome>,
+    foreign: Option<Arc<Foreign>>,
+}
+
+impl Round {
+    /// Starts the foreign waits that are due. The last round fails if any of them does.
+    fn started(&self) -> &Outcome {
+        let Some(foreign) = &self.foreign else { return &self.outcome };
+        let due = std::mem::take(&mut *foreign.due.lock());
+        if let Some(last) = due.last().cloned() {
+            let owner = foreign.clone();
+            let queued = foreign.worker.run(move || {
+                let mut so_far = Ok(());
+                for round in due {
+                    let waited = catch_unwind(AssertUnwindSafe(|| (owner.wait.lock())()));
+                    so_far = so_far.and(waited.unwrap_or_else(|panic| Err(Error::panicked("a request's wait", &*panic))));
+                    round.set(so_far.clone());
+                }
+            });
+            if let Err(error) = queued {
+                last.set(Err(error.clone()));
+                self.outcome.set(Err(error));
+            }
+        }
+        &self.outcome
+    }
+}
+
+impl Pending for Round {
+    fn poll(&self) -> Result<bool> {
+        self.started().get().transpose().map(|outcome| outcome.is_some())
+    }
+
+    fn block(&self, deadline: Option<Instant>) -> Result<bool> {
+        let outcome = self.started();
+        let mut state = outcome.state.lock();
+        match deadline {
+            Some(deadline) => _ = outcome.known.wait_while_until(&mut state, |state| state.0.is_none(), deadline),
+            None => outcome.known.wait_while(&mut state, |state| state.0.is_none()),
+        }
+        state.0.clone().transpose().map(|outcome| outcome.is_some())
+    }
+
+    fn notify(&self, notify: Notify) {
+        let mut state = self.started().state.lock();
+        match state.0.clone() {
+            None => state.1.push(notify),
+            Some(outcome) => {
+                drop(state);
+                notify(outcome);
+            }
+        }
+    }
+
+    fn has_succeeded(&self) -> bool {
+        matches!(self.outcome.get(), Some(Ok(())))
+    }
+}

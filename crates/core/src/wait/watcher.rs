@@ -1,0 +1,115 @@
+//! The thread that notices when awaited events complete, and the one that runs users' callbacks.
+//!
+//! It polls, because a driver's own callbacks may not call the driver and are skipped after a fault.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::completion::{Notify, Pending};
+use super::event::Event;
+use crate::fork;
+use crate::table::Table;
+use crate::worker::Worker;
+
+/// Pauses that grow with the time already waited, so that they add about an eighth to it, and at most 1 ms.
+pub(crate) struct Backoff(Instant);
+
+impl Backoff {
+    pub(crate) fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    pub(crate) fn pause(&self) -> Duration {
+        (self.0.elapsed() / 8).clamp(Duration::from_micros(20), Duration::from_millis(1))
+    }
+}
+
+struct Watcher {
+    watched: Mutex<Watched>,
+    arrived: Condvar,
+    poller: Worker,
+    callbacks: Worker,
+}
+
+/// Timeline, position, and order of arrival.
+type Key = (u32, u64, u64);
+
+#[derive(Default)]
+struct Watched {
+    events: BTreeMap<Key, (Event, Notify)>,
+    arrivals: u64,
+    polling: bool,
+}
+
+fn watcher() -> &'static Watcher {
+    // Threads do not survive a fork, so a child starts afresh.
+    static BY_GENERATION: Table<Watcher> = Table::new();
+    BY_GENERATION.get_or_init(fork::watch(), || Watcher {
+        watched: Mutex::default(),
+        arrived: Condvar::new(),
+        poller: Worker::new("anyaccel-events"),
+        callbacks: Worker::new("anyaccel-callbacks"),
+    })
+}
+
+/// Runs code that may block or call the driver, after all that was handed over before it.
+pub(crate) fn run_callback(callback: impl FnOnce() + Send + 'static) {
+    if let Err(error) = watcher().callbacks.run(callback) {
+        tracing::error!("a completion callback was dropped: {error}");
+    }
+}
+
+pub(super) fn watch(event: Event, notify: Notify) {
+    let watcher = watcher();
+    let mut watched = watcher.watched.lock();
+    if !watched.polling {
+        if let Err(error) = watcher.poller.run(|| watcher.poll_until_empty()) {
+            drop(watched);
+            return notify(Err(error));
+        }
+        watched.polling = true;
+    }
+    watched.arrivals += 1;
+    let key = (event.at.timeline.id, event.at.position, watched.arrivals);
+    watched.events.insert(key, (event, notify));
+    watcher.arrived.notify_one();
+}
+
+impl Watcher {
+    fn poll_until_empty(&self) {
+        let mut backoff = Backoff::new();
+        loop {
+            let arrivals = self.watched.lock().arrivals;
+            let progressed = self.sweep();
+            let mut watched = self.watched.lock();
+            if watched.events.is_empty() {
+                watched.polling = false;
+                return;
+            }
+            if progressed || watched.arrivals != arrivals || !self.arrived.wait_for(&mut watched, backoff.pause()).timed_out() {
+                backoff = Backoff::new();
+            }
+        }
+    }
+
+    /// Polls each timeline's events in order, up to the first that is not complete.
+    fn sweep(&self) -> bool {
+        let (mut from, mut progressed) = ((0, 0, 0), false);
+        loop {
+            let next = self.watched.lock().events.range(from..).next().map(|(key, (event, _))| (*key, event.clone()));
+            let Some((key, event)) = next else { return progressed };
+            match event.poll() {
+                Ok(false) => from = (key.0 + 1, 0, 0),
+                outcome => {
+                    progressed = true;
+                    let entry = self.watched.lock().events.remove(&key);
+                    // A waker that panics must not strand the other waiters.
+                    let _ = catch_unwind(AssertUnwindSafe(|| entry.map(|(_, notify)| notify(outcome.map(drop)))));
+                }
+            }
+        }
+    }
+}
