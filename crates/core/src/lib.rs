@@ -1,15 +1,61 @@
-//! The layer that every anyaccel backend shares.
-#![allow(dead_code)]
+//! The layer that every anyaccel backend shares. Programs use the `anyaccel` crate, which adds the backends;
+//! a library depends on this one alone and takes a [`DeviceManager`] or a [`Device`] from its caller.
+//!
+//! # Design
+//!
+//! - **Two layers.** [`driver`] is a thin, unsafe contract over raw handles. Everything else here validates,
+//!   orders and pools, once for all backends.
+//! - **Ordering is automatic.** A [`Buffer`] remembers its last write and reads. `&` reads and `&mut` writes;
+//!   use on the same stream is free, and use on another inserts one device-side wait.
+//! - **Work in flight owns its memory.** Dropping, forgetting or cancelling anything never frees or exposes
+//!   memory that a device still uses.
+//! - **The current device and stream belong to the thread,** and every object works from any thread.
+//! - **Errors name their cause.** Destructors never panic, and after a fatal fault every call names that fault.
 
 mod device;
 pub mod driver;
 mod error;
+mod fork;
+mod graph;
+mod kernel;
 mod launcher;
+mod manager;
+mod memory;
+mod order;
+mod registry;
+mod selector;
 mod settings;
-#[allow(unused_imports)]
+#[allow(unused_imports, dead_code)]
 mod store;
+mod stream;
+mod sync;
+mod table;
+mod transfer;
+mod wait;
+mod worker;
 
-pub use device::Selector;
+pub use bytemuck::Pod;
+pub use device::{Backend, Device};
+pub use driver::{Availability, Capabilities, DeviceInfo, MemoryInfo, PhysicalId, RawEvent, RawStream};
 pub use error::{Error, Result};
+pub use graph::Graph;
+pub use half::{bf16, f16};
+pub use kernel::{Arg, Args, Body, Grid, Kernel, Program};
 pub use launcher::{Launcher, Rank};
+pub use manager::{DeviceChoice, DeviceManager};
+pub use memory::{Buffer, MemoryStats, PinnedBuffer, Returned, View, ViewMut};
+pub use registry::Requirements;
+pub use selector::Selector;
 pub use settings::Settings;
+pub use stream::{Context, Place, Priority, Stream};
+pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
+pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
+
+/// What the `anyaccel` crate and the macros need. Not part of the public interface.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory;
+
+    pub use crate::registry::{Registration, choose, find};
+    pub use crate::worker::Worker;
+}

@@ -14,7 +14,7 @@ pub struct Registration {
 inventory::collect!(Registration);
 
 impl Registration {
-    #[doc(hidden)]
+    /// `order` is its place in the order of choice.
     pub const fn new(order: i32, backend: fn() -> Backend) -> Self {
         Self { order, backend }
     }
@@ -32,8 +32,8 @@ impl Registration {
 #[macro_export]
 macro_rules! register_backend {
     ($manager:expr, order = $order:expr) => {
-        $crate::driver::inventory::submit! {
-            $crate::driver::Registration::new($order, || $crate::DeviceManager::backend(&$manager))
+        $crate::__private::inventory::submit! {
+            $crate::__private::Registration::new($order, || $crate::DeviceManager::backend(&$manager))
         }
     };
 }
@@ -88,7 +88,7 @@ pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) ->
             (Availability::Unusable(reason), _) => (unavailable(reason), true),
         };
         // One rank that quietly fell back would stall or spoil the whole job.
-        let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size() > 1));
+        let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size > 1));
         if selector.name() == backend.name() || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?) {
             return Err(error);
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use crate::device::Selector;
+use crate::selector::Selector;
 use crate::driver::PhysicalId;
 use crate::{Error, Result};
 

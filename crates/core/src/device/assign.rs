@@ -31,6 +31,19 @@ fn assign(driver: &dyn Driver, settings: &Settings, variables: Variables<'_>) ->
     }
 }
 
+/// `cuda shows 4 (CUDA_VISIBLE_DEVICES=0,1,2,3)`.
+fn shown(driver: &dyn Driver, count: usize) -> String {
+    let mask = |(name, value): &(String, String)| format!("{name}={}", value.escape_debug());
+    let masks: Vec<_> = driver.visibility().iter().map(mask).collect();
+    let masks = if masks.is_empty() { String::new() } else { format!(" ({})", masks.join(", ")) };
+    format!("{} shows {count}{masks}", driver.name())
+}
+
+/// The error for `source`, which names an index at or beyond `count`.
+pub(super) fn no_such_index(driver: &dyn Driver, source: &str, count: usize) -> Error {
+    Error::NoDevice { reason: format!("{source} names no device: {}; use an index below {count}", shown(driver, count)) }
+}
+
 /// One backend's devices as this process sees them.
 struct Node<'a> {
     driver: &'a dyn Driver,
@@ -44,33 +57,21 @@ impl Node<'_> {
         self.devices.len() as u32
     }
 
-    /// `cuda shows 4 (CUDA_VISIBLE_DEVICES=0,1,2,3)`.
     fn shown(&self) -> String {
-        let mask = |(name, value): &(String, String)| format!("{name}={}", value.escape_debug());
-        let masks: Vec<_> = self.driver.visibility().iter().map(mask).collect();
-        let masks = if masks.is_empty() { String::new() } else { format!(" ({})", masks.join(", ")) };
-        format!("{} shows {}{masks}", self.driver.name(), self.count())
+        shown(self.driver, self.devices.len())
     }
 
     /// The selector's index, if the selector can mean this backend.
     fn index_in(&self, selector: &Selector) -> Option<u32> {
         let kind = self.driver.capabilities().kind;
-        selector.index().filter(|_| match selector.name() {
-            "auto" => true,
-            "gpu" => kind == Kind::Gpu,
-            "accelerator" => kind != Kind::Cpu,
-            name => name == self.driver.name(),
-        })
+        selector.index().filter(|_| selector.matches(self.driver.name(), kind))
     }
 
     fn checked(&self, index: u32, source: &str) -> Result<Vec<u32>> {
         if index < self.count() {
             return Ok(vec![index]);
         }
-        let (shown, count) = (self.shown(), self.count());
-        Err(Error::NoDevice {
-            reason: format!("{source} names no device: {shown}; use an index below {count}"),
-        })
+        Err(no_such_index(self.driver, source, self.devices.len()))
     }
 
     /// What a scheduler, or the vendor's own variable, assigned.

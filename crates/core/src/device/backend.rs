@@ -105,7 +105,7 @@ impl Backend {
     }
 
     fn no_device(self, index: u32, count: usize) -> Error {
-        assign::no_such_index(self.driver(), index, count)
+        assign::no_such_index(self.driver(), &format!("{self}:{index}"), count)
     }
 
     pub(crate) fn assigned_all(self) -> Result<Vec<Device>> {

@@ -1,8 +1,7 @@
-//! Devices and their names.
+//! Backends, their devices, and which device is meant for a rank.
 
 mod assign;
-mod selector;
+mod backend;
 
-#[allow(unused_imports)]
-pub(crate) use assign::assigned_indices;
-pub use selector::Selector;
+pub(crate) use backend::OpenDevice;
+pub use backend::{Backend, Device};

@@ -54,8 +54,8 @@ pub trait Driver: Send + Sync + 'static {
 ///   wait is for the record made before it, whatever happens to the event afterwards.
 /// - Every method may be called from any thread, and from several at once, also on one stream. None
 ///   relies on a thread's current device, leaves a different one current, or touches another device.
-/// - Device and host memory is aligned to 256 bytes, and initialized if the host can address it.
-/// - After a [`Failure::Fatal`](super::Failure::Fatal), no queued work touches memory any more.
+/// - Device and host memory is aligned to 128 bytes, and initialized if the host can address it.
+/// - After a [`Failure::Fatal`](super::Failure::Fatal), no copy touches host memory any more.
 ///
 /// # Safety of the methods
 /// Callers pass only live handles that this device created or the user adopted, and address ranges

@@ -18,6 +18,7 @@ pub use collective::{
 };
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
+pub(crate) use handle::ErasedBody;
 pub use handle::{
     Code, CopyKind, HostBody, Launch, LaunchLimits, Param, RawEvent, RawFunction, RawGraph, RawModule,
     RawStream, Rows,

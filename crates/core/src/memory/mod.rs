@@ -22,12 +22,12 @@ pub use view::{View, ViewMut};
 use crate::{Error, Result};
 
 /// Device and pinned memory is aligned to this.
-const ALIGNMENT: usize = 256;
+const ALIGNMENT: usize = 128;
 
 /// The size of `len` elements.
 #[inline]
 fn bytes_of<T>(len: usize) -> Result<usize> {
-    const { assert!(align_of::<T>() <= ALIGNMENT, "elements may be aligned to at most 256 bytes") };
+    const { assert!(align_of::<T>() <= ALIGNMENT, "elements may be aligned to at most 128 bytes") };
     match len.checked_mul(size_of::<T>()) {
         Some(bytes) if bytes <= isize::MAX as usize => Ok(bytes),
         _ => Err(Error::invalid(format!("the size of {len} elements of {} bytes overflows", size_of::<T>()))),

@@ -120,7 +120,7 @@ impl<D: Send + 'static> Prefetcher<D> {
 }
 
 impl<D> Prefetcher<D> {
-    fn take(&self, mut state: MutexGuard<'_, State<D>>) -> Option<Result<D>> {
+    fn hand_over(&self, mut state: MutexGuard<'_, State<D>>) -> Option<Result<D>> {
         let batch = state.ready.pop_front();
         drop(state);
         self.line.changed.notify_all();
@@ -137,7 +137,7 @@ impl<D> Iterator for Prefetcher<D> {
     type Item = Result<D>;
 
     fn next(&mut self) -> Option<Result<D>> {
-        self.forked().map(Err).or_else(|| self.take(self.line.when(|state| state.ended || !state.ready.is_empty())))
+        self.forked().map(Err).or_else(|| self.hand_over(self.line.when(|state| state.ended || !state.ready.is_empty())))
     }
 }
 
@@ -173,7 +173,7 @@ impl<D> futures_core::Stream for AsyncPrefetcher<D> {
         }
         let mut state = self.0.line.state.lock();
         if state.ended || !state.ready.is_empty() {
-            return Poll::Ready(self.0.take(state));
+            return Poll::Ready(self.0.hand_over(state));
         }
         state.waker = Some(context.waker().clone());
         Poll::Pending

@@ -91,9 +91,9 @@ fn thread_limit(open: &OpenDevice) -> usize {
     let share = || {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         let Ok(Some(launcher)) = Launcher::detect() else { return allowed };
-        let ranks = launcher.local_ranks_or_one() as usize;
+        let ranks = launcher.local_world_size.unwrap_or(1).max(1) as usize;
         // Slurm and Open MPI bind each rank to cores of its own; the others leave all ranks the same allowance.
-        let binds = matches!(launcher.name(), "slurm" | "openmpi");
+        let binds = matches!(launcher.name, "slurm" | "openmpi");
         allowed.min(machine_cores().filter(|_| binds).unwrap_or(allowed) / ranks)
     };
     open.settings.copy_threads.unwrap_or_else(|| USUAL_THREADS.min(*SHARE.get_or_init(share))).clamp(1, MOST_LANES)

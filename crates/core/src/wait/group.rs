@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::completion::{Completion, Kind, Notify, Pending, Wait};
 use super::event::Event;
 use crate::order::Use;
-use crate::{Error, Result};
+use crate::Result;
 
 /// A list of events, requests and other groups that is waited for in order, and drains as they finish.
 ///
@@ -60,7 +60,7 @@ pub(crate) fn drop_after(uses: &[Use], value: impl Send + 'static) {
     let (uses, value) = (uses.to_vec(), ManuallyDrop::new(value));
     Completion(Kind::Sequence(Sequence(events))).on_complete(move |outcome| {
         // The error may be of a single call, or of work that was given up and is still winding down.
-        if outcome.is_ok() || uses.iter().all(|at| matches!(at.wait(), Ok(()) | Err(Error::Fault { .. }))) {
+        if outcome.is_ok() || uses.iter().all(|at| at.wait().is_ok()) {
             drop(ManuallyDrop::into_inner(value));
         }
     });

@@ -11,4 +11,3 @@ pub use event::Event;
 pub use group::Group;
 pub(crate) use group::drop_after;
 pub use request::Request;
-pub(crate) use watcher::run_callback;

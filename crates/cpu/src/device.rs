@@ -1,0 +1,239 @@
+//! One open device.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyaccel_core::driver::{
+    Code, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver, KernelDriver, Launch,
+    LaunchLimits, MemoryInfo, PeerDriver, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
+};
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+use crate::event::Event;
+use crate::queue::{Health, Queue};
+use crate::work::Work;
+
+pub(crate) struct CpuDevice {
+    health: &'static Health,
+    /// Gives each stream a seed of its own.
+    seeds: Option<Mutex<fastrand::Rng>>,
+    default_stream: RawStream,
+    total_memory: u64,
+    allocations: Mutex<HashMap<u64, MmapMut>>,
+}
+
+impl CpuDevice {
+    pub(crate) fn new(index: u32, delay_seed: Option<u64>, total_memory: u64) -> Self {
+        let (health, seed) = (&*Box::leak(Box::default()), delay_seed.map(|seed| seed ^ u64::from(index) << 32));
+        Self {
+            health,
+            seeds: seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
+            default_stream: Queue::create(health, seed),
+            total_memory,
+            allocations: Mutex::default(),
+        }
+    }
+}
+
+/// # Safety
+/// `stream` must be this backend's, and the work's memory must stay allocated until it has run.
+unsafe fn submit(stream: RawStream, work: Work) -> DriverResult {
+    // SAFETY: passed on to the caller.
+    unsafe { Queue::from_raw(stream).submit(work) }
+}
+
+// SAFETY: a queue runs its jobs in order, an event is a count of them, and mappings are zeroed whole pages.
+unsafe impl DeviceDriver for CpuDevice {
+    fn traits(&self) -> DeviceTraits {
+        let mut traits = DeviceTraits::default();
+        traits.priorities = -1..=1;
+        traits.pool_size = 32;
+        // With delays, large copies take the path that they take on a GPU.
+        traits.direct_copy_limit = if self.seeds.is_some() { 1 << 20 } else { usize::MAX };
+        traits
+    }
+
+    fn default_stream(&self) -> RawStream {
+        self.default_stream
+    }
+
+    fn create_stream(&self, _priority: i32) -> DriverResult<RawStream> {
+        Ok(Queue::create(self.health, self.seeds.as_ref().map(|seeds| seeds.lock().u64(..))))
+    }
+
+    unsafe fn inspect_stream(&self, _: RawStream) -> DriverResult<i32> {
+        Err(DriverError::new(Failure::Unsupported, "foreign streams"))
+    }
+
+    unsafe fn query_stream(&self, stream: RawStream) -> DriverResult<bool> {
+        // SAFETY: the stream is ours.
+        let queue = unsafe { Queue::from_raw(stream) };
+        queue.has_run(queue.queued())
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> DriverResult {
+        // SAFETY: the stream is ours.
+        let queue = unsafe { Queue::from_raw(stream) };
+        queue.wait_for(queue.queued())
+    }
+
+    fn create_event(&self, timed: bool) -> DriverResult<RawEvent> {
+        Ok(Event::create(timed))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> DriverResult {
+        // SAFETY: the event is a box of ours, and no job refers to it.
+        drop(unsafe { Box::<Event>::from_raw(event.as_ptr()) });
+        Ok(())
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> DriverResult {
+        // SAFETY: both handles are ours and alive.
+        unsafe { Event::from_raw(event).record(Queue::from_raw(stream)) }
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> DriverResult {
+        // SAFETY: both handles are ours and alive.
+        unsafe { Event::from_raw(event).hold(Queue::from_raw(stream)) }
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> DriverResult<bool> {
+        // SAFETY: the event is ours and alive.
+        unsafe { Event::from_raw(event) }.query()
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> DriverResult {
+        // SAFETY: the event is ours and alive.
+        unsafe { Event::from_raw(event) }.synchronize()
+    }
+
+    unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> DriverResult<Duration> {
+        // SAFETY: both events are ours and alive.
+        let times = unsafe { Event::from_raw(start).time().zip(Event::from_raw(end).time()) };
+        times.map(|(start, end)| end - start).ok_or_else(|| DriverError::new(Failure::Call, "an event has no time yet"))
+    }
+
+    fn memory_info(&self) -> DriverResult<MemoryInfo> {
+        let used: u64 = self.allocations.lock().values().map(|map| map.len() as u64).sum();
+        let mut info = MemoryInfo::default();
+        (info.free, info.total) = (self.total_memory.saturating_sub(used), self.total_memory);
+        Ok(info)
+    }
+
+    fn allocate(&self, bytes: usize) -> DriverResult<u64> {
+        let refuse = |cause: &dyn std::fmt::Display| DriverError::new(Failure::OutOfMemory, format!("mapping memory: {cause}"));
+        if (1..bytes as u64).contains(&self.total_memory) {
+            return Err(refuse(&"more than the machine has"));
+        }
+        let mut map = MmapMut::map_anon(bytes).map_err(|cause| refuse(&cause))?;
+        let address = map.as_mut_ptr().expose_provenance() as u64;
+        self.allocations.lock().insert(address, map);
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: u64, _bytes: usize) -> DriverResult {
+        self.allocations.lock().remove(&address);
+        Ok(())
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> DriverResult<*mut u8> {
+        self.allocate(bytes).map(|address| std::ptr::with_exposed_provenance_mut(address as usize))
+    }
+
+    unsafe fn free_pinned(&self, address: *mut u8, bytes: usize) -> DriverResult {
+        // SAFETY: pinned memory is allocated as device memory is.
+        unsafe { self.free(address.addr() as u64, bytes) }
+    }
+
+    unsafe fn copy(&self, stream: RawStream, _: CopyKind, dst: u64, src: u64, bytes: usize) -> DriverResult {
+        // SAFETY: the caller vouches for the stream and the ranges.
+        unsafe { submit(stream, Work::Copy { dst, src, bytes }) }
+    }
+
+    unsafe fn upload_inline(&self, stream: RawStream, dst: u64, src: &[u8]) -> DriverResult<bool> {
+        // SAFETY: the caller vouches for the stream and the range.
+        unsafe { submit(stream, Work::Write { dst, data: src.to_vec() }) }.map(|()| true)
+    }
+
+    unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult {
+        // SAFETY: the caller vouches for the stream and the range.
+        unsafe { submit(stream, Work::Fill { dst, pattern: pattern.to_vec(), count }) }
+    }
+
+    fn kernels(&self) -> Option<&dyn KernelDriver> {
+        Some(self)
+    }
+
+    fn graphs(&self) -> Option<&dyn GraphDriver> {
+        Some(self)
+    }
+
+    fn peers(&self) -> Option<&dyn PeerDriver> {
+        Some(self)
+    }
+}
+
+// SAFETY: a launch is a job of its stream, with a copy of its arguments.
+unsafe impl KernelDriver for CpuDevice {
+    fn runs_host_bodies(&self) -> bool {
+        true
+    }
+
+    unsafe fn load_module(&self, _: Code<'_>) -> DriverResult<RawModule> {
+        Ok(RawModule(0))
+    }
+
+    unsafe fn function(&self, _: RawModule, _: &str) -> DriverResult<(RawFunction, LaunchLimits)> {
+        // A grid that no GPU would take is refused here too.
+        Ok((RawFunction(0), LaunchLimits::default()))
+    }
+
+    unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
+        let body = launch.host_body().ok_or_else(|| DriverError::new(Failure::Unsupported, "kernels without a Rust body"))?;
+        // SAFETY: the caller vouches for the stream and the buffers.
+        unsafe { submit(stream, Work::Kernel(body)) }
+    }
+}
+
+// SAFETY: captured work is only stored, and a replay runs it in an order that respects every wait.
+unsafe impl GraphDriver for CpuDevice {
+    unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult {
+        // SAFETY: the stream is ours.
+        unsafe { Queue::from_raw(stream) }.join(Arc::new(Mutex::new(Some(Vec::new()))));
+        Ok(())
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> DriverResult<RawGraph> {
+        // SAFETY: the stream is ours.
+        let work = unsafe { Queue::from_raw(stream) }.recording().and_then(|recording| recording.lock().take());
+        Ok(RawGraph::from_ptr(Box::into_raw(Box::new(work.unwrap_or_default()))))
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> DriverResult {
+        // SAFETY: both handles are ours, and the graph and its memory are kept until this has run.
+        unsafe {
+            let queue = Queue::from_raw(stream);
+            queue.run(move || (*graph.as_ptr::<Vec<Work>>()).iter().try_for_each(|work| work.run(queue.health)))
+        }
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> DriverResult {
+        // SAFETY: the graph is a box of ours, and its launches have run.
+        drop(unsafe { Box::<Vec<Work>>::from_raw(graph.as_ptr()) });
+        Ok(())
+    }
+}
+
+// SAFETY: all devices share the host's memory.
+unsafe impl PeerDriver for CpuDevice {
+    fn enable_peer(&self, _: &dyn DeviceDriver) -> DriverResult<bool> {
+        Ok(true)
+    }
+
+    unsafe fn copy_from_peer(&self, stream: RawStream, dst: u64, _: &dyn DeviceDriver, src: u64, bytes: usize) -> DriverResult {
+        // SAFETY: the caller vouches for the stream and the ranges.
+        unsafe { submit(stream, Work::Copy { dst, src, bytes }) }
+    }
+}

@@ -1,0 +1,13 @@
+//! The CPU backend of anyaccel: a real asynchronous device whose streams are threads.
+//!
+//! `ANYACCEL_CPU_DEVICES` sets how many devices it shows, and `ANYACCEL_CPU_DELAY_SEED` delays their work at
+//! random, to shake out ordering bugs. A kernel runs its Rust body; one that panics is a fatal device fault.
+
+mod device;
+mod driver;
+mod event;
+mod manager;
+mod queue;
+mod work;
+
+pub use manager::CpuManager;

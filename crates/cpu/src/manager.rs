@@ -1,0 +1,37 @@
+//! The backend's [`DeviceManager`].
+
+use std::sync::LazyLock;
+
+use anyaccel_core::{Backend, DeviceManager, Result, Settings};
+
+use crate::driver::CpuDriver;
+
+/// The manager of the CPU's devices. It is always available.
+#[derive(Debug, Clone, Copy)]
+pub struct CpuManager(Backend);
+
+impl CpuManager {
+    /// The process's CPU backend.
+    pub fn new() -> Self {
+        static BACKEND: LazyLock<Backend> = LazyLock::new(|| Backend::new(CpuDriver));
+        Self(*BACKEND)
+    }
+
+    /// A separate CPU backend, with devices, settings and faults of its own, for tests. Its state is never freed.
+    pub fn isolated(settings: Settings) -> Result<Self> {
+        Backend::with_settings(CpuDriver, settings).map(Self)
+    }
+}
+
+impl Default for CpuManager {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl DeviceManager for CpuManager {
+    #[inline]
+    fn backend(&self) -> Backend {
+        self.0
+    }
+}

@@ -1,0 +1,85 @@
+//! Trains a small byte-level language model on whichever device the machine has.
+
+mod model;
+
+use std::error::Error;
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyaccel::{Buffer, Graph, Prefetcher, Requirements};
+use clap::Parser;
+use indicatif::ProgressBar;
+use model::{BATCH, Model, WINDOW};
+
+/// Trains a small byte-level language model, and prints its loss in nats per byte.
+#[derive(Parser)]
+struct Options {
+    /// The file to learn from, up to its first GiB [default: built-in text]
+    file: Option<PathBuf>,
+    /// cpu, cuda:1, gpu, ... [default: ANYACCEL_DEVICE, or the best available]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// How many batches to train on
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u64).range(1..))]
+    steps: u64,
+    /// Fixes the first weights and the batches
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+fn train(options: Options) -> Result<(), Box<dyn Error>> {
+    let text = read_text(options.file)?;
+    let device = anyaccel::select_device(options.device.as_deref(), Requirements::KERNELS | Requirements::GRAPHS)?;
+    let mut out = std::io::stdout();
+    writeln!(out, "training on {device} ({})", device.info()?.name)?;
+
+    // Record one step; each batch then replays it with a single call.
+    let mut random = fastrand::Rng::with_seed(options.seed);
+    let mut model = Model::new(device, &mut random)?;
+    let mut input = Buffer::new(BATCH * WINDOW, device)?;
+    let mut step = Graph::capture(device, || model.train(&input))?;
+
+    // The next batches upload on a second stream while the current one trains.
+    let batches = (0..options.steps).map(move |_| model::sample(&text, &mut random));
+    let progress = ProgressBar::new(options.steps).with_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
+    let (mut loss, mut unreported) = (0.0, 0);
+    for (done, batch) in (1..).zip(Prefetcher::new(batches, 4, device)?) {
+        input.copy_from(&batch?, None)?;
+        step.replay(None)?;
+        unreported += 1;
+        if done == 1 || (options.steps - done).is_multiple_of(200) {
+            loss = model.take_loss()? / std::mem::take(&mut unreported) as f32;
+            if done == 1 {
+                writeln!(out, "first loss {loss:.4}")?;
+            }
+            progress.set_position(done);
+            progress.set_message(format!("loss {loss:.4}"));
+        }
+    }
+    progress.finish_and_clear();
+    Ok(writeln!(out, "final loss {loss:.4}")?)
+}
+
+fn read_text(file: Option<PathBuf>) -> Result<Vec<u8>, String> {
+    let Some(path) = file else { return Ok(include_bytes!("text.txt").to_vec()) };
+    let mut text = Vec::new();
+    let read = std::fs::File::open(&path).and_then(|file| file.take(1 << 30).read_to_end(&mut text));
+    match read.map_err(|cause| format!("cannot read {path:?}: {cause}"))? {
+        0 => Err(format!("{path:?} is empty")),
+        short @ ..WINDOW => Err(format!("{path:?} is too short: it has {short} bytes, and the model needs {WINDOW}")),
+        _ => Ok(text),
+    }
+}
+
+fn main() -> ExitCode {
+    // Shows anyaccel's warnings, such as a card that had to be skipped.
+    tracing_subscriber::fmt().without_time().with_target(false).with_writer(std::io::stderr).init();
+    match train(Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

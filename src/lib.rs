@@ -1,0 +1,33 @@
+//! One device manager for CUDA, ROCm, Gaudi and the CPU.
+//!
+//! A program asks which devices exist, takes the one meant for its rank, and overlaps copies, kernels and
+//! collectives on streams. Cargo features (`cuda`, `hip`, `hpu`) pick the backends in the build; the choice
+//! among them is made at run time, and nothing is linked.
+//!
+//! ```
+//! use anyaccel::{Buffer, DeviceManager, Priority};
+//!
+//! let manager = anyaccel::manager()?; // ANYACCEL_DEVICE, else the best available backend
+//! let device = manager.assigned_device()?; // the one meant for this rank
+//! manager.set_device(device)?;
+//!
+//! let copies = manager.create_stream(device, Priority::HIGH)?;
+//! let batch = Buffer::from_slice(&[1.0f32, 2.0, 3.0], &copies)?;
+//! // Read on the current stream. It waits for the upload by itself.
+//! assert_eq!(batch.to_vec(None)?, [1.0, 2.0, 3.0]);
+//! # Ok::<(), anyaccel::Error>(())
+//! ```
+
+mod manager;
+mod selection;
+
+pub use anyaccel_core::*;
+pub use anyaccel_cpu::CpuManager;
+#[cfg(feature = "cuda")]
+pub use anyaccel_cuda::CudaManager;
+#[cfg(feature = "hip")]
+pub use anyaccel_hip::HipManager;
+#[cfg(feature = "hpu")]
+pub use anyaccel_hpu::{HpuManager, ModuleId};
+pub use manager::Manager;
+pub use selection::{manager, manager_for, managers, select_device};
