@@ -83,11 +83,6 @@ pub struct List<'a, const N: usize> {
 
 impl<const N: usize> List<'_, N> {
     #[inline]
-    pub(super) fn device(&self) -> Option<crate::Device> {
-        self.accesses.iter().find_map(Access::tracker).map(|tracker| tracker.device())
-    }
-
-    #[inline]
     pub(super) fn check_device(&self, device: crate::Device) -> crate::Result<()> {
         self.accesses.iter().filter_map(Access::tracker).try_for_each(|tracker| device.own("a buffer", tracker.device()))
     }

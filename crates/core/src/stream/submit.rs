@@ -15,7 +15,7 @@ use crate::wait::Event;
 #[derive(Clone, Copy)]
 pub(crate) enum Work<'a> {
     /// It runs later, on device memory alone. It can be captured.
-    Device(&'a str),
+    Device(#[allow(dead_code)] &'a str),
     /// It runs later, and an event follows it, as its result is likely to be needed elsewhere.
     Transfer(&'static str),
     /// It has run by the time the driver call returns, whether or not that succeeds.
