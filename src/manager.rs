@@ -22,9 +22,12 @@ macro_rules! variants {
 }
 
 variants!(
-    #[cfg(feature = "cuda")] crate::CudaManager,
-    #[cfg(feature = "hip")] crate::HipManager,
-    #[cfg(feature = "hpu")] crate::HpuManager,
+    #[cfg(feature = "cuda")]
+    crate::CudaManager,
+    #[cfg(feature = "hip")]
+    crate::HipManager,
+    #[cfg(feature = "hpu")]
+    crate::HpuManager,
     crate::CpuManager,
     Backend
 );

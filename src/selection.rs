@@ -61,5 +61,8 @@ pub fn select_device(name: Option<&str>, needs: Requirements) -> Result<Device> 
 fn among(pick: impl FnOnce(&[Backend]) -> Result<Backend>) -> Result<Manager> {
     let managers = managers();
     let picked = pick(&managers.iter().map(Manager::backend).collect::<Vec<_>>())?;
-    Ok(managers.into_iter().find(|manager| manager.backend() == picked).unwrap_or(Manager::Registered(picked)))
+    Ok(managers
+        .into_iter()
+        .find(|manager| manager.backend() == picked)
+        .unwrap_or(Manager::Registered(picked)))
 }

@@ -30,7 +30,8 @@ struct Options {
 
 fn train(options: Options) -> Result<(), Box<dyn Error>> {
     let text = read_text(options.file)?;
-    let device = anyaccel::select_device(options.device.as_deref(), Requirements::KERNELS | Requirements::GRAPHS)?;
+    let device =
+        anyaccel::select_device(options.device.as_deref(), Requirements::KERNELS | Requirements::GRAPHS)?;
     let mut out = std::io::stdout();
     writeln!(out, "training on {device} ({})", device.info()?.name)?;
 
@@ -42,7 +43,8 @@ fn train(options: Options) -> Result<(), Box<dyn Error>> {
 
     // The next batches upload on a second stream while the current one trains.
     let batches = (0..options.steps).map(move |_| model::sample(&text, &mut random));
-    let progress = ProgressBar::new(options.steps).with_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
+    let progress = ProgressBar::new(options.steps)
+        .with_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
     let (mut loss, mut unreported) = (0.0, 0);
     for (done, batch) in (1..).zip(Prefetcher::new(batches, 4, device)?) {
         input.copy_from(&batch?, None)?;
@@ -67,7 +69,9 @@ fn read_text(file: Option<PathBuf>) -> Result<Vec<u8>, String> {
     let read = std::fs::File::open(&path).and_then(|file| file.take(1 << 30).read_to_end(&mut text));
     match read.map_err(|cause| format!("cannot read {path:?}: {cause}"))? {
         0 => Err(format!("{path:?} is empty")),
-        short @ ..WINDOW => Err(format!("{path:?} is too short: it has {short} bytes, and the model needs {WINDOW}")),
+        short @ ..WINDOW => {
+            Err(format!("{path:?} is too short: it has {short} bytes, and the model needs {WINDOW}"))
+        }
         _ => Ok(text),
     }
 }

@@ -72,8 +72,16 @@ impl Model {
             score.launch(per_byte, (&hidden, &output.weights, &mut odds), None)?;
             blame.launch(per_byte, (batch, &odds, &mut errors, losses), None)?;
             let per_weight = Grid::new([BYTES], [HIDDEN]);
-            output_gradients.launch(per_weight, (&hidden, &errors, &mut output.gradients, rows as u32), None)?;
-            embedding_gradients.launch(per_hidden, (batch, &hidden, &errors, &output.weights, &mut embedding.gradients), None)?;
+            output_gradients.launch(
+                per_weight,
+                (&hidden, &errors, &mut output.gradients, rows as u32),
+                None,
+            )?;
+            embedding_gradients.launch(
+                per_hidden,
+                (batch, &hidden, &errors, &output.weights, &mut embedding.gradients),
+                None,
+            )?;
             for Layer { weights, gradients, squares } in [output, embedding] {
                 update.launch(Grid::linear(weights.len()), (weights, gradients, squares), None)?;
             }
@@ -125,14 +133,20 @@ fn blame(batch: &[u8], odds: &[f32], errors: &mut [f32], losses: &mut [f32]) {
 
 fn output_gradients(hidden: &[f32], errors: &[f32], gradients: &mut [f32], rows: u32) {
     for (byte, gradients) in gradients.chunks_mut(HIDDEN).enumerate() {
-        (0..rows as usize).for_each(|row| add_scaled(gradients, &hidden[row * HIDDEN..], errors[row * BYTES + byte]));
+        (0..rows as usize)
+            .for_each(|row| add_scaled(gradients, &hidden[row * HIDDEN..], errors[row * BYTES + byte]));
     }
 }
 
 fn embedding_gradients(batch: &[u8], hidden: &[f32], errors: &[f32], weights: &[f32], gradients: &mut [f32]) {
-    for ((window, hidden), errors) in batch.chunks(WINDOW).zip(hidden.chunks(HIDDEN)).zip(errors.chunks(BYTES)) {
+    for ((window, hidden), errors) in
+        batch.chunks(WINDOW).zip(hidden.chunks(HIDDEN)).zip(errors.chunks(BYTES))
+    {
         let mut blame = [0.0; HIDDEN];
-        weights.chunks(HIDDEN).zip(errors).for_each(|(weights, &error)| add_scaled(&mut blame, weights, error));
+        weights
+            .chunks(HIDDEN)
+            .zip(errors)
+            .for_each(|(weights, &error)| add_scaled(&mut blame, weights, error));
         blame.iter_mut().zip(hidden).for_each(|(blame, h)| *blame *= 1.0 - h * h);
         embeddings(window).for_each(|start| add_scaled(&mut gradients[start..], &blame, 1.0));
     }

@@ -1,12 +1,12 @@
 //! Capturing a step once and replaying it with one call.
 
+use crate::Result;
 use crate::device::{Device, OpenDevice};
 use crate::driver::{GraphDriver, RawGraph};
 use crate::order::{Access, Tracker};
 use crate::stream::capture::{self, Captured};
 use crate::stream::{Place, Stream, Work};
 use crate::wait::drop_after;
-use crate::Result;
 
 /// Recorded work that is replayed with one driver call.
 ///
@@ -36,7 +36,11 @@ impl Graph {
             let open = stream.open();
             let graphs = open.driver.graphs().ok_or_else(|| stream.device().unsupported("graphs"))?;
             let (raw, buffers) = capture::record(stream, graphs, || stream.scope(step))?;
-            Ok(Self { executable: Executable { open, graphs, raw }, buffers, replays: Tracker::new(stream.timeline(), 0) })
+            Ok(Self {
+                executable: Executable { open, graphs, raw },
+                buffers,
+                replays: Tracker::new(stream.timeline(), 0),
+            })
         })
     }
 
@@ -48,11 +52,17 @@ impl Graph {
     /// Queues the recorded work on `stream`, or with `None` on the device's current stream.
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
         let Executable { open, graphs, raw } = self.executable;
-        let buffers = self.buffers.iter_mut().map(|(tracker, writes)| if *writes { Access::Write(tracker) } else { Access::Read(tracker) });
-        let mut accesses: smallvec::SmallVec<[_; 16]> = buffers.chain([Access::Replace(&mut self.replays)]).collect();
+        let buffers = self
+            .buffers
+            .iter_mut()
+            .map(|(tracker, writes)| if *writes { Access::Write(tracker) } else { Access::Read(tracker) });
+        let mut accesses: smallvec::SmallVec<[_; 16]> =
+            buffers.chain([Access::Replace(&mut self.replays)]).collect();
         Stream::or_current(stream.into(), open.device, |stream| {
-            // SAFETY: the graph and its buffers are kept until this has run.
-            stream.submit(Work::Uncaptured("a graph's replay"), &mut accesses, |stream| open.call(|_| unsafe { graphs.launch_graph(raw, stream) }))
+            stream.submit(Work::Uncaptured("a graph's replay"), &mut accesses, |stream| {
+                // SAFETY: the graph and its buffers are kept until this has run.
+                open.call(|_| unsafe { graphs.launch_graph(raw, stream) })
+            })
         })
     }
 }

@@ -57,7 +57,11 @@ impl Requirements {
     pub const STREAMS: Self = Self { streams: true, ..Self::NONE };
 
     fn unmet(self, offered: &Capabilities) -> Option<&'static str> {
-        let needs = [(self.kernels, offered.kernels, "kernels"), (self.graphs, offered.graphs, "graphs"), (self.streams, offered.streams, "streams")];
+        let needs = [
+            (self.kernels, offered.kernels, "kernels"),
+            (self.graphs, offered.graphs, "graphs"),
+            (self.streams, offered.streams, "streams"),
+        ];
         needs.into_iter().find_map(|(needed, offered, what)| (needed && !offered).then_some(what))
     }
 }
@@ -66,7 +70,11 @@ impl std::ops::BitOr for Requirements {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        Self { kernels: self.kernels | other.kernels, graphs: self.graphs | other.graphs, streams: self.streams | other.streams }
+        Self {
+            kernels: self.kernels | other.kernels,
+            graphs: self.graphs | other.graphs,
+            streams: self.streams | other.streams,
+        }
     }
 }
 
@@ -75,21 +83,29 @@ impl std::ops::BitOr for Requirements {
 /// `anyaccel::select` is this over the backends of the build.
 pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) -> Result<Backend> {
     let mut reasons = Vec::new();
-    for &backend in backends.iter().filter(|backend| selector.matches(backend.name(), backend.capabilities().kind)) {
+    for &backend in
+        backends.iter().filter(|backend| selector.matches(backend.name(), backend.capabilities().kind))
+    {
         backend.refuse_forked()?;
         backend.settings()?;
         let unavailable = |reason| Error::Unavailable { backend: backend.to_string(), reason };
         let (error, has_card) = match (backend.availability(), needs.unmet(backend.capabilities())) {
             (Availability::Available, None) => return Ok(backend),
-            (Availability::Available, Some(what)) => {
-                (Error::Unsupported { backend: backend.to_string(), what: format!("{what}, which this program needs") }, true)
-            }
+            (Availability::Available, Some(what)) => (
+                Error::Unsupported {
+                    backend: backend.to_string(),
+                    what: format!("{what}, which this program needs"),
+                },
+                true,
+            ),
             (Availability::Absent(reason), _) => (unavailable(reason), false),
             (Availability::Unusable(reason), _) => (unavailable(reason), true),
         };
         // One rank that quietly fell back would stall or spoil the whole job.
         let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size > 1));
-        if selector.name() == backend.name() || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?) {
+        if selector.name() == backend.name()
+            || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?)
+        {
             return Err(error);
         }
         if has_card {
@@ -100,14 +116,19 @@ pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) ->
     if reasons.is_empty() && !selector.is_class() {
         return Err(unknown_backend(backends, selector.name()));
     }
-    let reason = if reasons.is_empty() { "this program was built with no such backend".into() } else { reasons.join("; ") };
+    let reason = if reasons.is_empty() {
+        "this program was built with no such backend".into()
+    } else {
+        reasons.join("; ")
+    };
     Err(Error::Unavailable { backend: selector.name().into(), reason })
 }
 
 /// The one of `backends` with this name or alias, available or not.
 pub fn find(backends: &[Backend], name: &str) -> Result<Backend> {
     let selector: Selector = name.parse()?;
-    let found = backends.iter().find(|backend| selector.index().is_none() && backend.name() == selector.name());
+    let found =
+        backends.iter().find(|backend| selector.index().is_none() && backend.name() == selector.name());
     found.copied().ok_or_else(|| unknown_backend(backends, &selector.to_string()))
 }
 
@@ -116,7 +137,10 @@ fn unknown_backend(backends: &[Backend], name: &str) -> Error {
         format!("this program was built without anyaccel's cargo feature `{name}`")
     } else {
         let known: Vec<_> = backends.iter().map(DeviceManager::name).collect();
-        format!("this program has {}; a backend from another crate needs `use that_crate as _;`", known.join(", "))
+        format!(
+            "this program has {}; a backend from another crate needs `use that_crate as _;`",
+            known.join(", ")
+        )
     };
     Error::UnknownBackend { name: name.into(), advice }
 }

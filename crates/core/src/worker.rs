@@ -41,7 +41,8 @@ impl Worker {
         if !jobs.has_thread {
             let state = self.0.clone();
             let started = std::thread::Builder::new().name(self.0.name.into()).spawn(move || state.serve());
-            started.map_err(|cause| Error::host(format!("cannot start the thread {}: {cause}", self.0.name)))?;
+            started
+                .map_err(|cause| Error::host(format!("cannot start the thread {}: {cause}", self.0.name)))?;
             jobs.has_thread = true;
         }
         jobs.waiting.push_back(Box::new(job));

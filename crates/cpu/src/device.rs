@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyaccel_core::driver::{
-    Code, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver, KernelDriver, Launch,
-    LaunchLimits, MemoryInfo, PeerDriver, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
+    Code, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
+    KernelDriver, Launch, LaunchLimits, MemoryInfo, PeerDriver, RawEvent, RawFunction, RawGraph, RawModule,
+    RawStream,
 };
 use memmap2::MmapMut;
 use parking_lot::Mutex;
@@ -26,7 +27,8 @@ pub(crate) struct CpuDevice {
 
 impl CpuDevice {
     pub(crate) fn new(index: u32, delay_seed: Option<u64>, total_memory: u64) -> Self {
-        let (health, seed) = (&*Box::leak(Box::default()), delay_seed.map(|seed| seed ^ u64::from(index) << 32));
+        let (health, seed) =
+            (&*Box::leak(Box::default()), delay_seed.map(|seed| seed ^ u64::from(index) << 32));
         Self {
             health,
             seeds: seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
@@ -112,7 +114,9 @@ unsafe impl DeviceDriver for CpuDevice {
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> DriverResult<Duration> {
         // SAFETY: both events are ours and alive.
         let times = unsafe { Event::from_raw(start).time().zip(Event::from_raw(end).time()) };
-        times.map(|(start, end)| end - start).ok_or_else(|| DriverError::new(Failure::Call, "an event has no time yet"))
+        times
+            .map(|(start, end)| end - start)
+            .ok_or_else(|| DriverError::new(Failure::Call, "an event has no time yet"))
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
@@ -123,7 +127,9 @@ unsafe impl DeviceDriver for CpuDevice {
     }
 
     fn allocate(&self, bytes: usize) -> DriverResult<u64> {
-        let refuse = |cause: &dyn std::fmt::Display| DriverError::new(Failure::OutOfMemory, format!("mapping memory: {cause}"));
+        let refuse = |cause: &dyn std::fmt::Display| {
+            DriverError::new(Failure::OutOfMemory, format!("mapping memory: {cause}"))
+        };
         if (1..bytes as u64).contains(&self.total_memory) {
             return Err(refuse(&"more than the machine has"));
         }
@@ -191,7 +197,9 @@ unsafe impl KernelDriver for CpuDevice {
     }
 
     unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
-        let body = launch.host_body().ok_or_else(|| DriverError::new(Failure::Unsupported, "kernels without a Rust body"))?;
+        let body = launch
+            .host_body()
+            .ok_or_else(|| DriverError::new(Failure::Unsupported, "kernels without a Rust body"))?;
         // SAFETY: the caller vouches for the stream and the buffers.
         unsafe { submit(stream, Work::Kernel(body)) }
     }
@@ -207,7 +215,8 @@ unsafe impl GraphDriver for CpuDevice {
 
     unsafe fn end_capture(&self, stream: RawStream) -> DriverResult<RawGraph> {
         // SAFETY: the stream is ours.
-        let work = unsafe { Queue::from_raw(stream) }.recording().and_then(|recording| recording.lock().take());
+        let work =
+            unsafe { Queue::from_raw(stream) }.recording().and_then(|recording| recording.lock().take());
         Ok(RawGraph::from_ptr(Box::into_raw(Box::new(work.unwrap_or_default()))))
     }
 
@@ -215,7 +224,9 @@ unsafe impl GraphDriver for CpuDevice {
         // SAFETY: both handles are ours, and the graph and its memory are kept until this has run.
         unsafe {
             let queue = Queue::from_raw(stream);
-            queue.run(move || (*graph.as_ptr::<Vec<Work>>()).iter().try_for_each(|work| work.run(queue.health)))
+            queue.run(move || {
+                (*graph.as_ptr::<Vec<Work>>()).iter().try_for_each(|work| work.run(queue.health))
+            })
         }
     }
 
@@ -232,7 +243,14 @@ unsafe impl PeerDriver for CpuDevice {
         Ok(true)
     }
 
-    unsafe fn copy_from_peer(&self, stream: RawStream, dst: u64, _: &dyn DeviceDriver, src: u64, bytes: usize) -> DriverResult {
+    unsafe fn copy_from_peer(
+        &self,
+        stream: RawStream,
+        dst: u64,
+        _: &dyn DeviceDriver,
+        src: u64,
+        bytes: usize,
+    ) -> DriverResult {
         // SAFETY: the caller vouches for the stream and the ranges.
         unsafe { submit(stream, Work::Copy { dst, src, bytes }) }
     }

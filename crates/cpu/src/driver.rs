@@ -1,7 +1,9 @@
 //! Listing the CPU's devices.
 
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{Availability, Capabilities, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind};
+use anyaccel_core::driver::{
+    Availability, Capabilities, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind,
+};
 
 use crate::device::CpuDevice;
 

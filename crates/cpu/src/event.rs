@@ -17,7 +17,11 @@ pub(crate) struct Event {
 enum Record {
     #[default]
     Never,
-    Queued { queue: &'static Queue, jobs: u64, time: Option<Arc<OnceLock<Instant>>> },
+    Queued {
+        queue: &'static Queue,
+        jobs: u64,
+        time: Option<Arc<OnceLock<Instant>>>,
+    },
     Captured(Recording),
 }
 

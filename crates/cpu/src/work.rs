@@ -24,9 +24,12 @@ impl Work {
                     let _copying = health.begin_copy()?;
                     pointer::<u8>(dst as usize).copy_from_nonoverlapping(pointer(src as usize), bytes);
                 }
-                Self::Write { dst, ref data } => pointer::<u8>(dst as usize).copy_from_nonoverlapping(data.as_ptr(), data.len()),
+                Self::Write { dst, ref data } => {
+                    pointer::<u8>(dst as usize).copy_from_nonoverlapping(data.as_ptr(), data.len())
+                }
                 Self::Fill { dst, ref pattern, count } => {
-                    let bytes = std::slice::from_raw_parts_mut(pointer::<u8>(dst as usize), pattern.len() * count);
+                    let bytes =
+                        std::slice::from_raw_parts_mut(pointer::<u8>(dst as usize), pattern.len() * count);
                     bytes[..pattern.len()].copy_from_slice(pattern);
                     let mut filled = pattern.len();
                     while filled < bytes.len() {

@@ -3,15 +3,17 @@
 //! Nothing is linked and no toolkit is needed to build: the driver, NVML and NVRTC are loaded at run
 //! time. Devices use their primary context, so memory and streams can be shared with cudarc, cuBLAS
 //! and PyTorch.
-#![allow(dead_code)]
 
 mod compiler;
 mod device;
 mod driver;
 mod library;
 mod listing;
+mod manager;
 mod nvml;
 mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 mod visibility;
+
+pub use manager::CudaManager;

@@ -41,7 +41,9 @@ fn shown(driver: &dyn Driver, count: usize) -> String {
 
 /// The error for `source`, which names an index at or beyond `count`.
 pub(super) fn no_such_index(driver: &dyn Driver, source: &str, count: usize) -> Error {
-    Error::NoDevice { reason: format!("{source} names no device: {}; use an index below {count}", shown(driver, count)) }
+    Error::NoDevice {
+        reason: format!("{source} names no device: {}; use an index below {count}", shown(driver, count)),
+    }
 }
 
 /// One backend's devices as this process sees them.

@@ -78,7 +78,9 @@ impl Backend {
 
     pub(crate) fn refuse_forked(self) -> Result<()> {
         match self.0.started.get() {
-            Some(&started) if started != fork::generation() => Err(Error::Forked { backend: self.0.name.into() }),
+            Some(&started) if started != fork::generation() => {
+                Err(Error::Forked { backend: self.0.name.into() })
+            }
             _ => Ok(()),
         }
     }
@@ -161,7 +163,10 @@ impl Device {
     pub fn info(self) -> Result<DeviceInfo> {
         let listed = self.manager().list()?;
         let count = listed.len();
-        listed.into_iter().nth(self.0.index as usize).ok_or_else(|| self.manager().no_device(self.0.index, count))
+        listed
+            .into_iter()
+            .nth(self.0.index as usize)
+            .ok_or_else(|| self.manager().no_device(self.0.index, count))
     }
 
     /// The vendor's handle: a `CUcontext`, a HIP ordinal or a `synDeviceId`. Opens the device.
@@ -249,13 +254,19 @@ impl OpenDevice {
     }
 
     #[inline]
-    pub(crate) fn call<'a, T>(&'a self, call: impl FnOnce(&'a dyn DeviceDriver) -> DriverResult<T>) -> Result<T> {
+    pub(crate) fn call<'a, T>(
+        &'a self,
+        call: impl FnOnce(&'a dyn DeviceDriver) -> DriverResult<T>,
+    ) -> Result<T> {
         self.check()?;
         call(&*self.driver).map_err(|error| self.report(error))
     }
 
     /// Like [`call`](Self::call), with `None` for memory that ran out.
-    pub(crate) fn try_allocate<T>(&self, call: impl FnOnce(&dyn DeviceDriver) -> DriverResult<T>) -> Result<Option<T>> {
+    pub(crate) fn try_allocate<T>(
+        &self,
+        call: impl FnOnce(&dyn DeviceDriver) -> DriverResult<T>,
+    ) -> Result<Option<T>> {
         self.call(|driver| match call(driver) {
             Err(error) if error.failure() == Failure::OutOfMemory => Ok(None),
             other => other.map(Some),

@@ -52,7 +52,8 @@ impl Shape {
 
     #[inline]
     pub(super) fn accepts(&self, given: &Self) -> bool {
-        self.element == given.element && (self.mode == given.mode || (self.mode, given.mode) == (Mode::Read, Mode::Write))
+        self.element == given.element
+            && (self.mode == given.mode || (self.mode, given.mode) == (Mode::Read, Mode::Write))
     }
 }
 
@@ -84,7 +85,10 @@ pub struct List<'a, const N: usize> {
 impl<const N: usize> List<'_, N> {
     #[inline]
     pub(super) fn check_device(&self, device: crate::Device) -> crate::Result<()> {
-        self.accesses.iter().filter_map(Access::tracker).try_for_each(|tracker| device.own("a buffer", tracker.device()))
+        self.accesses
+            .iter()
+            .filter_map(Access::tracker)
+            .try_for_each(|tracker| device.own("a buffer", tracker.device()))
     }
 }
 
@@ -92,7 +96,12 @@ impl<T: Pod> sealed::Arg for T {
     #[inline]
     fn bind(&mut self) -> Bound<'_> {
         let param = Param { size: size_of::<T>(), len: 0 };
-        Bound { value: std::ptr::from_mut(self).cast(), param, shape: Shape::of::<T>(Mode::Value), access: Access::None }
+        Bound {
+            value: std::ptr::from_mut(self).cast(),
+            param,
+            shape: Shape::of::<T>(Mode::Value),
+            access: Access::None,
+        }
     }
 }
 

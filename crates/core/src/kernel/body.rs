@@ -58,7 +58,8 @@ impl<T: Pod> Parameter<()> for T {
 unsafe fn elements<T>(value: *mut c_void, param: Param) -> *mut [T] {
     // SAFETY: passed on to the caller.
     let address = unsafe { value.cast::<u64>().read_unaligned() };
-    let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize)).unwrap_or(NonNull::dangling());
+    let start =
+        NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize)).unwrap_or(NonNull::dangling());
     std::ptr::slice_from_raw_parts_mut(start.as_ptr(), param.len)
 }
 

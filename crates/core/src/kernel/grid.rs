@@ -32,7 +32,9 @@ impl Grid {
 
     #[inline]
     pub(super) fn check(&self, limits: &LaunchLimits, kernel: &str) -> Result<()> {
-        let within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|axis| (1..=most[axis].min(u32::MAX - 1)).contains(&sizes[axis]));
+        let within = |sizes: [u32; 3], most: [u32; 3]| {
+            (0..3).all(|axis| (1..=most[axis].min(u32::MAX - 1)).contains(&sizes[axis]))
+        };
         let threads = self.threads.iter().fold(1, |product: u32, &size| product.saturating_mul(size));
         if within(self.blocks, limits.blocks)
             && within(self.threads, limits.threads)
@@ -49,7 +51,13 @@ impl Grid {
         Error::invalid(format!(
             "kernel {kernel:?} cannot run {:?} blocks of {:?} threads with {} shared bytes; \
              it takes from 1 to {:?} blocks of 1 to {:?} threads, {} in all, with {} shared bytes",
-            self.blocks, self.threads, self.shared_bytes, limits.blocks, limits.threads, limits.threads_per_block, limits.shared_bytes,
+            self.blocks,
+            self.threads,
+            self.shared_bytes,
+            limits.blocks,
+            limits.threads,
+            limits.threads_per_block,
+            limits.shared_bytes,
         ))
     }
 }

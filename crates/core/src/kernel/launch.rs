@@ -26,7 +26,12 @@ impl Kernel {
     /// Loads the kernel `name` of `program`. The CPU backend runs `body` in its place.
     ///
     /// On every backend, the arguments of each launch are checked against the body's parameters.
-    pub fn new<Signature>(program: &Program, name: &str, body: impl Body<Signature>, device: Device) -> Result<Self> {
+    pub fn new<Signature>(
+        program: &Program,
+        name: &str,
+        body: impl Body<Signature>,
+        device: Device,
+    ) -> Result<Self> {
         Self::load(program, name, Some(body.erase()), device)
     }
 
@@ -40,7 +45,8 @@ impl Kernel {
             return Err(Error::invalid(format!("{name:?} is not the name of a kernel")));
         }
         let unsupported = || device.unsupported("kernel launches");
-        let open = if device.manager().abilities().kernels { device.open()? } else { return Err(unsupported()) };
+        let open =
+            if device.manager().abilities().kernels { device.open()? } else { return Err(unsupported()) };
         let kernels = open.driver.kernels().ok_or_else(unsupported)?;
         if kernels.runs_host_bodies() && body.is_none() {
             return Err(device.unsupported(format!("the kernel {name:?}, which has no Rust body")));
@@ -81,9 +87,12 @@ impl Kernel {
         grid.check(&kernel.limits, &kernel.name)?;
         list.check_device(self.device())?;
         if let Some(Erased { shapes, .. }) = &kernel.body
-            && (shapes.len() != N || !shapes.iter().zip(&list.shapes).all(|(wanted, given)| wanted.accepts(given)))
+            && (shapes.len() != N
+                || !shapes.iter().zip(&list.shapes).all(|(wanted, given)| wanted.accepts(given)))
         {
-            return Err(Error::invalid(format!("kernel {:?} takes {shapes:?}, not {:?}", kernel.name, { list.shapes })));
+            return Err(Error::invalid(format!("kernel {:?} takes {shapes:?}, not {:?}", kernel.name, {
+                list.shapes
+            })));
         }
         let launch = Launch {
             function: kernel.function,

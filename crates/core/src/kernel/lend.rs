@@ -14,7 +14,11 @@ impl Stream {
     /// `work` gets the vendor's stream and each buffer's address, with the device current in the vendor's
     /// library. What it queues there is ordered like a launch: `&` reads and `&mut` writes, and the buffers stay
     /// allocated until it has run. Use the stream that is passed in: in a graph capture it is not [`raw`](Self::raw).
-    pub fn lend<R, const N: usize>(&self, mut buffers: impl Args<N>, work: impl FnOnce(RawStream, [u64; N]) -> R) -> Result<R> {
+    pub fn lend<R, const N: usize>(
+        &self,
+        mut buffers: impl Args<N>,
+        work: impl FnOnce(RawStream, [u64; N]) -> R,
+    ) -> Result<R> {
         let mut list = buffers.bind();
         list.check_device(self.device())?;
         if list.shapes.iter().any(|shape| shape.mode == Mode::Value) {
@@ -28,7 +32,9 @@ impl Stream {
             Ok(catch_unwind(AssertUnwindSafe(|| work(raw, addresses))))
         });
         let earlier = context::device_set(self.device().manager()).filter(|&device| device != self.device());
-        let restored = earlier.and_then(|device| device.opened()).map_or(Ok(()), |open| open.call(|driver| driver.make_current()));
+        let restored = earlier
+            .and_then(|device| device.opened())
+            .map_or(Ok(()), |open| open.call(|driver| driver.make_current()));
         let value = outcome?.unwrap_or_else(|panic| resume_unwind(panic));
         restored.map(|()| value)
     }

@@ -41,7 +41,9 @@ impl Program {
         type Modules = HashMap<Program, Arc<Lazy<RawModule>>>;
         static MODULES: Table<Mutex<Modules>> = Table::new();
         let code = match &self.0 {
-            Text::Source(text) if text.contains('\0') => return Err(Error::invalid("kernel source contains a zero byte")),
+            Text::Source(text) if text.contains('\0') => {
+                return Err(Error::invalid("kernel source contains a zero byte"));
+            }
             Text::Source(text) => Code::Source(text),
             Text::Binary(image) => Code::Binary(image),
         };

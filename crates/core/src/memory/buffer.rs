@@ -77,7 +77,12 @@ impl<T: Pod> Buffer<T> {
             }
             let cache = Cache::of(stream);
             let (block, position) = cache.allocate(bytes)?;
-            Ok(Self::assemble(block.address, len, Tracker::new(stream.timeline(), position), Memory::Block(block, cache)))
+            Ok(Self::assemble(
+                block.address,
+                len,
+                Tracker::new(stream.timeline(), position),
+                Memory::Block(block, cache),
+            ))
         })
     }
 
@@ -88,7 +93,12 @@ impl<T: Pod> Buffer<T> {
     /// # Safety
     /// `address` must be `len` initialized elements on the stream's device, valid until `owner` is dropped.
     /// Until then, other code may use them only in ways that are ordered with this buffer's work.
-    pub unsafe fn adopt(address: u64, len: usize, owner: impl Send + 'static, stream: &Stream) -> Result<Self> {
+    pub unsafe fn adopt(
+        address: u64,
+        len: usize,
+        owner: impl Send + 'static,
+        stream: &Stream,
+    ) -> Result<Self> {
         stream.open().check()?;
         let end = address.checked_add(bytes_of::<T>(len)? as u64);
         if end.is_none() || (address == 0 && len > 0) || !address.is_multiple_of(align_of::<T>() as u64) {

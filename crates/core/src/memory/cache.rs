@@ -146,7 +146,9 @@ impl State {
 pub(super) fn poll(uses: Vec<Use>) -> Result<()> {
     let mut behind = Uses::new();
     for at in uses {
-        if !behind.iter().any(|known| known.is_on(at.timeline) && known.position <= at.position) && !at.is_done()? {
+        if !behind.iter().any(|known| known.is_on(at.timeline) && known.position <= at.position)
+            && !at.is_done()?
+        {
             behind.push(at);
         }
     }
@@ -259,7 +261,8 @@ impl Arena {
         loop {
             let Some(segment) = self.heap.lock().shed() else { return Ok(()) };
             // SAFETY: the segment is a whole allocation of this device, and all work on it has run.
-            if let Err(error) = self.open.call(|driver| unsafe { driver.free(segment.address, segment.size) }) {
+            if let Err(error) = self.open.call(|driver| unsafe { driver.free(segment.address, segment.size) })
+            {
                 self.heap.lock().restore(segment);
                 return Err(error);
             }

@@ -57,7 +57,8 @@ impl Heap {
     /// The best fit that is idle or busy on `timeline` alone, with the position of its last use there.
     pub(super) fn take(&mut self, size: usize, timeline: u32) -> Option<(Block, u64)> {
         let small = size <= SMALL;
-        let best = |owner| self.fits.range((owner, small, size, 0)..=(owner, small, usize::MAX, u64::MAX)).next();
+        let best =
+            |owner| self.fits.range((owner, small, size, 0)..=(owner, small, usize::MAX, u64::MAX)).next();
         let &(.., address) = [timeline, IDLE].into_iter().filter_map(best).min_by_key(|fit| fit.2)?;
         let free = self.remove(address)?;
         let position = free.busy.map_or(0, |at| at.position);
@@ -81,7 +82,8 @@ impl Heap {
             let after = self.free.get(&(block.address + block.size as u64));
             let still = |free: &Free| free.busy.filter(|at| !at.is_known_done());
             let joins = |free: &&Free| {
-                free.block.segment == block.segment && still(free).zip(busy).is_none_or(|(a, b)| a.is_on(b.timeline))
+                free.block.segment == block.segment
+                    && still(free).zip(busy).is_none_or(|(a, b)| a.is_on(b.timeline))
             };
             let address = before.into_iter().chain(after).find(joins).map(|free| free.block.address);
             let Some(neighbour) = address.and_then(|address| self.remove(address)) else { break };
@@ -93,7 +95,9 @@ impl Heap {
     }
 
     fn busy(&self) -> impl Iterator<Item = (u64, Use)> {
-        self.fits.range(..(IDLE, false, 0, 0)).filter_map(|&(.., address)| Some((address, self.free[&address].busy?)))
+        self.fits
+            .range(..(IDLE, false, 0, 0))
+            .filter_map(|&(.., address)| Some((address, self.free[&address].busy?)))
     }
 
     /// The work that free blocks are waiting for, earliest first within each timeline.

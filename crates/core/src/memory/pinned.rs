@@ -96,6 +96,12 @@ impl<T> Drop for PinnedBuffer<T> {
 
 impl<T> fmt::Debug for PinnedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PinnedBuffer<{}>[{}] for {}", std::any::type_name::<T>(), self.len, self.tracker.device().manager())
+        write!(
+            f,
+            "PinnedBuffer<{}>[{}] for {}",
+            std::any::type_name::<T>(),
+            self.len,
+            self.tracker.device().manager()
+        )
     }
 }

@@ -92,7 +92,13 @@ impl PinnedPool {
         if let Some(block) = idle() {
             return Ok(block);
         }
-        let awaited = self.unused.lock().blocks.range(fitting.clone()).flat_map(|(_, (_, uses))| uses.clone()).collect();
+        let awaited = self
+            .unused
+            .lock()
+            .blocks
+            .range(fitting.clone())
+            .flat_map(|(_, (_, uses))| uses.clone())
+            .collect();
         super::cache::poll(awaited)?;
         if let Some(block) = idle() {
             return Ok(block);
@@ -101,7 +107,8 @@ impl PinnedPool {
             Some(block) => block,
             None => {
                 self.shrink_to(0)?;
-                PinnedBlock::allocate(self.open, size)?.ok_or_else(|| PinnedBlock::exhausted(self.open, bytes))?
+                PinnedBlock::allocate(self.open, size)?
+                    .ok_or_else(|| PinnedBlock::exhausted(self.open, bytes))?
             }
         };
         self.held.fetch_add(size as u64, Ordering::Relaxed);

@@ -53,7 +53,11 @@ pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Rang
     };
     match (start, end) {
         (Some(start), Some(end)) if start <= end && end <= len => Ok(start..end),
-        _ => Err(Error::OutOfBounds { start: start.unwrap_or(usize::MAX), end: end.unwrap_or(usize::MAX), len }),
+        _ => Err(Error::OutOfBounds {
+            start: start.unwrap_or(usize::MAX),
+            end: end.unwrap_or(usize::MAX),
+            len,
+        }),
     }
 }
 
@@ -153,13 +157,25 @@ impl<'a, T> From<&'a Buffer<T>> for View<'a, T> {
 impl<'a, T> From<&'a mut Buffer<T>> for ViewMut<'a, T> {
     #[inline]
     fn from(buffer: &'a mut Buffer<T>) -> Self {
-        Self { address: buffer.address, len: buffer.len, tracker: &mut buffer.tracker, whole: true, elements: PhantomData }
+        Self {
+            address: buffer.address,
+            len: buffer.len,
+            tracker: &mut buffer.tracker,
+            whole: true,
+            elements: PhantomData,
+        }
     }
 }
 
 impl<'a, T> From<&'a mut ViewMut<'_, T>> for ViewMut<'a, T> {
     #[inline]
     fn from(view: &'a mut ViewMut<'_, T>) -> Self {
-        Self { address: view.address, len: view.len, tracker: view.tracker, whole: view.whole, elements: PhantomData }
+        Self {
+            address: view.address,
+            len: view.len,
+            tracker: view.tracker,
+            whole: view.whole,
+            elements: PhantomData,
+        }
     }
 }

@@ -97,7 +97,7 @@ impl Timeline {
         while marks.len() > MOST_MARKS || marks.front().is_some_and(|first| first.at.position <= done) {
             marks.pop_front();
         }
-        if marks.len() >= TRIM_EVERY && marks.len() % TRIM_EVERY == 0 && marks.len() < MOST_MARKS {
+        if marks.len() >= TRIM_EVERY && marks.len().is_multiple_of(TRIM_EVERY) && marks.len() < MOST_MARKS {
             let probe = marks[TRIM_EVERY / 2].clone();
             drop(marks);
             // Only to learn what is done. A fault is kept by the device and reported by the next call.

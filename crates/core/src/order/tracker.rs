@@ -88,7 +88,8 @@ impl Tracker {
 
     /// Whether the contents are known not to come from promised work.
     pub(crate) fn is_certain(&self) -> bool {
-        self.shared().map_or(self.doubts.is_empty(), |shared| shared.with(|tracker| tracker.doubts.is_empty()))
+        self.shared()
+            .map_or(self.doubts.is_empty(), |shared| shared.with(|tracker| tracker.doubts.is_empty()))
     }
 
     /// Fails if the contents came from work that was given up.
@@ -103,7 +104,8 @@ impl Tracker {
     #[inline]
     pub(crate) fn only_at_home(&mut self) -> Option<u64> {
         let written = self.write.map_or(Some(0), |write| write.is_on(self.home).then_some(write.position))?;
-        (self.other_reads.get_mut().is_empty() && self.shared().is_none()).then(|| written.max(self.home_read.get()))
+        (self.other_reads.get_mut().is_empty() && self.shared().is_none())
+            .then(|| written.max(self.home_read.get()))
     }
 
     /// All uses that are not known to be done, apart from those that a graph's state holds.
@@ -141,7 +143,13 @@ impl Tracker {
         if old == user {
             return false;
         }
-        let heat = if old == 0 { 0 } else if old & !0xff == user { (old & 0xff) - 1 } else { HEAT };
+        let heat = if old == 0 {
+            0
+        } else if old & !0xff == user {
+            (old & 0xff) - 1
+        } else {
+            HEAT
+        };
         self.crossing.store(user | heat, Ordering::Relaxed);
         heat > 0
     }
@@ -150,8 +158,10 @@ impl Tracker {
 /// The tracker of a captured buffer. It keeps the memory of a dropped buffer until the last graph is gone.
 pub(crate) struct Shared {
     tracker: ReentrantMutex<RefCell<Tracker>>,
-    heirs: Mutex<Vec<Box<dyn FnOnce(Uses) + Send>>>,
+    heirs: Mutex<Vec<Release>>,
 }
+
+type Release = Box<dyn FnOnce(Uses) + Send>;
 
 impl Shared {
     /// Held for a whole operation: a replay writes without `&mut`, so borrows no longer keep others out.
@@ -204,7 +214,8 @@ impl Access<'_> {
     /// After a call that failed, the old contents may still be there.
     pub(crate) fn keep_contents(&self, doubts: &mut Uses) {
         if let Self::Replace(tracker) = self {
-            let mut keep = |tracker: &Tracker| tracker.doubts.iter().for_each(|&doubt| keep_latest(doubts, doubt));
+            let mut keep =
+                |tracker: &Tracker| tracker.doubts.iter().for_each(|&doubt| keep_latest(doubts, doubt));
             match tracker.shared() {
                 Some(shared) => shared.with(|tracker| keep(tracker)),
                 None => keep(tracker),

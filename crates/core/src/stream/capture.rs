@@ -59,7 +59,9 @@ pub(crate) fn refuse(what: &'static str) -> Result<()> {
 }
 
 fn with<R>(visit: impl FnOnce(&mut Capture) -> Result<R>) -> Result<R> {
-    CAPTURE.with_borrow_mut(|capture| capture.as_mut().map_or_else(|| Err(Error::invalid("the capture has ended")), visit))
+    CAPTURE.with_borrow_mut(|capture| {
+        capture.as_mut().map_or_else(|| Err(Error::invalid("the capture has ended")), visit)
+    })
 }
 
 /// Runs `step` with this thread's work recorded and not run.
@@ -71,7 +73,8 @@ pub(crate) fn record(
     refuse("another capture")?;
     CAPTURE.try_with(|_| ()).map_err(|_| Error::invalid("a thread that is ending cannot capture"))?;
     let open = stream.open();
-    let mut capture = Capture { open, twins: Vec::new(), events: Vec::new(), buffers: FxHashMap::default(), spoiled: None };
+    let mut capture =
+        Capture { open, twins: Vec::new(), events: Vec::new(), buffers: FxHashMap::default(), spoiled: None };
     let origin = capture.add_twin(stream)?;
     // SAFETY: the twin is ours alone.
     if let Err(error) = open.call(|_| unsafe { graphs.begin_capture(origin) }) {
@@ -179,7 +182,8 @@ impl Capture {
             let Some(tracker) = access.tracker() else { continue };
             let buffer = self.buffer(tracker);
             let reads = buffer.reads.iter().filter(|_| access.writes());
-            let earlier: Vec<Node> = buffer.write.iter().chain(reads).filter(|node| node.0 != twin).copied().collect();
+            let earlier: Vec<Node> =
+                buffer.write.iter().chain(reads).filter(|node| node.0 != twin).copied().collect();
             earlier.into_iter().try_for_each(|(_, event)| self.wait(twin, event))?;
             access.gather();
         }

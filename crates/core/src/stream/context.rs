@@ -89,7 +89,8 @@ impl Context {
             let (context, depth) = (current.contexts, current.stack.len());
             for (entered, stream) in steps {
                 let device = replace(&mut current.devices, entered.manager().id(), Some(entered));
-                let stream = stream.map(|stream| replace(&mut current.streams, entered.id(), Some(stream.clone())));
+                let stream =
+                    stream.map(|stream| replace(&mut current.streams, entered.id(), Some(stream.clone())));
                 current.stack.push(Frame { context, entered, device, stream });
             }
             (context, depth)
@@ -142,7 +143,11 @@ impl Stream {
 
     /// Calls `work` with the given stream, which must be of `device`, or else with that device's current one.
     #[inline]
-    pub(crate) fn or_current<R>(given: Option<&Self>, device: Device, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+    pub(crate) fn or_current<R>(
+        given: Option<&Self>,
+        device: Device,
+        work: impl FnOnce(&Self) -> Result<R>,
+    ) -> Result<R> {
         match given {
             Some(stream) => device.own("the stream", stream.device()).and_then(|()| work(stream)),
             None => work(&current_stream(device)?),

@@ -54,7 +54,12 @@ static QUEUES: Table<&'static Queue> = Table::new();
 const SCRAMBLE: (u64, u64) = (0x9e37_79b9_7f4a_7c15, 0xf1de_83e1_9937_733d);
 
 impl Queue {
-    pub(super) fn leak(open: &'static OpenDevice, raw: RawStream, priority: i32, role: Role) -> &'static Self {
+    pub(super) fn leak(
+        open: &'static OpenDevice,
+        raw: RawStream,
+        priority: i32,
+        role: Role,
+    ) -> &'static Self {
         let timeline = Timeline::new(open, raw, None);
         let queue = Self { timeline, role, priority, lease: Lease::default(), waits: Mutex::default() };
         let queue: &'static Self = Box::leak(Box::new(queue));
@@ -99,7 +104,8 @@ impl Stream {
     /// The stream that was packed. Fails for an invented id, and once an exclusive or foreign stream's last handle is gone.
     pub fn from_bits(bits: u64) -> Result<Self> {
         let plain = bits.wrapping_mul(SCRAMBLE.1);
-        let stream = QUEUES.get((plain as u32).wrapping_sub(1)).and_then(|queue| queue.join((plain >> 32) as u32));
+        let stream =
+            QUEUES.get((plain as u32).wrapping_sub(1)).and_then(|queue| queue.join((plain >> 32) as u32));
         stream.ok_or_else(|| Error::invalid(format!("{bits:#x} is not the id of a live stream")))
     }
 

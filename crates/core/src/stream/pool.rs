@@ -50,7 +50,13 @@ impl Pools {
             exclusive: Alone::default(),
         });
         let default = Queue::leak(open, open.driver.default_stream(), 0, Role::Default);
-        Self { open, default, levels: levels.collect(), foreign: Unleased::default(), all: Mutex::new(vec![default]) }
+        Self {
+            open,
+            default,
+            levels: levels.collect(),
+            foreign: Unleased::default(),
+            all: Mutex::new(vec![default]),
+        }
     }
 
     #[inline]
@@ -82,7 +88,8 @@ impl Pools {
     pub(crate) fn exclusive(&'static self, priority: Priority) -> Result<Stream> {
         let Some(level) = self.level(priority) else { return Ok(self.default_stream()) };
         let recycled = level.exclusive.0.lock().pop_front();
-        let queue = recycled.map_or_else(|| self.create(level.priority, Role::Exclusive(&level.exclusive.0)), Ok)?;
+        let queue =
+            recycled.map_or_else(|| self.create(level.priority, Role::Exclusive(&level.exclusive.0)), Ok)?;
         queue.lease.begin();
         Ok(Stream(queue))
     }
@@ -122,7 +129,9 @@ impl Stream {
         // SAFETY: the caller vouches for the handle.
         let priority = pools.open.call(|driver| unsafe { driver.inspect_stream(raw) })?;
         let mut unleased = pools.foreign.lock();
-        let idle = |queue: &'static Queue| queue.priority == priority && queue.timeline.tail().is_done().unwrap_or(false);
+        let idle = |queue: &'static Queue| {
+            queue.priority == priority && queue.timeline.tail().is_done().unwrap_or(false)
+        };
         let recycled = unleased.iter().position(|queue| idle(queue)).and_then(|index| unleased.remove(index));
         let queue = recycled.inspect(|queue| queue.timeline.revive(raw)).unwrap_or_else(|| {
             let queue = Queue::leak(pools.open, raw, priority, Role::Foreign(&pools.foreign));

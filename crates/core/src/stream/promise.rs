@@ -17,7 +17,8 @@ pub(crate) struct Promises {
 
 impl Promises {
     pub(crate) fn new(stream: Stream) -> Self {
-        let timeline = Box::leak(Box::new(Timeline::new(stream.open(), stream.raw(), Some(Ledger::default()))));
+        let timeline =
+            Box::leak(Box::new(Timeline::new(stream.open(), stream.raw(), Some(Ledger::default()))));
         Self { stream, timeline }
     }
 

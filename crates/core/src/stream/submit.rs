@@ -60,7 +60,11 @@ impl Stream {
 
     /// Makes this stream wait for what the accesses depend on, apart from work on `own`. Returns their doubts.
     #[inline]
-    pub(super) fn wait_for_accesses(&self, accesses: &mut [Access<'_>], own: &crate::order::Timeline) -> Result<Uses> {
+    pub(super) fn wait_for_accesses(
+        &self,
+        accesses: &mut [Access<'_>],
+        own: &crate::order::Timeline,
+    ) -> Result<Uses> {
         let (mut waits, mut doubts) = (Uses::new(), Uses::new());
         for access in accesses {
             access.depend(own, &mut waits, &mut doubts)?;
@@ -73,7 +77,9 @@ impl Stream {
 
     fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Mark>>>) -> Result<()> {
         let id = at.timeline.id;
-        if at.is_on(self.timeline()) || self.0.waits.lock().past.get(&id).is_some_and(|&past| past >= at.position) {
+        if at.is_on(self.timeline())
+            || self.0.waits.lock().past.get(&id).is_some_and(|&past| past >= at.position)
+        {
             return Ok(());
         }
         let Some(mark) = cover()? else { return Ok(()) };

@@ -54,7 +54,9 @@ impl<B: Batch, const N: usize> Batch for [B; N] {
 
     fn upload(self, stream: &Stream) -> Result<Self::OnDevice> {
         let uploaded: Vec<_> = self.into_iter().map(|part| part.upload(stream)).collect::<Result<_>>()?;
-        uploaded.try_into().map_err(|uploaded: Vec<_>| Error::LengthMismatch { expected: N, found: uploaded.len() })
+        uploaded
+            .try_into()
+            .map_err(|uploaded: Vec<_>| Error::LengthMismatch { expected: N, found: uploaded.len() })
     }
 }
 
@@ -75,4 +77,3 @@ macro_rules! tuple_batches {
 }
 
 tuple_batches!(A B C D E F G H);
-

@@ -13,7 +13,9 @@ pub(super) fn fill<T: Pod>(mut dst: ViewMut<'_, T>, value: T, stream: &Stream) -
     if bytes == 0 {
         return stream.open().check();
     }
-    let units = [4, 2, 1].into_iter().filter(|&unit| element.len().is_multiple_of(unit) && address.is_multiple_of(unit as u64));
+    let units = [4, 2, 1]
+        .into_iter()
+        .filter(|&unit| element.len().is_multiple_of(unit) && address.is_multiple_of(unit as u64));
     let widest = units.clone().next().unwrap_or(1);
     let repeating = units.into_iter().find(|&unit| element.chunks(unit).all(|part| *part == element[..unit]));
     stream.submit(Work::Device("fill"), &mut [dst.overwrite()], |raw| {
@@ -42,6 +44,8 @@ pub(super) fn copy<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream
     let address = dst.address;
     stream.submit(Work::Device("copy"), &mut [dst.overwrite(), Access::Read(src.tracker)], |raw| {
         // SAFETY: the borrows keep the ranges apart, and the trackers keep them allocated.
-        stream.open().call(|driver| unsafe { driver.copy(raw, CopyKind::OnDevice, address, src.address, src.bytes()) })
+        stream
+            .open()
+            .call(|driver| unsafe { driver.copy(raw, CopyKind::OnDevice, address, src.address, src.bytes()) })
     })
 }

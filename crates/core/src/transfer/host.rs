@@ -34,7 +34,8 @@ pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream
     }
     let request = Request { kind: CopyKind::Upload, host: src.as_ptr().cast_mut(), device: address, bytes };
     // SAFETY: both ranges are borrowed until this returns, and an upload only reads the host's.
-    stream.submit(Work::Blocking(UPLOAD), &mut [dst.overwrite()], |_| unsafe { copy_borrowed(request, stream) })
+    stream
+        .submit(Work::Blocking(UPLOAD), &mut [dst.overwrite()], |_| unsafe { copy_borrowed(request, stream) })
 }
 
 pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream) -> Result<()> {
@@ -42,9 +43,16 @@ pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream)
     if src.bytes() == 0 {
         return stream.open().check();
     }
-    let request = Request { kind: CopyKind::Download, host: dst.as_mut_ptr().cast(), device: src.address, bytes: src.bytes() };
+    let request = Request {
+        kind: CopyKind::Download,
+        host: dst.as_mut_ptr().cast(),
+        device: src.address,
+        bytes: src.bytes(),
+    };
     // SAFETY: both ranges are borrowed until this returns, and any bytes are valid plain data.
-    stream.submit(Work::Blocking(DOWNLOAD), &mut [Access::Read(src.tracker)], |_| unsafe { copy_borrowed(request, stream) })?;
+    stream.submit(Work::Blocking(DOWNLOAD), &mut [Access::Read(src.tracker)], |_| unsafe {
+        copy_borrowed(request, stream)
+    })?;
     src.tracker.verdict()
 }
 
@@ -64,16 +72,25 @@ unsafe fn copy_borrowed(request: Request, stream: &Stream) -> Result<()> {
     }
     let (dst, src) = request.ends(request.host, 0);
     // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
-    let queued = open.call(|driver| unsafe { driver.copy(timeline.raw(), request.kind, dst, src, request.bytes) });
+    let queued =
+        open.call(|driver| unsafe { driver.copy(timeline.raw(), request.kind, dst, src, request.bytes) });
     queued.and(timeline.drain())
 }
 
-pub(super) fn upload_pinned<T: Pod>(mut dst: ViewMut<'_, T>, src: &PinnedBuffer<T>, stream: &Stream) -> Result<()> {
+pub(super) fn upload_pinned<T: Pod>(
+    mut dst: ViewMut<'_, T>,
+    src: &PinnedBuffer<T>,
+    stream: &Stream,
+) -> Result<()> {
     let request = pinned(CopyKind::Upload, View::from(&dst), src)?;
     copy_pinned(request, UPLOAD, [dst.overwrite(), Access::Read(&src.tracker)], stream)
 }
 
-pub(super) fn download_pinned<T: Pod>(src: View<'_, T>, dst: &mut PinnedBuffer<T>, stream: &Stream) -> Result<()> {
+pub(super) fn download_pinned<T: Pod>(
+    src: View<'_, T>,
+    dst: &mut PinnedBuffer<T>,
+    stream: &Stream,
+) -> Result<()> {
     let request = pinned(CopyKind::Download, src, dst)?;
     copy_pinned(request, DOWNLOAD, [Access::Replace(&mut dst.tracker), Access::Read(src.tracker)], stream)
 }
@@ -84,7 +101,12 @@ fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: &PinnedBuffer<T>) -> Res
     Ok(Request { kind, host: host.raw().cast(), device: device.address, bytes: device.bytes() })
 }
 
-fn copy_pinned(request: Request, what: &'static str, mut accesses: [Access<'_>; 2], stream: &Stream) -> Result<()> {
+fn copy_pinned(
+    request: Request,
+    what: &'static str,
+    mut accesses: [Access<'_>; 2],
+    stream: &Stream,
+) -> Result<()> {
     if request.bytes == 0 {
         return stream.open().check();
     }

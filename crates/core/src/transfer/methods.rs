@@ -8,7 +8,8 @@ use crate::stream::{Place, Stream};
 use crate::{Error, Result};
 
 pub(super) fn host_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| Error::host(format!("the host has no memory for {len} elements")))
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| Error::host(format!("the host has no memory for {len} elements")))
 }
 
 macro_rules! reading {
@@ -105,7 +106,11 @@ impl<T: Pod> Buffer<T> {
         self.clone_to(place).map_err(|error| Returned::new(error, self))
     }
 
-    fn filled_by(len: usize, place: Place<'_>, fill: impl FnOnce(&mut Self, &Stream) -> Result<()>) -> Result<Self> {
+    fn filled_by(
+        len: usize,
+        place: Place<'_>,
+        fill: impl FnOnce(&mut Self, &Stream) -> Result<()>,
+    ) -> Result<Self> {
         place.with(|stream| {
             let mut buffer = Self::new(len, stream)?;
             fill(&mut buffer, stream).map(|()| buffer)

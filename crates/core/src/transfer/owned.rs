@@ -28,7 +28,12 @@ pub struct Transfer<P> {
 }
 
 impl<P: Send + 'static> Transfer<P> {
-    fn start(parts: P, device: Device, stream: Option<&Stream>, copy: fn(&mut P, &Stream) -> Result<()>) -> Self {
+    fn start(
+        parts: P,
+        device: Device,
+        stream: Option<&Stream>,
+        copy: fn(&mut P, &Stream) -> Result<()>,
+    ) -> Self {
         /// One for each stream, so that a busy stream holds up only its own transfers.
         static WORKERS: Table<Worker> = Table::new();
         let (request, parts) = (Request::new(), Arc::new(Mutex::new(Some(parts))));
@@ -39,8 +44,12 @@ impl<P: Send + 'static> Transfer<P> {
             let worker = WORKERS.get_or_init(stream.timeline().id, || Worker::new("anyaccel-transfer"));
             let (request, parts, stream) = (request.clone(), parts.clone(), stream.clone());
             worker.run(move || {
-                let copied = catch_unwind(AssertUnwindSafe(|| parts.lock().as_mut().map_or(Ok(()), |parts| copy(parts, &stream))));
-                request.complete(copied.unwrap_or_else(|panic| Err(Error::panicked("borrowing the host data", &*panic))));
+                let copied = catch_unwind(AssertUnwindSafe(|| {
+                    parts.lock().as_mut().map_or(Ok(()), |parts| copy(parts, &stream))
+                }));
+                request.complete(
+                    copied.unwrap_or_else(|panic| Err(Error::panicked("borrowing the host data", &*panic))),
+                );
             })
         });
         if started.is_err() {
@@ -92,7 +101,9 @@ impl<T: Pod> Buffer<T> {
         H: AsRef<[T]> + Send + 'static,
     {
         let device = self.device();
-        Transfer::start((self, src), device, stream.into(), |(buffer, src), stream| buffer.upload(H::as_ref(src), stream))
+        Transfer::start((self, src), device, stream.into(), |(buffer, src), stream| {
+            buffer.upload(H::as_ref(src), stream)
+        })
     }
 
     /// Starts a [`download`](Self::download) in the background. Transfers on one stream run in the order in which they were started.
@@ -101,6 +112,8 @@ impl<T: Pod> Buffer<T> {
         H: AsMut<[T]> + Send + 'static,
     {
         let device = self.device();
-        Transfer::start((self, dst), device, stream.into(), |(buffer, dst), stream| buffer.download(H::as_mut(dst), stream))
+        Transfer::start((self, dst), device, stream.into(), |(buffer, dst), stream| {
+            buffer.download(H::as_mut(dst), stream)
+        })
     }
 }

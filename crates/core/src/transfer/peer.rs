@@ -25,13 +25,19 @@ pub(super) fn copy<T: Pod>(dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Strea
     }
     capture::refuse("a copy between devices")?;
     src.tracker.home.open.check()?;
-    if has_direct_path(src.device(), dst.device())? { direct(dst, src, stream) } else { through_host(dst, src, stream) }
+    if has_direct_path(src.device(), dst.device())? {
+        direct(dst, src, stream)
+    } else {
+        through_host(dst, src, stream)
+    }
 }
 
 fn has_direct_path(from: Device, to: Device) -> Result<bool> {
     static CHECKED: Table<Table<Lazy<bool>>> = Table::new();
     let (source, target) = (from.open()?, to.open()?);
-    let Some(peers) = target.driver.peers().filter(|_| from.manager() == to.manager()) else { return Ok(false) };
+    let Some(peers) = target.driver.peers().filter(|_| from.manager() == to.manager()) else {
+        return Ok(false);
+    };
     let check = || Ok(target.call(|_| peers.enable_peer(&*source.driver))? && delivers(from, to)?);
     CHECKED.get_or_init(to.id(), Table::new).at(from.id()).get_or_try(check).copied()
 }
@@ -40,12 +46,15 @@ fn has_direct_path(from: Device, to: Device) -> Result<bool> {
 fn delivers(from: Device, to: Device) -> Result<bool> {
     let pattern: Vec<u32> = (1..=1024u32).map(|n| n.wrapping_mul(0x9e37_79b9)).collect();
     // Streams of its own, so that the check waits behind nobody's work.
-    let (there, here) = (Pools::of(from)?.exclusive(Priority::HIGH)?, Pools::of(to)?.exclusive(Priority::HIGH)?);
+    let (there, here) =
+        (Pools::of(from)?.exclusive(Priority::HIGH)?, Pools::of(to)?.exclusive(Priority::HIGH)?);
     let (sent, mut arrived) = (Buffer::from_slice(&pattern, &there)?, Buffer::zeroed(pattern.len(), &here)?);
     direct((&mut arrived).into(), (&sent).into(), &here)?;
     let delivered = arrived.to_vec(&here)? == pattern;
     if !delivered {
-        tracing::warn!("peer copies from {from} to {to} deliver wrong data, so they go through the host; check the IOMMU and ACS settings");
+        tracing::warn!(
+            "peer copies from {from} to {to} deliver wrong data, so they go through the host; check the IOMMU and ACS settings"
+        );
     }
     Ok(delivered)
 }
@@ -53,10 +62,16 @@ fn delivers(from: Device, to: Device) -> Result<bool> {
 fn direct<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
     let (address, target, source) = (dst.address, stream.open(), src.tracker.home.open);
     let peers = target.driver.peers().ok_or_else(|| stream.device().unsupported("peer copies"))?;
-    stream.submit(Work::Transfer("a copy between devices"), &mut [dst.overwrite(), Access::Read(src.tracker)], |raw| {
-        // SAFETY: the path is enabled, and the trackers keep both ranges allocated.
-        target.call(|_| unsafe { peers.copy_from_peer(raw, address, &*source.driver, src.address, src.bytes()) })
-    })
+    stream.submit(
+        Work::Transfer("a copy between devices"),
+        &mut [dst.overwrite(), Access::Read(src.tracker)],
+        |raw| {
+            // SAFETY: the path is enabled, and the trackers keep both ranges allocated.
+            target.call(|_| unsafe {
+                peers.copy_from_peer(raw, address, &*source.driver, src.address, src.bytes())
+            })
+        },
+    )
 }
 
 fn through_host<T: Pod>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::device::{Device, OpenDevice};
 use super::Batch;
+use crate::device::{Device, OpenDevice};
 use crate::memory::Cache;
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream};
@@ -69,7 +69,12 @@ impl<D> Line<D> {
         waker.into_iter().for_each(Waker::wake);
     }
 
-    fn feed<B: Batch<OnDevice = D>>(&self, mut batches: impl Iterator<Item = B>, stream: &Stream, depth: usize) {
+    fn feed<B: Batch<OnDevice = D>>(
+        &self,
+        mut batches: impl Iterator<Item = B>,
+        stream: &Stream,
+        depth: usize,
+    ) {
         let (cache, mut arrays) = (Cache::of(stream), 1);
         while !self.when(|state| state.dropped || state.ready.len() < depth).dropped {
             let Some(batch) = batches.next() else { return };
@@ -95,7 +100,9 @@ impl<D: Send + 'static> Prefetcher<D> {
         I: IntoIterator<IntoIter: Send + 'static, Item: Batch<OnDevice = D>>,
     {
         if !(1..=DEEPEST).contains(&depth) {
-            return Err(Error::invalid(format!("a prefetcher's depth must be from 1 to {DEEPEST}, not {depth}")));
+            return Err(Error::invalid(format!(
+                "a prefetcher's depth must be from 1 to {DEEPEST}, not {depth}"
+            )));
         }
         let stream = Pools::of(device)?.exclusive(Priority::NORMAL)?;
         let state = State { ready: VecDeque::new(), waker: None, ended: false, dropped: false };
@@ -105,12 +112,16 @@ impl<D: Send + 'static> Prefetcher<D> {
             let fed = catch_unwind(AssertUnwindSafe(|| stream.scope(|| line.feed(batches, &stream, depth))));
             drop(stream);
             line.publish(|state| {
-                state.ready.extend(fed.err().map(|panic| Err(Error::panicked("the source of batches", &*panic))));
+                state
+                    .ready
+                    .extend(fed.err().map(|panic| Err(Error::panicked("the source of batches", &*panic))));
                 state.ended = true;
             });
         };
         let started = std::thread::Builder::new().name("anyaccel-prefetch".into()).spawn(feed);
-        started.map(|_| prefetcher).map_err(|cause| Error::host(format!("cannot start the prefetcher's thread: {cause}")))
+        started
+            .map(|_| prefetcher)
+            .map_err(|cause| Error::host(format!("cannot start the prefetcher's thread: {cause}")))
     }
 
     /// The same prefetcher for async code.
@@ -137,7 +148,9 @@ impl<D> Iterator for Prefetcher<D> {
     type Item = Result<D>;
 
     fn next(&mut self) -> Option<Result<D>> {
-        self.forked().map(Err).or_else(|| self.hand_over(self.line.when(|state| state.ended || !state.ready.is_empty())))
+        self.forked()
+            .map(Err)
+            .or_else(|| self.hand_over(self.line.when(|state| state.ended || !state.ready.is_empty())))
     }
 }
 

@@ -70,7 +70,8 @@ pub(super) unsafe fn copy(request: Request, timeline: &'static Timeline) -> Resu
 
     let lanes = Lanes::of(open);
     let lane = lanes.take();
-    let helpers = HELPERS.get_or_init(fork::generation(), || std::array::from_fn(|_| Worker::new("anyaccel-copy")));
+    let helpers =
+        HELPERS.get_or_init(fork::generation(), || std::array::from_fn(|_| Worker::new("anyaccel-copy")));
     for helper in &helpers[..threads - 1] {
         let job = job.clone();
         // Without the helper the copy is only slower.
@@ -96,7 +97,10 @@ fn thread_limit(open: &OpenDevice) -> usize {
         let binds = matches!(launcher.name, "slurm" | "openmpi");
         allowed.min(machine_cores().filter(|_| binds).unwrap_or(allowed) / ranks)
     };
-    open.settings.copy_threads.unwrap_or_else(|| USUAL_THREADS.min(*SHARE.get_or_init(share))).clamp(1, MOST_LANES)
+    open.settings
+        .copy_threads
+        .unwrap_or_else(|| USUAL_THREADS.min(*SHARE.get_or_init(share)))
+        .clamp(1, MOST_LANES)
 }
 
 fn machine_cores() -> Option<usize> {
@@ -135,7 +139,8 @@ impl Job {
             }
             let offset = self.next.fetch_add(self.chunk, Ordering::Relaxed);
             if offset >= request.bytes {
-                return in_flight[1 - turn].map_or(Ok(()), |chunk| self.finish(lane.slot(1 - turn, open)?, chunk));
+                return in_flight[1 - turn]
+                    .map_or(Ok(()), |chunk| self.finish(lane.slot(1 - turn, open)?, chunk));
             }
             let (bytes, (slot, event)) = (self.chunk.min(request.bytes - offset), lane.slot(turn, open)?);
             let (dst, src) = request.ends(slot, offset);
@@ -158,9 +163,16 @@ impl Job {
         if self.request.kind == CopyKind::Download {
             // SAFETY: the device has filled the slot, and this thread alone has the chunk of the host range.
             let (dst, src) = unsafe {
-                (std::slice::from_raw_parts_mut(self.request.host.add(offset), bytes), std::slice::from_raw_parts(slot, bytes))
+                (
+                    std::slice::from_raw_parts_mut(self.request.host.add(offset), bytes),
+                    std::slice::from_raw_parts(slot, bytes),
+                )
             };
-            if self.request.bytes >= BYPASS_CACHES { copy_past_caches(dst, src) } else { dst.copy_from_slice(src) }
+            if self.request.bytes >= BYPASS_CACHES {
+                copy_past_caches(dst, src)
+            } else {
+                dst.copy_from_slice(src)
+            }
         }
         Ok(())
     }
@@ -199,7 +211,8 @@ impl Lane {
         let block = match block {
             Some(block) => block,
             None => {
-                let new = PinnedBlock::allocate(open, SLOT)?.ok_or_else(|| PinnedBlock::exhausted(open, SLOT))?;
+                let new =
+                    PinnedBlock::allocate(open, SLOT)?.ok_or_else(|| PinnedBlock::exhausted(open, SLOT))?;
                 STAGING_BYTES.at(open.device.id()).fetch_add(SLOT as u64, Ordering::Relaxed);
                 block.insert(new)
             }

@@ -33,14 +33,18 @@ impl Layout {
             *stride = inner;
             inner.checked_mul(len)
         });
-        let total = total.ok_or_else(|| Error::invalid(format!("the size of the shape {shape:?} overflows")))?;
+        let total =
+            total.ok_or_else(|| Error::invalid(format!("the size of the shape {shape:?} overflows")))?;
         Ok(Self { total, offset: 0, shape: shape.to_vec(), strides })
     }
 
     /// Keeps every `step`th index of `range` along `axis`.
     pub fn slice(mut self, axis: usize, range: impl RangeBounds<usize>, step: usize) -> Result<Self> {
         let Some(&len) = self.shape.get(axis).filter(|_| step > 0) else {
-            return Err(Error::invalid(format!("cannot slice axis {axis} of {:?} with step {step}", self.shape)));
+            return Err(Error::invalid(format!(
+                "cannot slice axis {axis} of {:?} with step {step}",
+                self.shape
+            )));
         };
         let range = crate::memory::resolve(range, len)?;
         self.shape[axis] = range.len().div_ceil(step);
@@ -62,7 +66,13 @@ impl Layout {
     }
 }
 
-pub(super) fn copy<T>(dst: ViewMut<'_, T>, to: &Layout, src: View<'_, T>, from: &Layout, stream: &Stream) -> Result<()> {
+pub(super) fn copy<T>(
+    dst: ViewMut<'_, T>,
+    to: &Layout,
+    src: View<'_, T>,
+    from: &Layout,
+    stream: &Stream,
+) -> Result<()> {
     dst.device().own("the source", src.device())?;
     Error::same_length(to.total, dst.len)?;
     Error::same_length(from.total, src.len)?;
@@ -85,25 +95,30 @@ pub(super) fn copy<T>(dst: ViewMut<'_, T>, to: &Layout, src: View<'_, T>, from: 
     let width = axes.remove(0).len;
     // The longest axis goes to the driver as rows; the others are looped over.
     axes.sort_by_key(|axis| axis.len);
-    let rows = axes.pop().map(|axis| Rows { width, count: axis.len, dst_pitch: axis.dst, src_pitch: axis.src });
+    let rows =
+        axes.pop().map(|axis| Rows { width, count: axis.len, dst_pitch: axis.dst, src_pitch: axis.src });
     let start = (dst.address + (to.offset * size) as u64, src.address + (from.offset * size) as u64);
-    stream.submit(Work::Device("strided copy"), &mut [Access::Write(dst.tracker), Access::Read(src.tracker)], |raw| {
-        (0..axes.iter().map(|axis| axis.len).product()).try_for_each(|mut rest: usize| {
-            let (mut dst, mut src) = start;
-            for axis in &axes {
-                dst += (rest % axis.len * axis.dst) as u64;
-                src += (rest % axis.len * axis.src) as u64;
-                rest /= axis.len;
-            }
-            // SAFETY: a layout's indices are distinct and within its total, which is the buffer's length.
-            stream.open().call(|driver| unsafe {
-                match rows {
-                    Some(rows) => driver.copy_rows(raw, dst, src, rows),
-                    None => driver.copy(raw, CopyKind::OnDevice, dst, src, width),
+    stream.submit(
+        Work::Device("strided copy"),
+        &mut [Access::Write(dst.tracker), Access::Read(src.tracker)],
+        |raw| {
+            (0..axes.iter().map(|axis| axis.len).product()).try_for_each(|mut rest: usize| {
+                let (mut dst, mut src) = start;
+                for axis in &axes {
+                    dst += (rest % axis.len * axis.dst) as u64;
+                    src += (rest % axis.len * axis.src) as u64;
+                    rest /= axis.len;
                 }
+                // SAFETY: a layout's indices are distinct and within its total, which is the buffer's length.
+                stream.open().call(|driver| unsafe {
+                    match rows {
+                        Some(rows) => driver.copy_rows(raw, dst, src, rows),
+                        None => driver.copy(raw, CopyKind::OnDevice, dst, src, width),
+                    }
+                })
             })
-        })
-    })
+        },
+    )
 }
 
 struct Axis {

@@ -119,7 +119,8 @@ impl Future for CompletionFuture {
             let slot = self.slot.insert(Arc::new(Mutex::new(Slot::Waiting(context.waker().clone()))));
             let slot = Arc::downgrade(slot);
             self.completion.0.notify(Box::new(move |outcome| {
-                let before = slot.upgrade().map(|slot| std::mem::replace(&mut *slot.lock(), Slot::Finished(outcome)));
+                let before =
+                    slot.upgrade().map(|slot| std::mem::replace(&mut *slot.lock(), Slot::Finished(outcome)));
                 if let Some(Slot::Waiting(waker)) = before {
                     waker.wake();
                 }

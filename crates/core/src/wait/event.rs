@@ -54,7 +54,9 @@ impl Event {
     fn timing(&self) -> Result<RawEvent> {
         match &self.mark {
             Some(mark) if mark.timed && mark.query()? => Ok(mark.raw),
-            Some(mark) if mark.timed => Err(Error::invalid("elapsed time needs complete events; wait for both first")),
+            Some(mark) if mark.timed => {
+                Err(Error::invalid("elapsed time needs complete events; wait for both first"))
+            }
             _ => Err(Error::invalid("elapsed time needs events from `record_timed`")),
         }
     }

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::completion::{Completion, Kind, Notify, Pending, Wait};
 use super::event::Event;
-use crate::order::Use;
 use crate::Result;
+use crate::order::Use;
 
 /// A list of events, requests and other groups that is waited for in order, and drains as they finish.
 ///
@@ -86,7 +86,9 @@ impl Sequence {
             match member.0.poll() {
                 Ok(false) => {
                     let rest = self.clone();
-                    return member.0.notify(Box::new(move |outcome| rest.notify_from(index + 1, so_far.and(outcome), notify)));
+                    return member.0.notify(Box::new(move |outcome| {
+                        rest.notify_from(index + 1, so_far.and(outcome), notify)
+                    }));
                 }
                 outcome => so_far = so_far.and(outcome.map(drop)),
             }

@@ -51,7 +51,11 @@ impl Request {
     /// `wait` is called once for each [`mark_pending`](Self::mark_pending), on a thread of its own, when the
     /// request is next waited for or polled.
     pub fn from_blocking(wait: impl FnMut() -> Result<()> + Send + 'static) -> Self {
-        let foreign = Foreign { wait: Mutex::new(Box::new(wait)), due: Mutex::default(), worker: Worker::new("anyaccel-request") };
+        let foreign = Foreign {
+            wait: Mutex::new(Box::new(wait)),
+            due: Mutex::default(),
+            worker: Worker::new("anyaccel-request"),
+        };
         Self(Arc::new(State { latest: Mutex::default(), foreign: Some(Arc::new(foreign)) }))
     }
 
@@ -137,7 +141,9 @@ impl Round {
                 let mut so_far = Ok(());
                 for round in due {
                     let waited = catch_unwind(AssertUnwindSafe(|| (owner.wait.lock())()));
-                    so_far = so_far.and(waited.unwrap_or_else(|panic| Err(Error::panicked("a request's wait", &*panic))));
+                    so_far = so_far.and(
+                        waited.unwrap_or_else(|panic| Err(Error::panicked("a request's wait", &*panic))),
+                    );
                     round.set(so_far.clone());
                 }
             });
@@ -159,7 +165,9 @@ impl Pending for Round {
         let outcome = self.started();
         let mut state = outcome.state.lock();
         match deadline {
-            Some(deadline) => _ = outcome.known.wait_while_until(&mut state, |state| state.0.is_none(), deadline),
+            Some(deadline) => {
+                _ = outcome.known.wait_while_until(&mut state, |state| state.0.is_none(), deadline)
+            }
             None => outcome.known.wait_while(&mut state, |state| state.0.is_none()),
         }
         state.0.clone().transpose().map(|outcome| outcome.is_some())

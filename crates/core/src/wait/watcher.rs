@@ -89,7 +89,10 @@ impl Watcher {
                 watched.polling = false;
                 return;
             }
-            if progressed || watched.arrivals != arrivals || !self.arrived.wait_for(&mut watched, backoff.pause()).timed_out() {
+            if progressed
+                || watched.arrivals != arrivals
+                || !self.arrived.wait_for(&mut watched, backoff.pause()).timed_out()
+            {
                 backoff = Backoff::new();
             }
         }
@@ -99,7 +102,13 @@ impl Watcher {
     fn sweep(&self) -> bool {
         let (mut from, mut progressed) = ((0, 0, 0), false);
         loop {
-            let next = self.watched.lock().events.range(from..).next().map(|(key, (event, _))| (*key, event.clone()));
+            let next = self
+                .watched
+                .lock()
+                .events
+                .range(from..)
+                .next()
+                .map(|(key, (event, _))| (*key, event.clone()));
             let Some((key, event)) = next else { return progressed };
             match event.poll() {
                 Ok(false) => from = (key.0 + 1, 0, 0),
@@ -107,7 +116,8 @@ impl Watcher {
                     progressed = true;
                     let entry = self.watched.lock().events.remove(&key);
                     // A waker that panics must not strand the other waiters.
-                    let _ = catch_unwind(AssertUnwindSafe(|| entry.map(|(_, notify)| notify(outcome.map(drop)))));
+                    let _ =
+                        catch_unwind(AssertUnwindSafe(|| entry.map(|(_, notify)| notify(outcome.map(drop)))));
                 }
             }
         }
