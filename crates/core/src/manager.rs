@@ -6,7 +6,7 @@ use crate::device::{Backend, Device};
 use crate::driver::{Availability, Capabilities, Diagnosis};
 use crate::stream::pool::Pools;
 use crate::stream::{Context, Priority, Stream, context};
-use crate::{Error, Result, Selector};
+use crate::{Error, PhysicalId, Result, Selector};
 
 /// Finds one backend's devices, and manages their streams and the thread's current ones.
 ///
@@ -54,6 +54,11 @@ pub trait DeviceManager: Send + Sync {
     /// The device with this index.
     fn device(&self, index: u32) -> Result<Device> {
         self.backend().at(index)
+    }
+
+    /// The visible device with this number on the machine, or with a UUID that starts so.
+    fn device_with_id(&self, id: &PhysicalId) -> Result<Device> {
+        self.backend().with_id(id)
     }
 
     /// The device that a name selects. Without an index, that is the [assigned](Self::assigned_device) one.

@@ -15,6 +15,5 @@ mod sysfs;
 mod table;
 mod visibility;
 
-pub use module_id::ModuleId;
-
 pub use manager::HpuManager;
+pub use module_id::ModuleId;

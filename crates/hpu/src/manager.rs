@@ -2,8 +2,9 @@
 
 use std::sync::LazyLock;
 
-use anyaccel_core::{Backend, DeviceManager};
+use anyaccel_core::{Backend, Device, DeviceChoice, DeviceManager, PhysicalId, Result};
 
+use crate::ModuleId;
 use crate::driver::HpuDriver;
 
 /// The manager of Gaudi cards.
@@ -23,5 +24,12 @@ impl DeviceManager for HpuManager {
     fn backend(&self) -> Backend {
         static BACKEND: LazyLock<Backend> = LazyLock::new(|| Backend::new(HpuDriver::default()));
         *BACKEND
+    }
+}
+
+/// `set_device` takes a module id, if that module is visible.
+impl DeviceChoice for ModuleId {
+    fn resolve(self, _: Backend) -> Result<Option<Device>> {
+        HpuManager.device_with_id(&PhysicalId::new(self)).map(Some)
     }
 }

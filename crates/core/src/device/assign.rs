@@ -1,5 +1,7 @@
 //! The rules that give a rank its devices.
 
+use std::sync::Once;
+
 use crate::driver::{DeviceInfo, Driver, Kind, PhysicalId};
 use crate::launcher::{Launcher, Variables};
 use crate::{Error, Result, Selector, Settings};
@@ -44,6 +46,34 @@ pub(super) fn no_such_index(driver: &dyn Driver, source: &str, count: usize) -> 
     Error::NoDevice {
         reason: format!("{source} names no device: {}; use an index below {count}", shown(driver, count)),
     }
+}
+
+/// The index of the one visible device with this id, or with a UUID that starts so.
+pub(super) fn position(
+    driver: &dyn Driver,
+    devices: &[DeviceInfo],
+    id: &PhysicalId,
+    source: &str,
+) -> Result<u32> {
+    let wanted = id.as_str().to_ascii_lowercase();
+    let number = wanted.parse::<u32>().ok();
+    let mut matches = (0..).zip(devices).filter(|(index, info)| {
+        let listed = info.physical_id.as_ref().map(PhysicalId::as_str);
+        match number {
+            Some(number) => listed.map_or(Some(*index), |id| id.parse().ok()) == Some(number),
+            None => [listed, info.uuid.as_deref()]
+                .into_iter()
+                .flatten()
+                .any(|known| known.to_ascii_lowercase().starts_with(&wanted)),
+        }
+    });
+    let problem = match (matches.next(), matches.next()) {
+        (Some((index, _)), None) => return Ok(index),
+        (Some(_), Some(_)) => "matches several devices",
+        (None, _) => "is not a visible device",
+    };
+    let (id, shown) = (id.as_str(), shown(driver, devices.len()));
+    Err(Error::NoDevice { reason: format!("id {id:?}{source} {problem}: {shown}") })
 }
 
 /// One backend's devices as this process sees them.
@@ -103,27 +133,8 @@ impl Node<'_> {
         index.map(|index| self.checked(index, &format!("the assigned index {index}"))).transpose()
     }
 
-    /// The index of the one visible device with this id, or with a UUID that starts so.
     fn position(&self, id: &PhysicalId) -> Result<u32> {
-        let wanted = id.as_str().to_ascii_lowercase();
-        let number = wanted.parse::<u32>().ok();
-        let mut matches = (0..).zip(&self.devices).filter(|(index, info)| {
-            let listed = info.physical_id.as_ref().map(PhysicalId::as_str);
-            match number {
-                Some(number) => listed.map_or(Some(*index), |id| id.parse().ok()) == Some(number),
-                None => [listed, info.uuid.as_deref()]
-                    .into_iter()
-                    .flatten()
-                    .any(|known| known.to_ascii_lowercase().starts_with(&wanted)),
-            }
-        });
-        let problem = match (matches.next(), matches.next()) {
-            (Some((index, _)), None) => return Ok(index),
-            (Some(_), Some(_)) => "matches several devices",
-            (None, _) => "is not a visible device",
-        };
-        let (id, shown) = (id.as_str(), self.shown());
-        Err(Error::NoDevice { reason: format!("id {id:?} of ANYACCEL_ASSIGNED_IDS {problem}: {shown}") })
+        position(self.driver, &self.devices, id, " of ANYACCEL_ASSIGNED_IDS")
     }
 
     fn by_rank(&self, launcher: Option<&Launcher>) -> Result<Vec<u32>> {
@@ -133,9 +144,10 @@ impl Node<'_> {
         if count == 1 {
             if ranks > Some(1) && !share && !bound && self.driver.visibility().is_empty() {
                 let (ranks, name) = (ranks.unwrap_or_default(), self.driver.name());
-                tracing::warn!(
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| {                tracing::warn!(
                     "{ranks} local ranks share {name}:0, the only device; set ANYACCEL_SHARE_DEVICES=1 if that is meant"
-                );
+                );});
             }
             return Ok(vec![0]);
         }

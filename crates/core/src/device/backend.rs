@@ -10,7 +10,7 @@ use crate::driver::{
     Capabilities, DeviceDriver, DeviceInfo, DeviceTraits, Driver, DriverError, DriverResult, Failure,
 };
 use crate::table::{Lazy, Table};
-use crate::{Error, Result, Settings, fork};
+use crate::{Error, PhysicalId, Result, Settings, fork};
 
 /// A [`Driver`] with everything that core builds on it. It is itself a [`DeviceManager`](crate::DeviceManager).
 #[derive(Clone, Copy)]
@@ -108,6 +108,10 @@ impl Backend {
 
     fn no_device(self, index: u32, count: usize) -> Error {
         assign::no_such_index(self.driver(), &format!("{self}:{index}"), count)
+    }
+
+    pub(crate) fn with_id(self, id: &PhysicalId) -> Result<Device> {
+        assign::position(self.driver(), &self.list()?, id, "").map(|index| self.listed(index))
     }
 
     pub(crate) fn assigned_all(self) -> Result<Vec<Device>> {

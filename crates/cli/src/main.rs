@@ -1,0 +1,47 @@
+//! The `anyaccel` command. Each subcommand is a file, and gives a [`Report`] to print.
+
+mod doctor;
+mod list;
+mod output;
+mod selection;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::output::Report;
+
+/// Shows, explains and checks this machine's accelerators.
+///
+/// It reads the same variables as any program built on anyaccel: run it where the job runs.
+#[derive(Parser)]
+#[command(name = "anyaccel", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the backends and their devices, and mark the one that this process would use
+    List(list::Arguments),
+    /// Explain why each backend is or is not usable, and what to do
+    Doctor,
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .with_target(false)
+        .without_time()
+        .init();
+    let report: Report = match arguments.command {
+        Command::List(arguments) => list::run(&arguments),
+        Command::Doctor => doctor::run(),
+    };
+    report.print()
+}

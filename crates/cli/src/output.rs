@@ -1,0 +1,79 @@
+//! Text for a terminal, and the exit status.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+/// What a subcommand has to say.
+#[derive(Default)]
+pub struct Report {
+    text: String,
+    failure: Option<String>,
+}
+
+impl Report {
+    /// Adds one line, whatever characters `text` has.
+    pub fn line(&mut self, text: impl Display) {
+        self.text += plain(text).trim_end();
+        self.text.push('\n');
+    }
+
+    /// Adds rows with their columns aligned. A row's last cell may run on past its column.
+    pub fn table(&mut self, rows: &[Vec<String>]) {
+        let width = |column: usize| {
+            let cells = rows.iter().filter(|row| column + 1 < row.len()).map(|row| plain(&row[column]));
+            cells.map(|cell| cell.chars().count() + 2).max().unwrap_or(0)
+        };
+        let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+        for row in rows {
+            let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{:width$}", plain(cell)));
+            self.line(cells.collect::<Vec<_>>().concat());
+        }
+    }
+
+    /// Adds a JSON document.
+    pub fn json(&mut self, value: &impl Serialize) {
+        match serde_json::to_string_pretty(value) {
+            Ok(json) => self.text += &(json + "\n"),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Makes the command fail, with this cause on standard error.
+    pub fn fail(&mut self, cause: impl Display) {
+        self.failure.get_or_insert_with(|| plain(cause));
+    }
+
+    /// A reader that has gone away, as `head` does, is no failure.
+    pub fn print(mut self) -> ExitCode {
+        let mut stdout = io::stdout().lock();
+        match stdout.write_all(self.text.as_bytes()).and_then(|()| stdout.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                self.fail(format!("cannot write the output: {error}"));
+            }
+            _ => {}
+        }
+        let Some(cause) = self.failure else { return ExitCode::SUCCESS };
+        // Nothing is left to tell if standard error is closed too.
+        let _ = writeln!(io::stderr(), "error: {cause}");
+        ExitCode::FAILURE
+    }
+}
+
+/// Escapes the characters that would steer a terminal or reorder its line.
+fn plain(text: impl Display) -> String {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let escape = |c: char| if steers(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.to_string().chars().map(escape).collect()
+}
+
+/// `79.6 GiB`, or a dash for a size that is not known.
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        0 => "-".into(),
+        1..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}
