@@ -5,7 +5,9 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use anyaccel_core::driver::Availability;
-use anyaccel_core::{Buffer, Device, DeviceManager, Error, Layout, PinnedBuffer, Priority, Result, Wait};
+use anyaccel_core::{
+    Buffer, Device, DeviceManager, Error, Layout, PinnedBuffer, Priority, RawStream, Result, Wait,
+};
 use anyaccel_harness::{Driver, Sim};
 use anyaccel_hpu::{HpuManager, ModuleId};
 
@@ -181,6 +183,20 @@ fn a_strided_copy_takes_one_call_for_many_rows() {
         target.copy_strided(&Layout::new(&[ROWS, 2]).unwrap(), &source, &columns, None).unwrap();
         assert_eq!(sim.count("synMemCopyAsyncMultiple"), 3);
         assert!(target.to_vec(None).unwrap().into_iter().eq(data.into_iter().filter(|n| n % 3 != 0)));
+    });
+}
+
+#[test]
+fn foreign_code_queues_work_through_the_raw_handles() {
+    type Memset = unsafe extern "C" fn(u64, u32, usize, RawStream) -> i32;
+    Sim::gaudi().delays(2).run(|sim| {
+        let mut buffer = Buffer::<u32>::zeroed(LEN, device()).unwrap();
+        // SAFETY: that is the function's type, and the buffer has `LEN` elements.
+        let status = HPU.default_stream(device()).unwrap().lend((&mut buffer,), |queue, [address]| unsafe {
+            sim.library().get::<Memset>("synMemsetD32Async").unwrap()(address, 7, LEN, queue)
+        });
+        assert_eq!(status.unwrap(), 0);
+        assert!(buffer.to_vec(None).unwrap() == vec![7; LEN]);
     });
 }
 
