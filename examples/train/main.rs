@@ -1,4 +1,6 @@
 //! Trains a small byte-level language model on whichever device the machine has.
+//!
+//! Under torchrun, mpirun or srun the ranks share each batch, and reach the loss that one process does.
 
 mod model;
 
@@ -7,7 +9,7 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyaccel::{Buffer, Graph, Prefetcher, Requirements};
+use anyaccel::{Buffer, Communicator, Graph, Prefetcher, Requirements};
 use clap::Parser;
 use indicatif::ProgressBar;
 use model::{BATCH, Model, WINDOW};
@@ -32,26 +34,40 @@ fn train(options: Options) -> Result<(), Box<dyn Error>> {
     let text = read_text(options.file)?;
     let device =
         anyaccel::select_device(options.device.as_deref(), Requirements::KERNELS | Requirements::GRAPHS)?;
-    let mut out = std::io::stdout();
+    let world = Communicator::join(device)?;
+    if world.size() as usize > BATCH {
+        return Err(format!("a batch has {BATCH} samples; start at most that many ranks").into());
+    }
+    let (mut out, progress): (Box<dyn Write>, _) = match world.rank().get() {
+        0 => (Box::new(std::io::stdout()), ProgressBar::new(options.steps)),
+        _ => (Box::new(std::io::sink()), ProgressBar::hidden()),
+    };
+    progress.set_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
     writeln!(out, "training on {device} ({})", device.info()?.name)?;
 
-    // Record one step; each batch then replays it with a single call.
+    // The seed gives all ranks the same weights and batches.
     let mut random = fastrand::Rng::with_seed(options.seed);
     let mut model = Model::new(device, &mut random)?;
-    let mut input = Buffer::new(BATCH * WINDOW, device)?;
-    let mut step = Graph::capture(device, || model.train(&input))?;
+    let share = model::share(&world);
+    let mut input = Buffer::new(share.len(), device)?;
+    let step =
+        |model: &mut Model, input: &Buffer<u8>| model.backward(input, &world).and_then(|()| model.update());
+    // Alone, record one step; each batch then replays it with a single call.
+    let mut graph =
+        (world.size() == 1).then(|| Graph::capture(device, || step(&mut model, &input))).transpose()?;
 
     // The next batches upload on a second stream while the current one trains.
-    let batches = (0..options.steps).map(move |_| model::sample(&text, &mut random));
-    let progress = ProgressBar::new(options.steps)
-        .with_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
+    let batches = (0..options.steps).map(move |_| model::sample(&text, &mut random)[share.clone()].to_vec());
     let (mut loss, mut unreported) = (0.0, 0);
     for (done, batch) in (1..).zip(Prefetcher::new(batches, 4, device)?) {
         input.copy_from(&batch?, None)?;
-        step.replay(None)?;
+        match &mut graph {
+            Some(graph) => graph.replay(None)?,
+            None => step(&mut model, &input)?,
+        }
         unreported += 1;
         if done == 1 || (options.steps - done).is_multiple_of(200) {
-            loss = model.take_loss()? / std::mem::take(&mut unreported) as f32;
+            loss = model.take_loss(&world)? / std::mem::take(&mut unreported) as f32;
             if done == 1 {
                 writeln!(out, "first loss {loss:.4}")?;
             }

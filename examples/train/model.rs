@@ -2,7 +2,9 @@
 //!
 //! Each function at the end is the CPU's body of the kernel with that name in `kernels.cu`.
 
-use anyaccel::{Buffer, Device, Grid, Kernel, Program, Result};
+use std::ops::Range;
+
+use anyaccel::{Buffer, Communicator, Device, Grid, Kernel, Program, Reduction, Result};
 
 // The same numbers stand in `kernels.cu`.
 const CONTEXT: usize = 4;
@@ -16,6 +18,20 @@ pub const BATCH: usize = 128;
 /// A batch of windows from random places in `text`.
 pub fn sample(text: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
     (0..BATCH).flat_map(|_| &text[random.usize(..=text.len() - WINDOW)..][..WINDOW]).copied().collect()
+}
+
+/// The bytes of each batch that this rank trains on.
+pub fn share(world: &Communicator) -> Range<usize> {
+    let start = |rank: u32| BATCH * rank as usize / world.size() as usize * WINDOW;
+    start(world.rank().get())..start(world.rank().get() + 1)
+}
+
+/// Queues summing a buffer over all ranks. Later work waits for it only if it uses that buffer.
+fn sum_over_ranks(buffer: &mut Buffer<f32>, world: &Communicator) -> Result<()> {
+    if world.size() > 1 {
+        world.all_reduce(buffer, Reduction::Sum)?;
+    }
+    Ok(())
 }
 
 struct Layer {
@@ -57,10 +73,10 @@ impl Model {
         })
     }
 
-    /// Queues one step on the current stream.
-    pub fn train(&mut self, batch: &Buffer<u8>) -> Result<()> {
+    /// Queues working out the gradients of all ranks' shares of a batch.
+    pub fn backward(&mut self, batch: &Buffer<u8>, world: &Communicator) -> Result<()> {
         let Self { embedding, output, losses, kernels } = self;
-        let [embed, score, blame, output_gradients, embedding_gradients, update] = kernels;
+        let [embed, score, blame, output_gradients, embedding_gradients, _] = kernels;
         let (device, rows) = (batch.device(), batch.len() / WINDOW);
         let mut hidden = Buffer::<f32>::new(rows * HIDDEN, device)?;
         let mut odds = Buffer::<f32>::new(rows * BYTES, device)?;
@@ -77,20 +93,30 @@ impl Model {
                 (&hidden, &errors, &mut output.gradients, rows as u32),
                 None,
             )?;
+            // One layer's gradients travel while the next one's are computed.
+            sum_over_ranks(&mut output.gradients, world)?;
             embedding_gradients.launch(
                 per_hidden,
                 (batch, &hidden, &errors, &output.weights, &mut embedding.gradients),
                 None,
             )?;
-            for Layer { weights, gradients, squares } in [output, embedding] {
-                update.launch(Grid::linear(weights.len()), (weights, gradients, squares), None)?;
-            }
+        }
+        sum_over_ranks(&mut embedding.gradients, world)
+    }
+
+    /// Queues applying the gradients.
+    pub fn update(&mut self) -> Result<()> {
+        let [.., update] = &self.kernels;
+        for Layer { weights, gradients, squares } in [&mut self.output, &mut self.embedding] {
+            // SAFETY: the grid has one thread for each weight.
+            unsafe { update.launch(Grid::linear(weights.len()), (weights, gradients, squares), None) }?;
         }
         Ok(())
     }
 
-    /// The sum of the steps' mean losses since the last call.
-    pub fn take_loss(&mut self) -> Result<f32> {
+    /// The sum of the steps' mean losses since the last call, over all ranks.
+    pub fn take_loss(&mut self, world: &Communicator) -> Result<f32> {
+        sum_over_ranks(&mut self.losses, world)?;
         let sum: f32 = self.losses.to_vec(None)?.iter().sum();
         self.losses.fill(0.0, None)?;
         Ok(sum / BATCH as f32)

@@ -12,6 +12,7 @@
 //! - **The current device and stream belong to the thread,** and every object works from any thread.
 //! - **Errors name their cause.** Destructors never panic, and after a fatal fault every call names that fault.
 
+mod collective;
 mod device;
 pub mod driver;
 mod error;
@@ -25,7 +26,6 @@ mod order;
 mod registry;
 mod selector;
 mod settings;
-#[allow(unused_imports, dead_code)]
 mod store;
 mod stream;
 mod sync;
@@ -35,8 +35,11 @@ mod wait;
 mod worker;
 
 pub use bytemuck::Pod;
+pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Number};
 pub use device::{Backend, Device};
-pub use driver::{Availability, Capabilities, DeviceInfo, MemoryInfo, PhysicalId, RawEvent, RawStream};
+pub use driver::{
+    Availability, Capabilities, DeviceInfo, MemoryInfo, PhysicalId, RawEvent, RawStream, Reduction,
+};
 pub use error::{Error, Result};
 pub use graph::Graph;
 pub use half::{bf16, f16};

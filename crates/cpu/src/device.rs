@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyaccel_core::driver::{
-    Code, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
-    KernelDriver, Launch, LaunchLimits, MemoryInfo, PeerDriver, RawEvent, RawFunction, RawGraph, RawModule,
-    RawStream,
+    Code, CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure,
+    GraphDriver, KernelDriver, Launch, LaunchLimits, MemoryInfo, PeerDriver, RawEvent, RawFunction, RawGraph,
+    RawModule, RawStream,
 };
 use memmap2::MmapMut;
 use parking_lot::Mutex;
@@ -173,6 +173,10 @@ unsafe impl DeviceDriver for CpuDevice {
     }
 
     fn graphs(&self) -> Option<&dyn GraphDriver> {
+        Some(self)
+    }
+
+    fn collectives(&self) -> Option<&dyn CollectiveDriver> {
         Some(self)
     }
 

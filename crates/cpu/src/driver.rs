@@ -18,6 +18,7 @@ impl Driver for CpuDriver {
         let mut capabilities = Capabilities::default();
         capabilities.kind = Kind::Cpu;
         (capabilities.streams, capabilities.kernels, capabilities.graphs) = (true, true, true);
+        capabilities.collectives = crate::collective::support();
         capabilities
     }
 

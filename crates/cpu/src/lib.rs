@@ -3,6 +3,7 @@
 //! `ANYACCEL_CPU_DEVICES` sets how many devices it shows, and `ANYACCEL_CPU_DELAY_SEED` delays their work at
 //! random, to shake out ordering bugs. A kernel runs its Rust body; one that panics is a fatal device fault.
 
+mod collective;
 mod device;
 mod driver;
 mod event;

@@ -5,8 +5,8 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use anyaccel_core::driver::{
-    CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, MemoryInfo, RawEvent,
-    RawStream, Rows,
+    CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, MemoryInfo,
+    RawEvent, RawStream, Rows,
 };
 use parking_lot::Mutex;
 
@@ -80,6 +80,10 @@ unsafe impl DeviceDriver for HpuDevice {
         // Only mapped host memory can be copied.
         (traits.pool_size, traits.direct_copy_limit) = (1, 0);
         traits
+    }
+
+    fn collectives(&self) -> Option<&dyn CollectiveDriver> {
+        Some(self)
     }
 
     fn raw_device(&self) -> usize {

@@ -89,6 +89,7 @@ impl Driver for HpuDriver {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         capabilities.devices_per_process = Some(1);
+        capabilities.collectives = crate::collective::support();
         capabilities
     }
 

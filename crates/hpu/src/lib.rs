@@ -4,6 +4,7 @@
 //! its first use. The card has one queue, so stream contexts do nothing, and it launches no kernels:
 //! run recipes of your own through the raw handles of the device, its queue and its buffers.
 
+mod collective;
 mod device;
 mod driver;
 mod hlml;

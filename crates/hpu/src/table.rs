@@ -46,13 +46,16 @@ function_table! {
 }
 
 impl Synapse {
+    pub(crate) fn search() -> Search {
+        Search::new("SYNAPSE", ["libSynapse.so.1", "libSynapse.so"]).folders(FOLDERS)
+    }
+
     /// Loads the library once, without starting it.
     pub(crate) fn get(settings: &Settings) -> &'static (Option<Self>, LibraryReport) {
         static LOADED: OnceLock<(Option<Synapse>, LibraryReport)> = OnceLock::new();
         LOADED.get_or_init(|| {
-            let search = Search::new("SYNAPSE", ["libSynapse.so.1", "libSynapse.so"]).folders(FOLDERS);
             // SAFETY: these are SynapseAI's file names, and the table declares its signatures.
-            unsafe { search.load(settings, |library| Self::load(library)) }
+            unsafe { Self::search().load(settings, |library| Self::load(library)) }
         })
     }
 

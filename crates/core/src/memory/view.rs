@@ -26,7 +26,12 @@ pub struct ViewMut<'a, T> {
     elements: PhantomData<fn() -> T>,
 }
 
-impl<T> ViewMut<'_, T> {
+impl<'a, T> ViewMut<'a, T> {
+    /// As [`overwrite`](Self::overwrite), for as long as the buffer is borrowed.
+    pub(crate) fn into_overwrite(self) -> Access<'a> {
+        if self.whole { Access::Replace(self.tracker) } else { Access::Write(self.tracker) }
+    }
+
     /// The access of work that sets every element of the range and reads none.
     #[inline]
     pub(crate) fn overwrite(&mut self) -> Access<'_> {

@@ -5,6 +5,6 @@ mod promise;
 mod timeline;
 mod tracker;
 
-pub(crate) use promise::Ledger;
+pub(crate) use promise::{Ledger, thread_token};
 pub(crate) use timeline::{Mark, Timeline, Use, Uses, keep_latest};
 pub(crate) use tracker::{Access, Shared, Tracker};

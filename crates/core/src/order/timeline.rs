@@ -194,8 +194,8 @@ impl Use {
     /// The earliest event that covers it, recorded now if there is none; `None` if it has run.
     /// For promised work this blocks until that is queued or given up.
     pub(crate) fn cover(self) -> Result<Option<Arc<Mark>>> {
-        let timeline = self.timeline;
-        let position = timeline.ledger.as_ref().map_or(self.position, |ledger| ledger.settle(self.position));
+        let Self { timeline, position } = self;
+        timeline.ledger.as_ref().map_or(Ok(()), |ledger| ledger.settle(position))?;
         let retired = timeline.retired.read();
         // Marks are let go once they are done, so look for one before looking at the count.
         let mark = timeline.earliest_mark(position);
@@ -215,7 +215,7 @@ impl Use {
         if self.is_known_done() {
             return Ok(true);
         }
-        if self.timeline.ledger.as_ref().is_some_and(|ledger| ledger.settled(self.position).is_none()) {
+        if self.timeline.ledger.as_ref().is_some_and(|ledger| !ledger.is_kept(self.position)) {
             return Ok(false);
         }
         self.cover()?.map_or(Ok(true), |mark| mark.query())

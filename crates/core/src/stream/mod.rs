@@ -6,13 +6,11 @@ mod handle;
 mod lease;
 pub(crate) mod pool;
 mod priority;
-#[allow(dead_code)]
 mod promise;
 mod submit;
 
 pub use context::{Context, Place};
 pub use handle::Stream;
 pub use priority::Priority;
-#[allow(unused_imports)]
 pub(crate) use promise::Promises;
 pub(crate) use submit::Work;

@@ -1,33 +1,50 @@
 //! Work that is ordered now and queued later, as collectives are.
 
-use super::capture;
-use super::handle::Stream;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::handle::{Role, Stream};
 use super::submit::in_turn;
-use crate::order::{Access, Ledger, Timeline, keep_latest};
+use crate::order::{Access, Ledger, Mark, Timeline, Uses, keep_latest};
 use crate::wait::Event;
 use crate::{Error, Result};
 
-/// A timeline of its own over a real stream. Positions are issued and kept in the same order.
+/// A timeline of its own over a real stream. Its owner issues one position at a time, and keeps them in order.
 ///
-/// Whoever needs an issued position blocks until it is kept or failed, so the owner must do one or the other.
+/// Whoever needs an issued position blocks until it is kept, so the owner must keep it or [wind up](Self::wind_up).
 pub(crate) struct Promises {
     stream: Stream,
     timeline: &'static Timeline,
+    /// What each position must wait for. A wait that was queued at once would hold up earlier positions.
+    waits: Mutex<VecDeque<(u64, Arc<Mark>)>>,
 }
 
 impl Promises {
     pub(crate) fn new(stream: Stream) -> Self {
         let timeline =
             Box::leak(Box::new(Timeline::new(stream.open(), stream.raw(), Some(Ledger::default()))));
-        Self { stream, timeline }
+        Self { stream, timeline, waits: Mutex::default() }
     }
 
-    /// Makes the stream wait for the buffers' earlier work, and orders all their later work after the returned event.
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Gives the position of work that follows the buffers' earlier work, and that all their later work follows.
     pub(crate) fn issue(&self, accesses: &mut [Access<'_>]) -> Result<Event> {
-        capture::refuse("a collective")?;
-        self.stream.open().check()?;
         in_turn(accesses, |accesses| {
-            let mut doubts = self.stream.wait_for_accesses(accesses, self.timeline)?;
+            let (mut earlier, mut doubts) = (Uses::new(), Uses::new());
+            accesses
+                .iter_mut()
+                .try_for_each(|access| access.depend(self.timeline, &mut earlier, &mut doubts))?;
+            let position = self.timeline.progress.queued() + 1;
+            for at in earlier.into_iter().filter(|at| !at.is_on(self.stream.timeline())) {
+                let mark = at.cover()?;
+                self.waits.lock().extend(mark.map(|mark| (position, mark)));
+            }
             let at = self.timeline.advance();
             keep_latest(&mut doubts, at);
             for access in accesses {
@@ -37,18 +54,53 @@ impl Promises {
         })
     }
 
+    /// Readies the stream for the work up to `position`.
+    pub(crate) fn prepare(&self, position: u64) -> Result<()> {
+        if matches!(self.stream.0.role, Role::Default) {
+            // Others use this stream. Whoever needs their work must not have to wait for a peer as well.
+            self.stream.timeline().tail().cover()?;
+        }
+        let mut waits = self.waits.lock();
+        while let Some((_, mark)) = waits.front().filter(|(needed_by, _)| *needed_by <= position) {
+            self.stream.wait_for(mark.at, || Ok(Some(mark.clone())))?;
+            waits.pop_front();
+        }
+        Ok(())
+    }
+
     /// Says that the work up to `position` is now on the stream.
     pub(crate) fn keep(&self, position: u64) -> Result<()> {
         self.stream.timeline().advance();
-        let recorded = self.timeline.record_as(Some(position), false);
-        self.timeline.ledger.iter().for_each(|ledger| ledger.keep(position));
-        recorded.map(drop)
+        self.timeline.record_as(Some(position), false)?;
+        self.ledger(|ledger| ledger.keep(position));
+        Ok(())
     }
 
-    /// Fails every position that has not been seen to complete. Call it before stopping the engine, and
-    /// only when no work beyond the kept positions is on the stream or will be.
+    /// Fails every position that has not been seen to complete. Call it before stopping the engine.
     pub(crate) fn fail(&self, error: Error) {
-        let first = self.timeline.progress.done() + 1;
-        self.timeline.ledger.iter().for_each(|ledger| ledger.fail_from(first, error.clone()));
+        self.ledger(|ledger| ledger.fail_from(self.timeline.progress.done() + 1, error));
+    }
+
+    /// After [`fail`](Self::fail), ends the waiting for positions that were never kept. Their memory is reused
+    /// only if the engine has `stopped`, so that none of their work can still be queued.
+    pub(crate) fn wind_up(&self, stopped: bool) {
+        let last = self.timeline.progress.queued();
+        // A write stands for the uses that it follows, even if it never runs.
+        if !stopped || self.prepare(last).and_then(|()| self.keep(last)).is_err() {
+            self.ledger(Ledger::abandon);
+        }
+    }
+
+    pub(crate) fn is_kept(&self, position: u64) -> bool {
+        self.ledger(|ledger| ledger.is_kept(position))
+    }
+
+    /// Whether a thread has been blocked on a position that is not kept, for at least `time`.
+    pub(crate) fn has_blocked(&self, thread: usize, time: Duration) -> bool {
+        self.ledger(|ledger| ledger.has_blocked(thread, time))
+    }
+
+    fn ledger<R: Default>(&self, visit: impl FnOnce(&Ledger) -> R) -> R {
+        self.timeline.ledger.as_ref().map(visit).unwrap_or_default()
     }
 }

@@ -75,7 +75,7 @@ impl Stream {
         Ok(doubts)
     }
 
-    fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Mark>>>) -> Result<()> {
+    pub(super) fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Mark>>>) -> Result<()> {
         let id = at.timeline.id;
         if at.is_on(self.timeline())
             || self.0.waits.lock().past.get(&id).is_some_and(|&past| past >= at.position)

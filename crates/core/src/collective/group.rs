@@ -1,0 +1,201 @@
+//! Checking an operation's arguments, and collecting operations that must progress together.
+
+use smallvec::SmallVec;
+
+use super::agreement::reduces;
+use super::world::Calls;
+use super::{Communicator, Number};
+use crate::driver::{Call, Operation, Reduction};
+use crate::order::Access;
+use crate::{Error, Event, Rank, Result, View, ViewMut};
+
+/// The operations of one [`Communicator::group`]. It holds their buffers until the group ends.
+pub struct CollectiveGroup<'a> {
+    communicator: &'a Communicator,
+    calls: Calls,
+    accesses: SmallVec<[Access<'a>; 2]>,
+}
+
+/// An operation with its arguments, other than buffers.
+#[derive(Clone, Copy)]
+struct Request(Operation, Reduction, u32);
+
+const NO_REDUCTION: Reduction = Reduction::Sum;
+
+impl<'a> CollectiveGroup<'a> {
+    pub(super) fn new(communicator: &'a Communicator) -> Self {
+        Self { communicator, calls: Calls::new(), accesses: SmallVec::new() }
+    }
+
+    /// Adds [`Communicator::all_reduce`].
+    pub fn all_reduce<T: Number>(
+        &mut self,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        self.in_place(Request(Operation::AllReduce, reduction, 0), data.into())
+    }
+
+    /// Adds [`Communicator::reduce`].
+    pub fn reduce<T: Number>(
+        &mut self,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+        root: impl Into<Rank>,
+    ) -> Result<()> {
+        self.in_place(Request(Operation::Reduce, reduction, root.into().get()), data.into())
+    }
+
+    /// Adds [`Communicator::broadcast`].
+    pub fn broadcast<T: Number>(
+        &mut self,
+        data: impl Into<ViewMut<'a, T>>,
+        root: impl Into<Rank>,
+    ) -> Result<()> {
+        self.in_place(Request(Operation::Broadcast, NO_REDUCTION, root.into().get()), data.into())
+    }
+
+    /// Adds [`Communicator::all_gather`].
+    pub fn all_gather<T: Number>(
+        &mut self,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        let (input, output) = (input.into(), output.into());
+        Error::same_length(self.for_all_ranks(input.len), output.len)?;
+        self.between(Request(Operation::AllGather, NO_REDUCTION, 0), input.len, input, output)
+    }
+
+    /// Adds [`Communicator::reduce_scatter`].
+    pub fn reduce_scatter<T: Number>(
+        &mut self,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let (input, output) = (input.into(), output.into());
+        Error::same_length(self.for_all_ranks(output.len), input.len)?;
+        self.between(Request(Operation::ReduceScatter, reduction, 0), output.len, input, output)
+    }
+
+    /// Adds [`Communicator::all_to_all`].
+    pub fn all_to_all<T: Number>(
+        &mut self,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        let (input, output, size) = (input.into(), output.into(), self.communicator.size() as usize);
+        Error::same_length(input.len, output.len)?;
+        if !input.len.is_multiple_of(size) {
+            return Err(Error::invalid(format!(
+                "all_to_all cannot share {} elements equally among {size} ranks",
+                input.len
+            )));
+        }
+        self.between(Request(Operation::AllToAll, NO_REDUCTION, 0), input.len / size, input, output)
+    }
+
+    /// Adds [`Communicator::send`].
+    pub fn send<T: Number>(&mut self, data: impl Into<View<'a, T>>, to: impl Into<Rank>) -> Result<()> {
+        let (data, request) = (data.into(), Request(Operation::Send, NO_REDUCTION, to.into().get()));
+        self.add::<T, 1>(request, data.len, [data.address; 2], [Access::Read(data.tracker)])
+    }
+
+    /// Adds [`Communicator::receive`].
+    pub fn receive<T: Number>(
+        &mut self,
+        data: impl Into<ViewMut<'a, T>>,
+        from: impl Into<Rank>,
+    ) -> Result<()> {
+        self.in_place(Request(Operation::Receive, NO_REDUCTION, from.into().get()), data.into())
+    }
+
+    fn for_all_ranks(&self, len: usize) -> usize {
+        len.saturating_mul(self.communicator.size() as usize)
+    }
+
+    fn in_place<T: Number>(&mut self, request: Request, data: ViewMut<'a, T>) -> Result<()> {
+        let (count, address) = (data.len, data.address);
+        let access = match (request.0, request.2 == self.communicator.rank().get()) {
+            (Operation::Broadcast, true) | (Operation::Reduce, false) => Access::Read(data.tracker),
+            (Operation::Broadcast | Operation::Receive, _) => data.into_overwrite(),
+            _ => Access::Write(data.tracker),
+        };
+        self.add::<T, 1>(request, count, [address; 2], [access])
+    }
+
+    fn between<T: Number>(
+        &mut self,
+        request: Request,
+        count: usize,
+        input: View<'a, T>,
+        output: ViewMut<'a, T>,
+    ) -> Result<()> {
+        let addresses = [input.address, output.address];
+        self.add::<T, 2>(request, count, addresses, [Access::Read(input.tracker), output.into_overwrite()])
+    }
+
+    fn add<T: Number, const N: usize>(
+        &mut self,
+        Request(operation, reduction, other): Request,
+        count: usize,
+        [input, output]: [u64; 2],
+        accesses: [Access<'a>; N],
+    ) -> Result<()> {
+        let (stream, size) = (self.communicator.stream(), self.communicator.size());
+        let device = stream.device();
+        accesses
+            .iter()
+            .filter_map(Access::tracker)
+            .try_for_each(|buffer| device.own("the buffer", buffer.device()))?;
+        if other >= size {
+            return Err(Error::invalid(format!(
+                "{operation} names rank {other}, but the ranks are 0 to {}",
+                size - 1
+            )));
+        }
+        let support = &device.manager().abilities().collectives;
+        if !support.operations.contains(&operation) {
+            return Err(device.unsupported(operation.to_string()));
+        } else if !support.types.contains(&T::TYPE) {
+            return Err(device.unsupported(format!("collectives on {}", T::TYPE)));
+        } else if reduces(operation) && !support.reductions.contains(&reduction) {
+            return Err(device.unsupported(format!("{operation} by {reduction}")));
+        }
+        let (member, stream) = (self.communicator.member, stream.raw());
+        self.calls.push(Call {
+            member,
+            stream,
+            operation,
+            reduction,
+            other,
+            data_type: T::TYPE,
+            count,
+            input,
+            output,
+        });
+        self.accesses.extend(accesses);
+        Ok(())
+    }
+
+    pub(super) fn end(mut self) -> Result<Event> {
+        let rank = self.communicator.rank().get();
+        let to_self = |operation| {
+            let calls =
+                self.calls.iter().filter(move |call| call.operation == operation && call.other == rank);
+            calls.map(|call| (call.count, call.data_type))
+        };
+        if !to_self(Operation::Send).eq(to_self(Operation::Receive)) {
+            return Err(Error::invalid(format!(
+                "what rank {rank} sends to itself, it must receive in the same group"
+            )));
+        }
+        self.communicator.world().submit(self.communicator.member, self.calls, &mut self.accesses)
+    }
+}
+
+impl std::fmt::Debug for CollectiveGroup<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "CollectiveGroup of {} operations on {:?}", self.calls.len(), self.communicator)
+    }
+}

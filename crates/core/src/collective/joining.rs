@@ -1,0 +1,236 @@
+//! The ways to form a communicator.
+
+use std::fmt;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use super::communicator::Communicator;
+use super::solo::Solo;
+use super::watchdog::Watchdog;
+use super::world::{GRACE, Local, World};
+use crate::device::OpenDevice;
+use crate::driver::{CollectiveDriver, Connection, Failure, Kind, Member, Plan};
+use crate::launcher::Variables;
+use crate::store::{self, Lifeline, Notice, Seat, Venue};
+use crate::stream::capture;
+use crate::{Device, DeviceManager, Error, Launcher, Priority, Rank, Result};
+
+/// Any longer deadline counts as this one, so that clocks cannot overflow.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+const MOST_RANKS: u32 = 1 << 20;
+
+/// What the ranks of one communicator must share. One rank makes it, and it serves once.
+#[derive(Clone, PartialEq, Eq)]
+pub struct CommunicatorId(Vec<u8>);
+
+impl CommunicatorId {
+    /// Makes an id for the engine of `device`. This process must live until all ranks have joined.
+    pub fn new(device: Device) -> Result<Self> {
+        let open = device.open()?;
+        let engine = engine(open)?;
+        open.call(|_| engine.new_id(open.settings)).map(Self)
+    }
+
+    /// The bytes to send to the other ranks.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// The id whose bytes these are.
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl fmt::Debug for CommunicatorId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommunicatorId").finish_non_exhaustive()
+    }
+}
+
+/// Forms communicators that differ from the [`Settings`](crate::Settings). See [`Communicator::options`].
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct CommunicatorOptions {
+    timeout: Option<Duration>,
+    checked: Option<bool>,
+}
+
+impl CommunicatorOptions {
+    /// Sets the deadline for joining and for each operation, in place of `ANYACCEL_COLLECTIVE_TIMEOUT`.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Sets whether ranks compare each operation before it runs, in place of `ANYACCEL_COLLECTIVE_CHECK`.
+    pub fn checked(mut self, checked: bool) -> Self {
+        self.checked = Some(checked);
+        self
+    }
+
+    /// As [`Communicator::join`].
+    pub fn join(&self, device: Device) -> Result<Communicator> {
+        let Some(job) = Launcher::detect()?.filter(|job| job.world_size > 1) else {
+            return self.begin(&[device], 0, 1)?.finish_one(Vec::new(), None);
+        };
+        let joining = self.begin(&[device], job.rank.get(), job.world_size)?;
+        let engine = engine(joining.open)?;
+        joining.open.call(|_| engine.load(true, joining.open.settings))?;
+        let seat = Seat {
+            rank: job.rank.get(),
+            size: job.world_size,
+            terms: format!(
+                "backend {}, checked mode {}",
+                device.manager(),
+                if joining.checked { "on" } else { "off" }
+            ),
+            device: identity(device)?,
+        };
+        let venue = Venue::of(&job, Variables::Process)?;
+        let (id, lifeline) =
+            store::meet(&venue, &seat, joining.timeout, || Ok(CommunicatorId::new(device)?.0))?;
+        joining.finish_one(id, Some(lifeline))
+    }
+
+    /// As [`Communicator::for_devices`].
+    pub fn for_devices(&self, devices: &[Device]) -> Result<Vec<Communicator>> {
+        let joining = self.begin(devices, 0, u32::try_from(devices.len()).unwrap_or(u32::MAX))?;
+        let id = if devices.len() > 1 { CommunicatorId::new(devices[0])?.0 } else { Vec::new() };
+        joining.finish(id, None)
+    }
+
+    /// As [`Communicator::with_id`].
+    pub fn with_id(
+        &self,
+        device: Device,
+        id: &CommunicatorId,
+        rank: impl Into<Rank>,
+        size: u32,
+    ) -> Result<Communicator> {
+        self.begin(&[device], rank.into().get(), size)?.finish_one(id.0.clone(), None)
+    }
+
+    /// Checks the arguments, and opens the devices, whose ranks count up from `first_rank`.
+    fn begin(&self, devices: &[Device], first_rank: u32, size: u32) -> Result<Joining> {
+        capture::refuse("forming a communicator")?;
+        let first =
+            *devices.first().ok_or_else(|| Error::invalid("a communicator needs at least one device"))?;
+        if first_rank >= size || size > MOST_RANKS {
+            let reason = format!(
+                "rank {first_rank} of {size} cannot be: ranks count from 0, and there are at most {MOST_RANKS}"
+            );
+            return Err(Error::invalid(reason));
+        }
+        for (rank, &device) in devices.iter().enumerate() {
+            first.manager().own("a communicator's device", device)?;
+            if let Some(earlier) = devices[..rank].iter().position(|&other| other == device) {
+                let reason = format!(
+                    "ranks {earlier} and {rank} are on the same device ({device}); give each rank its own"
+                );
+                return Err(Error::Join { reason });
+            }
+        }
+        let open = first.open()?;
+        let timeout = self.timeout.unwrap_or(open.settings.collective_timeout).min(LONGEST);
+        if timeout.is_zero() {
+            return Err(Error::invalid("a communicator's timeout must be above zero"));
+        }
+        let local = |(rank, &device): (u32, &Device)| {
+            let stream = match open.settings.collective_multistream {
+                true => device.manager().create_stream(device, Priority::HIGH),
+                false => device.manager().default_stream(device),
+            };
+            stream.map(|stream| Local::new(rank, stream))
+        };
+        let locals = (first_rank..).zip(devices).map(local).collect::<Result<_>>()?;
+        let checked = self.checked.unwrap_or(open.settings.collective_check);
+        Ok(Joining { open, locals, size, timeout, checked })
+    }
+}
+
+struct Joining {
+    /// The first rank's device.
+    open: &'static OpenDevice,
+    locals: Vec<Local>,
+    size: u32,
+    timeout: Duration,
+    checked: bool,
+}
+
+impl Joining {
+    fn finish_one(self, id: Vec<u8>, lifeline: Option<Lifeline>) -> Result<Communicator> {
+        Ok(self.finish(id, lifeline)?.remove(0))
+    }
+
+    fn finish(self, id: Vec<u8>, mut lifeline: Option<Lifeline>) -> Result<Vec<Communicator>> {
+        let connection = match self.size {
+            1 => Box::new(Solo(&*self.open.driver)),
+            _ => self.connect(id, &mut lifeline)?,
+        };
+        let members = 0..self.locals.len();
+        let world = World::new(self.size, self.locals, (self.timeout, self.checked), connection, lifeline);
+        let watchdog = Arc::new(Watchdog::start(world)?);
+        Ok(members.map(|member| Communicator::new(watchdog.clone(), member)).collect())
+    }
+
+    /// Has the engine connect on a thread of its own, so that one that cannot give up still meets the deadline.
+    fn connect(&self, id: Vec<u8>, lifeline: &mut Option<Lifeline>) -> Result<Box<dyn Connection>> {
+        let (open, deadline) = (self.open, Instant::now() + self.timeout);
+        let member = |local: &Local| Member { rank: local.rank, device: &*local.stream().open().driver };
+        let members = self.locals.iter().map(member).collect();
+        let plan = Plan {
+            id,
+            size: self.size,
+            members,
+            launched: lifeline.is_some(),
+            deadline,
+            settings: open.settings,
+        };
+        engine(open)?;
+        // It holds nothing, so a connection that comes too late is handed back.
+        let (report, outcome) = mpsc::sync_channel(0);
+        let connect = move || {
+            let Ok(engine) = engine(open) else { return };
+            if let Err(mpsc::SendError(Ok(late))) = report.send(engine.connect(&plan)) {
+                late.abort();
+            }
+        };
+        std::thread::Builder::new().name("anyaccel-join".into()).spawn(connect).map_err(Error::host)?;
+
+        let reason = loop {
+            match outcome.recv_timeout(GRACE / 20) {
+                Ok(Ok(connection)) => return Ok(connection),
+                Ok(Err(error)) if error.failure() != Failure::Call => return Err(open.report(error)),
+                Ok(Err(error)) => break error.to_string(),
+                Err(mpsc::RecvTimeoutError::Timeout) if Instant::now() < deadline + GRACE / 4 => {}
+                Err(_) => break format!("the ranks did not all connect within {:?}", self.timeout),
+            }
+            match lifeline.as_mut().and_then(Lifeline::poll) {
+                None | Some(Notice::Left { .. }) => {}
+                Some(notice) => return Err(Error::Join { reason: notice.to_string() }),
+            }
+        };
+        let own = Notice::Failed { rank: self.locals[0].rank, cause: reason.clone() };
+        let first =
+            lifeline.as_mut().and_then(|lifeline| lifeline.announce(&own)).filter(|first| **first != own);
+        Err(Error::Join { reason: first.map_or(reason.clone(), |first| format!("{first}; here, {reason}")) })
+    }
+}
+
+fn engine(open: &'static OpenDevice) -> Result<&'static dyn CollectiveDriver> {
+    open.driver.collectives().ok_or_else(|| open.device.unsupported("collectives"))
+}
+
+/// What two ranks have in common exactly when the engine would find them on one device.
+fn identity(device: Device) -> Result<String> {
+    let info = device.info()?;
+    let is_exclusive = device.manager().abilities().kind != Kind::Cpu;
+    let Some(id) = info.uuid.or(info.pci_address).filter(|_| is_exclusive) else { return Ok(String::new()) };
+    let host = Variables::Process.text("NCCL_HOSTID").or_else(|| {
+        let [name, boot] = ["hostname", "random/boot_id"]
+            .map(|file| std::fs::read_to_string(format!("/proc/sys/kernel/{file}")));
+        Some(format!("{} {}", name.ok()?.trim(), boot.unwrap_or_default().trim()))
+    });
+    Ok(host.map(|host| format!("{id} of {}", host.trim())).unwrap_or_default())
+}

@@ -1,0 +1,187 @@
+"""Checks collectives on real NCCL against torch.distributed, with all ranks on the first GPU."""
+
+import argparse
+import itertools
+import os
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+PEER = [sys.executable, str(Path(__file__).with_name("collectives_peer.py"))]
+# NCCL takes ranks with different host ids for different machines, and so lets them share a GPU.
+APART = ["sh", "-c", 'NCCL_HOSTID=rank$RANK$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
+ENVIRONMENT = {
+    "ANYACCEL_DEVICE": "cuda:0",
+    "ANYACCEL_SHARE_DEVICES": "1",
+    "ANYACCEL_COLLECTIVE_TIMEOUT": "40s",
+    "MASTER_ADDR": "127.0.0.1",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+}
+PORTS = itertools.count(23400)
+LIMIT = 55
+MOST_RATIO = 1.1
+
+
+class Failed(Exception):
+    """A check that did not hold."""
+
+
+def require(condition: bool, evidence: object) -> None:
+    if not condition:
+        raise Failed(str(evidence)[-1500:])
+
+
+def start(command: list[str], **variables: str) -> subprocess.Popen[str]:
+    environment = {**os.environ, **ENVIRONMENT, **variables}
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    )
+
+
+def finish(process: subprocess.Popen[str], status: int | None = 0) -> str:
+    try:
+        output = process.communicate(timeout=LIMIT)[0]
+    except subprocess.TimeoutExpired as late:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise Failed(f"still running after {LIMIT} s: {(late.output or b'')[-600:]!r}") from None
+    require(status in (None, process.returncode), f"{output}\nstatus {process.returncode}")
+    return output
+
+
+def torchrun(size: int, command: list[str], restarts: int = 0) -> str:
+    options = [f"--nproc-per-node={size}", f"--max-restarts={restarts}", "--master-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", *options, f"--master-port={next(PORTS)}"]
+    return finish(start([*launcher, "--no-python", *APART, *command]))
+
+
+def mpirun(size: int, command: list[str]) -> str:
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(size)]
+    return finish(start(["mpirun", *options, *APART, *command], MASTER_PORT=str(next(PORTS))))
+
+
+def directly(size: int, ranks: Iterable[int], command: list[str], **variables: str) -> list[subprocess.Popen[str]]:
+    """Starts ranks with no launcher, which would kill the survivors."""
+    job = {"WORLD_SIZE": str(size), "MASTER_PORT": str(next(PORTS)), **variables}
+    return [start(command, RANK=str(rank), **job) for rank in ranks]
+
+
+def results(program: str, size: int) -> str:
+    def lines(output: str) -> list[str]:
+        return sorted(re.findall(r"result \d+ \w+ [\w-]+ \d+\.\d\d", output))
+
+    peer = directly(size, range(size), [*APART, *PEER, "results"])
+    ours = [lines(launch(size, [program, "results"])) for launch in (torchrun, mpirun)]
+    expected = lines("".join(map(finish, peer)))
+    require(len(expected) == size * 8 * 20, f"PyTorch gave {len(expected)} results")
+    for found in ours:
+        require(found == expected, sorted(set(found) ^ set(expected))[:8])
+    return f"{len(expected)} results equal PyTorch's under torchrun and mpirun"
+
+
+def training(program: str, size: int) -> str:
+    def loss(output: str) -> float:
+        return float(re.findall(r"loss\D*(\d+\.\d+)", output)[-1])
+
+    alone = loss(finish(start([program])))
+    together = [loss(launch(size, [program])) for launch in (torchrun, mpirun)]
+    require(all(abs(each - alone) <= 0.01 * alone for each in together), (alone, together))
+    return f"loss {alone} alone, {together} under torchrun and mpirun"
+
+
+def survivors(command: list[str], ranks: list[int], victim: int | None, text: str, **variables: str) -> str:
+    """Of three ranks, starts some, and requires that all but the victim fail with the text."""
+    processes = directly(3, ranks, command, **variables)
+    outputs = [finish(process, None if rank == victim else 1) for rank, process in zip(ranks, processes, strict=True)]
+    outputs = [output for rank, output in zip(ranks, outputs, strict=True) if rank != victim]
+    require(all(re.search(f"error after .*{text}", output) for output in outputs), outputs)
+    return " | ".join(output.strip().splitlines()[-1] for output in outputs)
+
+
+def rebuild(program: str) -> str:
+    processes = directly(2, range(2), [*APART, program, "stall-and-rebuild"], ANYACCEL_COLLECTIVE_TIMEOUT="10s")
+    outputs = [finish(process).strip() for process in processes]
+    require(all("did not finish within" in output for output in outputs), outputs)
+    return " | ".join(outputs)
+
+
+def restart(program: str) -> str:
+    output = torchrun(2, [program, "restart"], restarts=1)
+    require(output.count("summed in attempt 1") == 2, output)
+    return "both ranks summed again after the restart"
+
+
+def timing(program: str, size: int) -> str:
+    """Takes turns with the peer, and gives the medians of each side's runs."""
+    runs: list[list[list[float]]] = [[], []]
+    for _ in range(2):
+        for side, command in zip(runs, ([program], PEER), strict=True):
+            output = "".join(map(finish, directly(size, range(size), [*APART, *command, "timing"])))
+            side += [[float(word) for word in row] for row in re.findall(r"time (\d+) (\S+) (\S+)", output)]
+    table, worst = "\nbytes: µs for each call, ours and PyTorch's, ratio; µs on the host, ours and PyTorch's", 0.0
+    for length in sorted({row[0] for row in runs[0]}):
+        ours, theirs, our_host, their_host = (
+            statistics.median(row[column] for row in side if row[0] == length) for column in (1, 2) for side in runs
+        )
+        table += f"\n{length:.0f}: {ours:.0f} {theirs:.0f} {ours / theirs:.2f}; {our_host:.1f} {their_host:.1f}"
+        worst = max(worst, ours / theirs)
+    require(0 < worst <= MOST_RATIO, table)
+    return table
+
+
+def report(name: str, check: Callable[[], str]) -> bool:
+    began = time.monotonic()
+    try:
+        passed, text = True, check()
+    except Failed as failure:
+        passed, text = False, str(failure)
+    print(f"{'ok' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s): {text}", flush=True)
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", type=Path, help="the folder that holds `ranks` and `train`")
+    parser.add_argument("only", nargs="*", help="the starts of the names of the checks to run")
+    arguments = parser.parse_args()
+    ranks, train = (str(arguments.programs.resolve() / name) for name in ("ranks", "train"))
+
+    def trouble(check: str, victim: int | None, text: str, **variables: str) -> Callable[[], str]:
+        return partial(survivors, [*APART, ranks, check], [0, 1, 2], victim, text, **variables)
+
+    # The checks of a stage run side by side.
+    stages: list[dict[str, Callable[[], str]]] = [
+        {
+            "trouble: last dies": trouble("last-dies", 2, "rank 2 has died"),
+            "trouble: last dies unconnected": trouble("last-dies-unconnected", 2, "rank 2 has died"),
+            "trouble: first dies": trouble("first-dies", 0, "rank 0 has died"),
+            "trouble: last leaves": trouble("last-leaves", 2, "rank 2 has dropped"),
+            "trouble: mismatch": trouble("mismatch", None, "rank 1 called.* 409598", ANYACCEL_COLLECTIVE_CHECK="1"),
+            "trouble: never starts": partial(
+                survivors, [*APART, ranks], [0, 2], None, "rank 1 did not arrive", ANYACCEL_COLLECTIVE_TIMEOUT="8s"
+            ),
+            "trouble: one device": partial(survivors, [ranks], [0, 1, 2], None, "ranks 0 and 1 are on the same"),
+        },
+        {"recovery: rebuild": partial(rebuild, ranks), "recovery: restart": partial(restart, ranks)},
+        {f"results: {size} ranks": partial(results, ranks, size) for size in (2, 4)},
+        {f"training: {size} ranks": partial(training, train, size) for size in (2, 4)},
+        *({f"timing: {size} ranks": partial(timing, ranks, size)} for size in (2, 4)),
+    ]
+    passed: list[bool] = []
+    for stage in stages:
+        chosen = {name: check for name, check in stage.items() if name.startswith(tuple(arguments.only or [""]))}
+        with ThreadPoolExecutor(len(stage)) as pool:
+            passed += pool.map(report, chosen, chosen.values())
+    sys.exit(0 if passed and all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+//! Ranks that die, leave, disagree or stall.
+
+use std::time::Duration;
+
+use anyaccel::{Buffer, Communicator, Error, Reduction, Result};
+
+/// Sums `len` ones over all ranks, and checks the result.
+fn count_ranks(world: &Communicator, len: usize) -> Result<()> {
+    let mut ones = Buffer::from_slice(&vec![1f32; len], world.device())?;
+    world.all_reduce(&mut ones, Reduction::Sum)?;
+    assert!(ones.to_vec(None)?.iter().all(|&sum| sum == world.size() as f32), "a wrong sum was delivered");
+    Ok(())
+}
+
+pub fn die(world: &Communicator, victim: u32, after: usize) -> Result<()> {
+    (0..after).try_for_each(|_| count_ranks(world, 1024))?;
+    if world.rank().get() == victim {
+        // Lets the others start their next operation.
+        std::thread::sleep(Duration::from_millis(500));
+        println!("dying");
+        let _ = std::process::Command::new("kill").args(["-KILL", &std::process::id().to_string()]).status();
+        std::process::abort();
+    }
+    count_ranks(world, 1024)
+}
+
+pub fn leave(world: &Communicator) -> Result<()> {
+    count_ranks(world, 1024)?;
+    if world.rank().get() == world.size() - 1 { Ok(()) } else { count_ranks(world, 1024) }
+}
+
+pub fn mismatch(world: &Communicator) -> Result<()> {
+    count_ranks(world, 409_600)?;
+    count_ranks(world, if world.rank().get() == 1 { 409_598 } else { 409_600 })
+}
+
+/// Rank 1 issues nothing until the others' deadline has aborted the communicator.
+pub fn stall_and_rebuild(world: Communicator) -> Result<()> {
+    count_ranks(&world, 1024)?;
+    while world.rank().get() == 1 && world.check().is_ok() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let error = count_ranks(&world, 1024).err().ok_or_else(|| Error::host("a stalled sum finished"))?;
+    let device = world.device();
+    drop(world);
+    count_ranks(&Communicator::options().timeout(Duration::from_secs(60)).join(device)?, 1024)?;
+    println!("rebuilt after: {error}");
+    Ok(())
+}
+
+/// Fails torchrun's first attempt.
+pub fn restart(world: &Communicator) -> Result<()> {
+    count_ranks(world, 1024)?;
+    let attempt = std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
+    println!("summed in attempt {attempt}");
+    if attempt == "0" && world.rank().get() == 1 { Err(Error::host("failing on purpose")) } else { Ok(()) }
+}
