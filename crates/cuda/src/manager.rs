@@ -7,6 +7,15 @@ use anyaccel_core::{Backend, DeviceManager};
 use crate::driver::CudaDriver;
 
 /// The manager of NVIDIA GPUs.
+///
+/// ```
+/// use anyaccel_core::DeviceManager;
+///
+/// match anyaccel_cuda::CudaManager::new().devices() {
+///     Ok(devices) => println!("found {devices:?}"),
+///     Err(reason) => println!("{reason}"),
+/// }
+/// ```
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct CudaManager;

@@ -7,6 +7,15 @@ use anyaccel_core::{Backend, DeviceManager};
 use crate::driver::HipDriver;
 
 /// The manager of AMD GPUs.
+///
+/// ```
+/// use anyaccel_core::DeviceManager;
+///
+/// match anyaccel_hip::HipManager::new().devices() {
+///     Ok(devices) => println!("found {devices:?}"),
+///     Err(reason) => println!("{reason}"),
+/// }
+/// ```
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct HipManager;

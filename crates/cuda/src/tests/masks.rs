@@ -62,7 +62,8 @@ fn other_masks_are_left_to_the_driver() {
         (" 1, 2", &[1, 2]),
         ("GPU-a2", &[2]),
         (&format!("0,{SECOND}"), &[0, 1]),
-        ("MIG-a1513ed0-1234-5678-9abc-def012345678", &[]),
+        ("MIG-a1513ed0-1234-5678-9abc-def012345678", &[1]),
+        ("MIG-ff513ed0-1234-5678-9abc-def012345678", &[]),
         ("1,1", &[]),
         ("all", &[]),
     ] {
@@ -109,6 +110,22 @@ fn a_mask_counts_until_the_driver_starts_and_a_later_change_is_reported() {
         let notes = driver.diagnose(settings()).notes.join("\n");
         assert!(notes.contains(r#"CUDA_VISIBLE_DEVICES changed from "2,3" to "1""#), "{notes}");
     });
+}
+
+#[test]
+fn a_late_change_is_logged_once() {
+    Sim::cuda().devices(2).run_then(
+        |_| {
+            tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+            let driver = CudaDriver::new();
+            driver.open(0, settings()).unwrap();
+            set_mask("1");
+            (0..3).for_each(|_| assert_eq!(driver.devices(settings()).unwrap().len(), 2));
+        },
+        |output| {
+            assert_eq!(String::from_utf8_lossy(&output.stderr).matches("after the driver started").count(), 1)
+        },
+    );
 }
 
 #[test]

@@ -36,8 +36,11 @@ fn select(cards: Vec<Card>, mask: Option<String>) -> Vec<Card> {
 
 /// An entry is a unique start of a UUID, or its leading integer.
 fn find(cards: &[Card], entry: &str) -> Option<Card> {
-    if entry.strip_prefix("GPU-").is_some_and(|rest| !rest.is_empty()) {
-        let mut matches = cards.iter().filter(|card| card.uuid_text().starts_with(entry));
+    // The real driver takes either prefix, even for a card that is not split.
+    if let Some(start) =
+        entry.strip_prefix("GPU-").or(entry.strip_prefix("MIG-")).filter(|rest| !rest.is_empty())
+    {
+        let mut matches = cards.iter().filter(|card| card.uuid_text()[4..].starts_with(start));
         return matches.next().copied().filter(|_| matches.next().is_none());
     }
     let entry = entry.trim_start();
