@@ -82,7 +82,7 @@ pub enum Error {
     Compile { device: String, log: String },
 
     /// The call cannot be part of a graph.
-    #[error("{what} cannot be captured; do it before or after the capture")]
+    #[error("cannot capture {what} in a graph; do it before or after the capture")]
     #[non_exhaustive]
     NotCapturable { what: &'static str },
 

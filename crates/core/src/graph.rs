@@ -59,7 +59,7 @@ impl Graph {
         let mut accesses: smallvec::SmallVec<[_; 16]> =
             buffers.chain([Access::Replace(&mut self.replays)]).collect();
         Stream::or_current(stream.into(), open.device, |stream| {
-            stream.submit(Work::Uncaptured("a graph's replay"), &mut accesses, |stream| {
+            stream.submit(Work::Uncaptured("graph replay"), &mut accesses, |stream| {
                 // SAFETY: the graph and its buffers are kept until this has run.
                 open.call(|_| unsafe { graphs.launch_graph(raw, stream) })
             })

@@ -30,6 +30,7 @@ mod store;
 mod stream;
 mod sync;
 mod table;
+mod trace;
 mod transfer;
 mod wait;
 mod worker;
@@ -50,7 +51,7 @@ pub use memory::{Buffer, MemoryStats, PinnedBuffer, Returned, View, ViewMut};
 pub use registry::Requirements;
 pub use selector::Selector;
 pub use settings::Settings;
-pub use stream::{Context, Place, Priority, Stream};
+pub use stream::{Context, NamedRange, Place, Priority, Stream};
 pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
 pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
 

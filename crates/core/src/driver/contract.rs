@@ -38,6 +38,14 @@ pub trait Driver: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// Opens a named range in the vendor's profiler, and gives its id if one is listening.
+    fn begin_range(&self, _name: &std::ffi::CStr, _settings: &Settings) -> Option<u64> {
+        None
+    }
+
+    /// Ends a range, on any thread.
+    fn end_range(&self, _id: u64) {}
+
     /// Everything that helps a person to get the backend working.
     fn diagnose(&self, _settings: &Settings) -> Diagnosis {
         Diagnosis::default()

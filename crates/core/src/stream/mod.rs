@@ -7,10 +7,12 @@ mod lease;
 pub(crate) mod pool;
 mod priority;
 mod promise;
+mod range;
 mod submit;
 
 pub use context::{Context, Place};
 pub use handle::Stream;
 pub use priority::Priority;
 pub(crate) use promise::Promises;
+pub use range::NamedRange;
 pub(crate) use submit::Work;

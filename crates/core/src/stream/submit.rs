@@ -9,19 +9,28 @@ use super::handle::Stream;
 use crate::Result;
 use crate::driver::RawStream;
 use crate::order::{Access, Mark, Shared, Tracker, Use, Uses};
+use crate::trace;
 use crate::wait::Event;
 
 /// What sort of operation is queued, with its name.
 #[derive(Clone, Copy)]
 pub(crate) enum Work<'a> {
     /// It runs later, on device memory alone. It can be captured.
-    Device(#[allow(dead_code)] &'a str),
+    Device(&'a str),
     /// It runs later, and an event follows it, as its result is likely to be needed elsewhere.
     Transfer(&'static str),
     /// It has run by the time the driver call returns, whether or not that succeeds.
     Blocking(&'static str),
     /// It runs later, and cannot be captured.
     Uncaptured(&'static str),
+}
+
+impl<'a> Work<'a> {
+    #[inline]
+    fn name(self) -> &'a str {
+        let (Self::Device(name) | Self::Transfer(name) | Self::Blocking(name) | Self::Uncaptured(name)) = self;
+        name
+    }
 }
 
 impl Stream {
@@ -39,7 +48,7 @@ impl Stream {
         }
         in_turn(accesses, |accesses| {
             let mut doubts = self.wait_for_accesses(accesses, self.timeline())?;
-            let result = call(self.raw());
+            let result = trace::span(self.timeline(), work.name(), || call(self.raw()));
             // A call that failed may still have queued something, so it counts.
             let finished = matches!(work, Work::Blocking(_)) && result.is_ok();
             let at = (!finished).then(|| self.timeline().advance());
@@ -83,8 +92,10 @@ impl Stream {
             return Ok(());
         }
         let Some(mark) = cover()? else { return Ok(()) };
-        // SAFETY: we hold the stream, and `mark` keeps the recorded event, which is of this backend.
-        self.open().call(|driver| unsafe { driver.wait_event(self.raw(), mark.raw) })?;
+        trace::waited(self.timeline(), mark.at, || {
+            // SAFETY: we hold the stream, and `mark` keeps the recorded event, which is of this backend.
+            self.open().call(|driver| unsafe { driver.wait_event(self.raw(), mark.raw) })
+        })?;
         self.timeline().advance();
         self.0.waits.lock().note(id, mark.at.position);
         Ok(())
@@ -105,7 +116,7 @@ impl Stream {
         if capture::is_active() {
             return capture::order(other, self);
         }
-        if self.device() != other.device() {
+        if self.device() != other.device() || open.settings.trace.is_some() {
             return self.wait_event(&other.record()?);
         }
         if self == other {

@@ -11,8 +11,8 @@ use crate::{Error, Result};
 
 /// The largest upload that a driver is asked to take without waiting.
 const INLINE: usize = 64 << 10;
-const UPLOAD: &str = "an upload";
-const DOWNLOAD: &str = "a download";
+const UPLOAD: &str = "upload";
+const DOWNLOAD: &str = "download";
 
 pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream) -> Result<()> {
     Error::same_length(dst.len, src.len())?;

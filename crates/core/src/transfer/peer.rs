@@ -63,7 +63,7 @@ fn direct<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Resu
     let (address, target, source) = (dst.address, stream.open(), src.tracker.home.open);
     let peers = target.driver.peers().ok_or_else(|| stream.device().unsupported("peer copies"))?;
     stream.submit(
-        Work::Transfer("a copy between devices"),
+        Work::Transfer("peer copy"),
         &mut [dst.overwrite(), Access::Read(src.tracker)],
         |raw| {
             // SAFETY: the path is enabled, and the trackers keep both ranges allocated.

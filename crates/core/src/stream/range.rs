@@ -1,0 +1,46 @@
+//! Named stretches of a stream's work.
+
+use std::ffi::CString;
+
+use super::capture;
+use super::handle::Stream;
+use crate::Result;
+use crate::trace::Span;
+
+/// A named stretch of a stream's work, which ends when this is dropped. See [`Stream::range`].
+#[must_use = "the range ends when this guard is dropped"]
+pub struct NamedRange {
+    stream: Stream,
+    span: Option<Span>,
+    vendor: Option<u64>,
+}
+
+impl Stream {
+    /// Names the work queued from now until the guard is dropped, in the `ANYACCEL_TRACE` timeline and, on CUDA,
+    /// for profilers that read NVTX.
+    pub fn range(&self, name: &str) -> Result<NamedRange> {
+        let open = self.open();
+        open.check()?;
+        let span = if capture::is_active() { None } else { Span::range(self.timeline(), name)? };
+        let name = CString::new(name.replace('\0', " ")).unwrap_or_default();
+        let vendor = self.device().manager().driver().begin_range(&name, open.settings);
+        Ok(NamedRange { stream: self.clone(), span, vendor })
+    }
+}
+
+impl Drop for NamedRange {
+    fn drop(&mut self) {
+        if let Some(span) = self.span.take() {
+            span.end();
+        }
+        if let Some(id) = self.vendor.filter(|_| !self.stream.open().is_forked()) {
+            self.stream.device().manager().driver().end_range(id);
+        }
+    }
+}
+
+impl std::fmt::Debug for NamedRange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("NamedRange").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}

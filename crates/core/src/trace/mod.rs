@@ -1,0 +1,6 @@
+//! The timeline that `ANYACCEL_TRACE` asks for: timed events around each operation, written out as they complete.
+
+mod file;
+mod recorder;
+
+pub(crate) use recorder::{Span, span, waited};

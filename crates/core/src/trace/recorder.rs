@@ -1,0 +1,247 @@
+//! Timing operations on their streams, and placing them on one clock.
+
+use std::collections::{HashMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::file::{TraceFile, Track};
+use crate::device::OpenDevice;
+use crate::driver::RawStream;
+use crate::order::{Mark, Timeline, Use};
+use crate::table::{Lazy, Table};
+use crate::worker::Worker;
+use crate::{Error, Launcher, Result, fork};
+
+/// Operations that are not written yet. Beyond this, new ones are only counted.
+const MOST_PENDING: usize = 1 << 16;
+const LONGEST_NAME: usize = 256;
+/// How many of a stream's latest operations an arrow can start from.
+const REMEMBERED: usize = 256;
+/// How long an exiting process waits for work that is still running.
+const LAST_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+enum Sort {
+    Work,
+    Range,
+    Wait(Use),
+}
+
+/// A stretch of a stream that has begun.
+pub(crate) struct Span {
+    recorder: &'static Recorder,
+    start: Arc<Mark>,
+    name: String,
+    sort: Sort,
+}
+
+/// Runs `call`, which queues work on `timeline`, and shows that work as `name`.
+#[inline]
+pub(crate) fn span<R>(timeline: &'static Timeline, name: &str, call: impl FnOnce() -> Result<R>) -> Result<R> {
+    around(timeline, name, Sort::Work, call)
+}
+
+/// Runs `call`, which makes `timeline` wait for `source`.
+#[inline]
+pub(crate) fn waited<R>(timeline: &'static Timeline, source: Use, call: impl FnOnce() -> Result<R>) -> Result<R> {
+    around(timeline, "wait", Sort::Wait(source), call)
+}
+
+#[inline]
+fn around<R>(timeline: &'static Timeline, name: &str, sort: Sort, call: impl FnOnce() -> Result<R>) -> Result<R> {
+    let span = timeline.open.settings.trace.as_deref().map(|path| Span::begin(timeline, path, name, sort)).transpose()?;
+    let result = call();
+    if let Some(span) = span {
+        span.end();
+    }
+    result
+}
+
+impl Span {
+    /// Begins a user's range, if tracing is on.
+    pub(crate) fn range(timeline: &'static Timeline, name: &str) -> Result<Option<Self>> {
+        timeline.open.settings.trace.as_deref().map(|path| Self::begin(timeline, path, name, Sort::Range)).transpose()
+    }
+
+    #[cold]
+    fn begin(timeline: &'static Timeline, path: &Path, name: &str, sort: Sort) -> Result<Self> {
+        let recorder = Recorder::start(path)?;
+        recorder.origin(timeline.open)?;
+        Ok(Self { recorder, name: name.chars().take(LONGEST_NAME).collect(), sort, start: timeline.record(true)? })
+    }
+
+    #[cold]
+    pub(crate) fn end(self) {
+        let (recorder, timeline) = (self.recorder, self.start.at.timeline);
+        if timeline.open.is_forked() {
+            return;
+        }
+        let end = timeline.record(true);
+        let mut pending = recorder.pending.lock();
+        match end {
+            Ok(end) if pending.spans.len() < MOST_PENDING => pending.spans.push_back((self, end)),
+            _ => pending.missing += 1,
+        }
+        if !pending.writing {
+            pending.writing = recorder.worker.run(|| recorder.write_until_idle()).is_ok();
+        }
+    }
+}
+
+struct Recorder {
+    began: Instant,
+    /// By device, an event whose time on the host's clock is known.
+    origins: Table<Lazy<Anchor>>,
+    pending: Mutex<Pending>,
+    writer: Mutex<Writer>,
+    worker: Worker,
+}
+
+/// A complete event and its time in microseconds.
+type Anchor = (Arc<Mark>, f64);
+
+#[derive(Default)]
+struct Pending {
+    spans: VecDeque<(Span, Arc<Mark>)>,
+    missing: u64,
+    writing: bool,
+}
+
+struct Writer {
+    file: TraceFile,
+    rows: HashMap<(u32, RawStream, bool), Row>,
+}
+
+struct Row {
+    track: Track,
+    /// Drivers give times as 32-bit floats, so they are measured from a recent event.
+    anchor: Anchor,
+    last_end: f64,
+    /// The position before each operation, and a moment within it.
+    recent: VecDeque<(u64, f64)>,
+}
+
+/// By fork generation, so that a child never writes its parent's file.
+static RECORDERS: Table<Lazy<Recorder>> = Table::new();
+
+extern "C" fn finish() {
+    if let Some(recorder) = RECORDERS.get(fork::generation()).and_then(Lazy::get) {
+        let deadline = Instant::now() + LAST_WAIT;
+        while !recorder.write_ready(Instant::now() > deadline) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let missing = recorder.pending.lock().missing;
+        recorder.writer.lock().file.close(missing);
+    }
+}
+
+/// In a job, each rank has a file of its own: `trace.rank3.json`.
+fn own_path(path: &Path) -> Result<PathBuf> {
+    let Some(launcher) = Launcher::detect()?.filter(|launcher| launcher.world_size > 1) else { return Ok(path.into()) };
+    Ok(path.with_extension(format!("rank{}.{}", launcher.rank, path.extension().unwrap_or("json".as_ref()).display())))
+}
+
+impl Recorder {
+    fn start(path: &Path) -> Result<&'static Self> {
+        RECORDERS.at(fork::generation()).get_or_try(|| {
+            let refuse = |cause| Error::setting("ANYACCEL_TRACE", &path.to_string_lossy(), format!("cannot be written: {cause}"));
+            let writer = Mutex::new(Writer { file: TraceFile::create(&own_path(path)?).map_err(refuse)?, rows: HashMap::new() });
+            let worker = Worker::new("anyaccel-trace");
+            Ok(Self { began: Instant::now(), origins: Table::new(), pending: Mutex::default(), writer, worker })
+        })
+    }
+
+    fn origin(&self, open: &'static OpenDevice) -> Result<&Anchor> {
+        unsafe extern "C" {
+            safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+        }
+        self.origins.at(open.device.id()).get_or_try(|| {
+            // Handlers run in reverse, so this one comes before the teardown of the driver that is now running.
+            atexit(finish);
+            let own = open.device.manager().abilities().streams.then(|| open.call(|driver| driver.create_stream(0)));
+            let raw = own.transpose()?.unwrap_or_else(|| open.driver.default_stream());
+            let mark = Box::leak(Box::new(Timeline::new(open, raw, None))).record(true)?;
+            mark.synchronize()?;
+            Ok((mark, self.began.elapsed().as_secs_f64() * 1e6))
+        })
+    }
+
+    fn write_until_idle(&self) {
+        loop {
+            std::thread::sleep(Duration::from_millis(10));
+            self.write_ready(false);
+            let mut pending = self.pending.lock();
+            pending.writing = !pending.spans.is_empty();
+            if !pending.writing {
+                return;
+            }
+        }
+    }
+
+    /// Writes spans in order up to the first that is still running, or past those if `giving_up`. Says whether none is left.
+    fn write_ready(&self, giving_up: bool) -> bool {
+        let mut writer = self.writer.lock();
+        let mut emptied = true;
+        // Bounded, so that a program that keeps queueing cannot keep this from returning.
+        for _ in 0..MOST_PENDING {
+            let Some((span, end)) = self.pending.lock().spans.pop_front() else { break };
+            match end.query() {
+                Ok(true) if self.write(&mut writer, &span, &end).is_ok() => {}
+                Ok(false) if !giving_up => {
+                    self.pending.lock().spans.push_front((span, end));
+                    emptied = false;
+                    break;
+                }
+                _ => self.pending.lock().missing += 1,
+            }
+        }
+        writer.file.flush();
+        emptied
+    }
+
+    fn write(&self, Writer { file, rows }: &mut Writer, span: &Span, end: &Arc<Mark>) -> Result<()> {
+        let (timeline, is_range) = (end.at.timeline, matches!(span.sort, Sort::Range));
+        let (open, origin, number) = (timeline.open, self.origin(timeline.open)?, rows.len() as u32 + 1);
+        let key = |timeline: &Timeline, ranges| (timeline.open.device.id(), timeline.raw(), ranges);
+        let row = rows.entry(key(timeline, is_range)).or_insert_with(|| {
+            let track = Track { process: open.device.id() + 1, thread: number };
+            let is_default = timeline.raw() == open.driver.default_stream();
+            let stream = if is_default { "default stream".into() } else { format!("stream {}", timeline.id) };
+            file.name(track, &open.device.to_string(), &if is_range { stream + " ranges" } else { stream });
+            Row { track, anchor: origin.clone(), last_end: 0.0, recent: VecDeque::new() }
+        });
+        let between = |from: &Mark, to: &Mark| {
+            // SAFETY: both events are timed, complete, of this device, and alive.
+            open.call(|driver| unsafe { driver.elapsed(from.raw, to.raw) }).map(|time| time.as_secs_f64() * 1e6)
+        };
+        let finish = row.anchor.1 + between(&row.anchor.0, end)?;
+        let start = finish - between(&span.start, end)?;
+        if finish - row.anchor.1 > 1e5 {
+            row.anchor = (end.clone(), finish);
+        }
+        // Slices of one row must not cross, as those of threads that share a stream could.
+        let start = if is_range { start } else { start.max(row.last_end + 0.002) };
+        let (track, finish) = (row.track, finish.max(start + 0.004));
+        row.last_end = finish;
+        if row.recent.len() == REMEMBERED {
+            row.recent.pop_front();
+        }
+        row.recent.push_back((span.start.at.position, finish - 0.002));
+        let category = match span.sort {
+            Sort::Work => "work",
+            Sort::Range => "range",
+            Sort::Wait(_) => "wait",
+        };
+        file.slice(track, category, &span.name, start, finish);
+        if let Sort::Wait(source) = span.sort
+            && let Some(from) = rows.get(&key(source.timeline, false))
+            && let Some(&(_, moment)) = from.recent.iter().rfind(|&&(before, _)| source.timeline.ledger.is_some() || before < source.position)
+        {
+            file.arrow((from.track, moment.min(finish - 0.003)), (track, finish - 0.002));
+        }
+        Ok(())
+    }
+}

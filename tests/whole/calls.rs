@@ -1,0 +1,102 @@
+//! Which driver calls are made, and on which device.
+
+use anyaccel::{Buffer, DeviceManager, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
+use anyaccel_harness::Sim;
+
+use crate::support::model::{self, Model};
+use crate::support::{MIB, assigned, stream};
+
+#[test]
+fn work_that_stays_on_one_stream_makes_no_event_call() {
+    Sim::cuda().run(|sim| {
+        let stream = stream(assigned());
+        let mut total = Buffer::from_slice(&[0u32; 1024], &stream).unwrap();
+        for round in 0..200 {
+            let mut part = Buffer::new(1024 + round as usize * 4000, &stream).unwrap();
+            part.fill(round, &stream).unwrap();
+            total.copy_from(part.slice(..1024).unwrap(), &stream).unwrap();
+        }
+        assert_eq!(total.to_vec(&stream).unwrap(), [199; 1024]);
+        assert_eq!((sim.count("cuEvent"), sim.count("cuStreamWaitEvent")), (0, 0), "{:?}", sim.calls());
+    });
+}
+
+#[test]
+fn a_stream_waits_once_for_what_it_reads_again_and_again() {
+    Sim::cuda().run(|sim| {
+        let (writer, reader) = (stream(assigned()), stream(assigned()));
+        let _gate = sim.hold(writer.raw().0);
+        let (weights, mut out) = (Buffer::<u8>::zeroed(64, &writer).unwrap(), Buffer::new(64, &reader).unwrap());
+        let mut read = || (0..100).for_each(|_| out.copy_from(&weights, &reader).unwrap());
+        read();
+        assert_eq!(sim.count("cuStreamWaitEvent"), 1);
+        sim.reset_calls();
+        read();
+        assert_eq!(sim.count("cuEvent"), 0, "a buffer that has settled on one stream is free again");
+    });
+}
+
+#[test]
+fn the_pool_is_filled_one_stream_at_a_time_and_once() {
+    Sim::cuda().run(|sim| {
+        let device = assigned();
+        let ask = || device.manager().pooled_stream(device, Priority::NORMAL).unwrap();
+        ask();
+        assert_eq!(sim.count("cuStreamCreate"), 1);
+        std::thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(|| (0..100).for_each(|_| drop(ask())))));
+        assert_eq!(sim.count("cuStreamCreate"), 32);
+    });
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn a_steady_training_step_allocates_nothing_with_a_compiler() {
+    Sim::cuda().run(|sim| {
+        let (device, mut random) = (assigned(), fastrand::Rng::with_seed(0));
+        let mut model = Model::new(device, &mut random).unwrap();
+        let batch = model::sample(b"some text to learn from", &mut random);
+        let mut input = Buffer::from_slice(&batch, device).unwrap();
+        let mut graph = Graph::capture(device, || model.train(&input)).unwrap();
+        for (step, batch) in Prefetcher::new(std::iter::repeat_n(batch, 40), 2, device).unwrap().enumerate() {
+            if step == 10 {
+                sim.reset_calls();
+            }
+            input.copy_from(&batch.unwrap(), None).unwrap();
+            if step % 2 == 0 { graph.replay(None) } else { model.train(&input) }.unwrap();
+        }
+        assert!(model.take_loss().unwrap() > 0.0);
+        assert_eq!((sim.count("cuGraphLaunch"), sim.count("cuLaunchKernel")), (15, 15 * 7));
+        assert_eq!(sim.count("cuMemAlloc") + sim.count("cuMemHostAlloc") + sim.count("cuMemFree"), 0);
+
+        sim.reset_calls();
+        let mut alone = Model::new(device, &mut random).unwrap();
+        let input = Buffer::from_slice(&model::sample(b"some text", &mut random), device).unwrap();
+        (0..3).for_each(|_| alone.train(&input).unwrap());
+        assert_eq!(sim.count("cuEventRecord") + sim.count("cuStreamWaitEvent"), 0, "launches on one stream need no event");
+    });
+}
+
+#[test]
+fn a_rank_on_device_3_never_opens_device_0_from_any_thread() {
+    let rank_3 = |sim: Sim| sim.devices(4).env("RANK", "3").env("WORLD_SIZE", "4").env("LOCAL_RANK", "3").env("LOCAL_WORLD_SIZE", "4");
+    for sim in [Some(Sim::cuda()), cfg!(feature = "hip").then(Sim::hip)].into_iter().flatten() {
+        rank_3(sim).run(|sim| {
+            fn fresh(work: impl FnOnce() + Send) {
+                std::thread::scope(|scope| _ = scope.spawn(work));
+            }
+            let stream = stream(assigned());
+            let buffer = Buffer::from_slice(&vec![1u8; 8 * MIB], &stream).unwrap();
+            let (event, (sender, called)) = (stream.record().unwrap(), std::sync::mpsc::channel());
+            event.on_complete(move |outcome| sender.send(outcome).unwrap());
+            called.recv().unwrap().unwrap();
+            fresh(|| _ = stream.record_timed().unwrap().is_complete().unwrap());
+            fresh(|| _ = stream.query().unwrap());
+            fresh(|| drop(PinnedBuffer::<u8>::new(MIB, assigned()).unwrap()));
+            fresh(|| assert_eq!(anyaccel::manager().unwrap().current_device().unwrap().index(), 3));
+            let graph = Graph::capture(&stream, || Buffer::<u8>::zeroed(8, &stream).map(drop)).unwrap();
+            fresh(move || drop((buffer, event, graph, stream)));
+            fresh(|| assigned().empty_cache().unwrap());
+            assert_eq!(sim.contexts(), [3]);
+        });
+    }
+}

@@ -1,0 +1,192 @@
+//! What happens when the driver fails.
+
+use std::cell::RefCell;
+
+use anyaccel::{Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, PinnedBuffer, Prefetcher, Priority, Program, Result, Wait};
+use anyaccel_harness::{Control, Sim};
+
+use crate::support::model::{self, Model};
+use crate::support::{MIB, assigned, stream};
+
+/// Causes `fault`, then checks that every call names it and that nothing panics on the way out.
+fn everything_names_the_first_fault(device: Device, fault: impl FnOnce(&anyaccel::Stream)) {
+    thread_local!(static KEPT: RefCell<Vec<Box<dyn std::any::Any>>> = RefCell::default());
+    let (manager, stream) = (device.manager(), stream(device));
+    let mut buffer = Buffer::<u8>::zeroed(2 * MIB, &stream).unwrap();
+    let mut pinned = PinnedBuffer::<u8>::new(2 * MIB, device).unwrap();
+    let mut graph = Graph::capture(&stream, || buffer.fill(1, None)).unwrap();
+    graph.replay(&stream).unwrap();
+    let event = stream.record().unwrap();
+    fault(&stream);
+    let first = stream.synchronize().unwrap_err().to_string();
+    assert!(first.contains("ILLEGAL_ADDRESS") && first.contains("must restart"), "{first}");
+    let (sender, called) = std::sync::mpsc::channel();
+    event.on_complete(move |outcome| sender.send(outcome).unwrap());
+    for outcome in [
+        called.recv().unwrap(),
+        buffer.fill(0, None),
+        buffer.to_vec(&stream).map(drop),
+        buffer.upload_pinned(&pinned, &stream),
+        pinned.write().map(drop),
+        graph.replay(None),
+        event.wait(),
+        stream.query().map(drop),
+        stream.record().map(drop),
+        Buffer::<u8>::new(2 * MIB, &stream).map(drop),
+        Prefetcher::new([vec![0u8]], 1, device).map(drop),
+        manager.pooled_stream(device, Priority::NORMAL).map(drop),
+        manager.stream_context(&stream).map(drop),
+        manager.synchronize(device),
+        device.empty_cache(),
+    ] {
+        assert_eq!(outcome.unwrap_err().to_string(), first);
+    }
+    drop((graph, pinned));
+    let keep = move || KEPT.with_borrow_mut(|kept| kept.push(Box::new((buffer, event, stream))));
+    std::thread::spawn(keep).join().unwrap();
+}
+
+fn write_through_null(stream: &anyaccel::Stream) {
+    let program = Program::source(r#"extern "C" __global__ void stray(volatile int* nowhere) { *nowhere = 1; }"#);
+    let kernel = Kernel::gpu_only(&program, "stray", stream.device()).unwrap();
+    // SAFETY: the device stops the access; no memory is changed.
+    unsafe { kernel.launch(Grid::linear(1), (0u64,), stream) }.unwrap();
+}
+
+#[test]
+fn after_a_fault_every_call_names_it_and_dropping_is_quiet() {
+    Sim::cuda().run(|sim| everything_names_the_first_fault(assigned(), |_| sim.fault()));
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn an_illegal_address_is_such_a_fault_with_a_compiler() {
+    Sim::cuda().run(|_| everything_names_the_first_fault(assigned(), write_through_null));
+}
+
+#[test]
+#[ignore = "needs a GPU, and a process of its own"]
+fn an_illegal_address_is_such_a_fault_on_a_gpu() {
+    everything_names_the_first_fault(assigned(), write_through_null);
+}
+
+#[test]
+fn objects_in_thread_locals_can_be_used_and_dropped_as_the_thread_ends() {
+    struct Late(Buffer<u8>, #[allow(dead_code)] anyaccel::Context);
+    impl Drop for Late {
+        fn drop(&mut self) {
+            assert_eq!(self.0.to_vec(None).unwrap(), [0; 4]);
+        }
+    }
+    thread_local!(static LATE: RefCell<Option<Late>> = const { RefCell::new(None) });
+    Sim::cuda().run(|_| {
+        // Touching ours first makes it outlive anyaccel's own.
+        let thread = std::thread::spawn(|| {
+            LATE.with_borrow_mut(|late| {
+                let context = assigned().manager().stream_context(&stream(assigned())).unwrap();
+                *late = Some(Late(Buffer::zeroed(4, assigned()).unwrap(), context));
+            });
+        });
+        thread.join().unwrap();
+    });
+}
+
+/// Fails each driver call of `step` in turn. The simulation itself reports memory that is freed too early.
+fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step: impl Fn() -> Result<T>) {
+    let settled = || {
+        assigned().manager().synchronize(assigned()).unwrap();
+        // A graph is destroyed in the background, and only then gives up its buffers.
+        let (sender, idle) = std::sync::mpsc::channel();
+        std::thread::sleep(std::time::Duration::from_millis(3));
+        anyaccel::Request::new().on_complete(move |_| sender.send(()).unwrap());
+        idle.recv().unwrap();
+        assigned().empty_cache().unwrap();
+        assigned().memory_stats().unwrap()
+    };
+    let expected = step().unwrap();
+    settled();
+    let before = sim.live();
+    let mut failed = Vec::new();
+    for nth in 1.. {
+        sim.fail("", nth, code);
+        let outcome = step();
+        let calls = sim.stop_failing();
+        match outcome {
+            Ok(result) => assert_eq!(result, expected, "after failing {calls:?}"),
+            Err(error) => assert!(matches!(error, Error::Driver { .. } | Error::OutOfMemory { .. }), "{calls:?}: {error}"),
+        }
+        let stats = settled();
+        assert_eq!((stats.reserved_bytes, stats.pinned_bytes), (0, 0), "after failing {calls:?}");
+        if calls.is_empty() {
+            break;
+        }
+        failed.extend(calls);
+    }
+    assert_eq!(step().unwrap(), expected);
+    settled();
+    assert!(failed.len() > 30, "{failed:?}");
+    // What the driver refused to destroy is all that may be left. Streams and events are pooled.
+    let (live, refused) = (sim.live(), |prefix: &str| failed.iter().filter(|call| call.starts_with(prefix)).count());
+    assert_eq!((live.allocations, live.modules, live.streams), (0, before.modules, before.streams), "{live:?}");
+    assert_eq!(live.pinned_bytes as u64, assigned().memory_stats().unwrap().staging_bytes);
+    assert!(live.graphs + live.executables <= refused("cuGraph"), "{live:?}");
+    assert!(live.events <= before.events + 100, "{live:?} after {} failures", failed.len());
+}
+
+#[test]
+fn failing_any_call_of_a_round_of_transfers_gives_an_error_or_the_right_result() {
+    let round = || {
+        let (device, manager) = (assigned(), assigned().manager());
+        let (first, second) = (manager.create_stream(device, Priority::HIGH)?, manager.default_stream(device)?);
+        let large = Buffer::from_slice(&vec![7u8; MIB + 1], &first)?;
+        let mut small = Buffer::new(1000, &second)?;
+        small.upload_pinned(&PinnedBuffer::from_slice(&[3u8; 1000], device)?, &first)?;
+        let mut copy = large.clone_to(&second)?;
+        copy.slice_mut(..1000)?.copy_from(&small, &second)?;
+        drop((large, small));
+        Buffer::<u8>::zeroed(MIB + 1, &first)?;
+        Ok(copy.to_vec(&first)?[998..1002].to_vec())
+    };
+    // An invalid value, and running out of memory.
+    for code in [1, 2] {
+        Sim::cuda().delays(1).run(|sim| fail_each_call(sim, code, round));
+    }
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn failing_any_call_of_a_training_step_gives_an_error_or_the_right_result_with_a_compiler() {
+    Sim::cuda().delays(1).run(|sim| {
+        let mut random = fastrand::Rng::with_seed(0);
+        // A few rows are enough, and much quicker to simulate.
+        let batch = model::sample(b"some text to learn from", &mut random)[..4 * model::WINDOW].to_vec();
+        fail_each_call(sim, 1, || {
+            let mut model = Model::new(assigned(), &mut random.clone())?;
+            for batch in Prefetcher::new([batch.clone(), batch.clone()], 2, assigned())? {
+                model.train(&batch?)?;
+            }
+            model.take_loss()
+        });
+    });
+}
+
+#[test]
+fn a_failed_capture_call_leaves_the_stream_usable() {
+    Sim::cuda().run(|sim| {
+        let (stream, side) = (stream(assigned()), stream(assigned()));
+        let (mut a, mut b) = (Buffer::<u8>::zeroed(8, &stream).unwrap(), Buffer::zeroed(8, &stream).unwrap());
+        for value in 1.. {
+            sim.fail("", value.into(), 1);
+            let graph = Graph::capture(&stream, || a.fill(value, &side).and_then(|()| b.copy_from(&a, None)));
+            let done = sim.stop_failing().is_empty();
+            match graph {
+                Ok(mut graph) => graph.replay(&stream).unwrap(),
+                Err(_) => b.fill(value, &stream).unwrap(),
+            }
+            assert_eq!(b.to_vec(&side).unwrap(), [value; 8]);
+            if done {
+                return assert!(value > 10);
+            }
+        }
+    });
+}

@@ -1,0 +1,78 @@
+//! Forking before and after the driver has started.
+
+use anyaccel::{Buffer, DeviceManager, Error, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
+use anyaccel_harness::Sim;
+
+use crate::support::{MIB, assigned, stream};
+
+/// Runs `child` in a forked process, and fails if that panics or hangs.
+fn in_a_child(child: impl FnOnce()) {
+    // SAFETY: the child only runs the closure, and leaves without the parent's exit handlers.
+    unsafe {
+        let pid = libc::fork();
+        assert!(pid >= 0);
+        if pid == 0 {
+            libc::alarm(60);
+            libc::_exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err().into());
+        }
+        let mut status = -1;
+        assert_eq!((libc::waitpid(pid, &mut status, 0), status), (pid, 0));
+    }
+}
+
+fn list_then_use_in_a_child() {
+    let manager = anyaccel::manager().unwrap();
+    assert_eq!(manager.name(), "cuda");
+    assert!(!manager.devices().unwrap()[0].info().unwrap().name.is_empty());
+    in_a_child(|| {
+        let data = vec![5u8; 4 * MIB];
+        assert!(Buffer::from_slice(&data, assigned()).unwrap().to_vec(None).unwrap() == data);
+    });
+}
+
+/// `driver_calls` counts the calls made so far, where that can be known.
+fn use_then_fork(driver_calls: impl Fn() -> usize) {
+    let (device, stream) = (assigned(), stream(assigned()));
+    let mut buffer = Buffer::<u8>::zeroed(MIB, &stream).unwrap();
+    let graph = Graph::capture(&stream, || buffer.fill(1, None)).unwrap();
+    let (event, pinned) = (stream.record().unwrap(), PinnedBuffer::<u8>::new(8, device).unwrap());
+    let mut batches = Prefetcher::new(std::iter::repeat(vec![0u8; 8]), 2, device).unwrap();
+    batches.next().unwrap().unwrap();
+    in_a_child(|| {
+        let before = driver_calls();
+        for outcome in [
+            buffer.fill(0, None),
+            event.wait(),
+            pinned.read().map(drop),
+            batches.next().unwrap().map(drop),
+            device.manager().create_stream(device, Priority::HIGH).map(drop),
+            device.manager().devices().map(drop),
+            Buffer::<u8>::new(1, device).map(drop),
+        ] {
+            assert!(matches!(outcome, Err(Error::Forked { .. })), "{outcome:?}");
+        }
+        drop((buffer, graph, event, pinned, batches, stream));
+        assert_eq!(driver_calls(), before);
+    });
+    assert_eq!(Buffer::from_slice(&[1u8], device).unwrap().to_vec(None).unwrap(), [1]);
+}
+
+#[test]
+fn a_process_lists_devices_and_its_child_uses_one() {
+    Sim::cuda().run(|sim| {
+        list_then_use_in_a_child();
+        assert!(!sim.started());
+    });
+}
+
+#[test]
+fn a_child_forked_after_the_start_gets_an_error_and_leaves_the_driver_alone() {
+    Sim::cuda().run(|sim| use_then_fork(|| sim.count("")));
+}
+
+#[test]
+#[ignore = "needs a GPU, and a process of its own"]
+fn forking_works_before_the_start_and_is_refused_after_it_on_a_gpu() {
+    list_then_use_in_a_child();
+    use_then_fork(|| 0);
+}
