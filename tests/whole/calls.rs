@@ -3,8 +3,8 @@
 use anyaccel::{Buffer, DeviceManager, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
 use anyaccel_harness::Sim;
 
-use crate::support::model::{self, Model};
 use crate::support::{MIB, assigned, stream};
+use crate::trainer::Trainer;
 
 #[test]
 fn work_that_stays_on_one_stream_makes_no_event_call() {
@@ -26,7 +26,8 @@ fn a_stream_waits_once_for_what_it_reads_again_and_again() {
     Sim::cuda().run(|sim| {
         let (writer, reader) = (stream(assigned()), stream(assigned()));
         let _gate = sim.hold(writer.raw().0);
-        let (weights, mut out) = (Buffer::<u8>::zeroed(64, &writer).unwrap(), Buffer::new(64, &reader).unwrap());
+        let (weights, mut out) =
+            (Buffer::<u8>::zeroed(64, &writer).unwrap(), Buffer::new(64, &reader).unwrap());
         let mut read = || (0..100).for_each(|_| out.copy_from(&weights, &reader).unwrap());
         read();
         assert_eq!(sim.count("cuStreamWaitEvent"), 1);
@@ -43,7 +44,9 @@ fn the_pool_is_filled_one_stream_at_a_time_and_once() {
         let ask = || device.manager().pooled_stream(device, Priority::NORMAL).unwrap();
         ask();
         assert_eq!(sim.count("cuStreamCreate"), 1);
-        std::thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(|| (0..100).for_each(|_| drop(ask())))));
+        std::thread::scope(|scope| {
+            (0..8).for_each(|_| _ = scope.spawn(|| (0..100).for_each(|_| drop(ask()))))
+        });
         assert_eq!(sim.count("cuStreamCreate"), 32);
     });
 }
@@ -52,9 +55,9 @@ fn the_pool_is_filled_one_stream_at_a_time_and_once() {
 #[ignore = "needs a C++ compiler"]
 fn a_steady_training_step_allocates_nothing_with_a_compiler() {
     Sim::cuda().run(|sim| {
-        let (device, mut random) = (assigned(), fastrand::Rng::with_seed(0));
-        let mut model = Model::new(device, &mut random).unwrap();
-        let batch = model::sample(b"some text to learn from", &mut random);
+        let (device, batch) = (assigned(), Trainer::batch());
+        let world = anyaccel::Communicator::join(device).unwrap();
+        let mut model = Trainer::new(&world).unwrap();
         let mut input = Buffer::from_slice(&batch, device).unwrap();
         let mut graph = Graph::capture(device, || model.train(&input)).unwrap();
         for (step, batch) in Prefetcher::new(std::iter::repeat_n(batch, 40), 2, device).unwrap().enumerate() {
@@ -69,16 +72,26 @@ fn a_steady_training_step_allocates_nothing_with_a_compiler() {
         assert_eq!(sim.count("cuMemAlloc") + sim.count("cuMemHostAlloc") + sim.count("cuMemFree"), 0);
 
         sim.reset_calls();
-        let mut alone = Model::new(device, &mut random).unwrap();
-        let input = Buffer::from_slice(&model::sample(b"some text", &mut random), device).unwrap();
+        let mut alone = Trainer::new(&world).unwrap();
+        let input = Buffer::from_slice(&Trainer::batch(), device).unwrap();
         (0..3).for_each(|_| alone.train(&input).unwrap());
-        assert_eq!(sim.count("cuEventRecord") + sim.count("cuStreamWaitEvent"), 0, "launches on one stream need no event");
+        assert_eq!(
+            sim.count("cuEventRecord") + sim.count("cuStreamWaitEvent"),
+            0,
+            "launches on one stream need no event"
+        );
     });
 }
 
 #[test]
 fn a_rank_on_device_3_never_opens_device_0_from_any_thread() {
-    let rank_3 = |sim: Sim| sim.devices(4).env("RANK", "3").env("WORLD_SIZE", "4").env("LOCAL_RANK", "3").env("LOCAL_WORLD_SIZE", "4");
+    let rank_3 = |sim: Sim| {
+        sim.devices(4)
+            .env("RANK", "3")
+            .env("WORLD_SIZE", "4")
+            .env("LOCAL_RANK", "3")
+            .env("LOCAL_WORLD_SIZE", "4")
+    };
     for sim in [Some(Sim::cuda()), cfg!(feature = "hip").then(Sim::hip)].into_iter().flatten() {
         rank_3(sim).run(|sim| {
             fn fresh(work: impl FnOnce() + Send) {

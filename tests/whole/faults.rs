@@ -2,11 +2,14 @@
 
 use std::cell::RefCell;
 
-use anyaccel::{Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, PinnedBuffer, Prefetcher, Priority, Program, Result, Wait};
+use anyaccel::{
+    Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, PinnedBuffer, Prefetcher, Priority, Program,
+    Result, Wait,
+};
 use anyaccel_harness::{Control, Sim};
 
-use crate::support::model::{self, Model};
 use crate::support::{MIB, assigned, stream};
+use crate::trainer::Trainer;
 
 /// Causes `fault`, then checks that every call names it and that nothing panics on the way out.
 fn everything_names_the_first_fault(device: Device, fault: impl FnOnce(&anyaccel::Stream)) {
@@ -47,7 +50,8 @@ fn everything_names_the_first_fault(device: Device, fault: impl FnOnce(&anyaccel
 }
 
 fn write_through_null(stream: &anyaccel::Stream) {
-    let program = Program::source(r#"extern "C" __global__ void stray(volatile int* nowhere) { *nowhere = 1; }"#);
+    let program =
+        Program::source(r#"extern "C" __global__ void stray(volatile int* nowhere) { *nowhere = 1; }"#);
     let kernel = Kernel::gpu_only(&program, "stray", stream.device()).unwrap();
     // SAFETY: the device stops the access; no memory is changed.
     unsafe { kernel.launch(Grid::linear(1), (0u64,), stream) }.unwrap();
@@ -113,7 +117,10 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
         let calls = sim.stop_failing();
         match outcome {
             Ok(result) => assert_eq!(result, expected, "after failing {calls:?}"),
-            Err(error) => assert!(matches!(error, Error::Driver { .. } | Error::OutOfMemory { .. }), "{calls:?}: {error}"),
+            Err(error) => assert!(
+                matches!(error, Error::Driver { .. } | Error::OutOfMemory { .. }),
+                "{calls:?}: {error}"
+            ),
         }
         let stats = settled();
         assert_eq!((stats.reserved_bytes, stats.pinned_bytes), (0, 0), "after failing {calls:?}");
@@ -126,8 +133,13 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
     settled();
     assert!(failed.len() > 30, "{failed:?}");
     // What the driver refused to destroy is all that may be left. Streams and events are pooled.
-    let (live, refused) = (sim.live(), |prefix: &str| failed.iter().filter(|call| call.starts_with(prefix)).count());
-    assert_eq!((live.allocations, live.modules, live.streams), (0, before.modules, before.streams), "{live:?}");
+    let (live, refused) =
+        (sim.live(), |prefix: &str| failed.iter().filter(|call| call.starts_with(prefix)).count());
+    assert_eq!(
+        (live.allocations, live.modules, live.streams),
+        (0, before.modules, before.streams),
+        "{live:?}"
+    );
     assert_eq!(live.pinned_bytes as u64, assigned().memory_stats().unwrap().staging_bytes);
     assert!(live.graphs + live.executables <= refused("cuGraph"), "{live:?}");
     assert!(live.events <= before.events + 100, "{live:?} after {} failures", failed.len());
@@ -137,7 +149,8 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
 fn failing_any_call_of_a_round_of_transfers_gives_an_error_or_the_right_result() {
     let round = || {
         let (device, manager) = (assigned(), assigned().manager());
-        let (first, second) = (manager.create_stream(device, Priority::HIGH)?, manager.default_stream(device)?);
+        let (first, second) =
+            (manager.create_stream(device, Priority::HIGH)?, manager.default_stream(device)?);
         let large = Buffer::from_slice(&vec![7u8; MIB + 1], &first)?;
         let mut small = Buffer::new(1000, &second)?;
         small.upload_pinned(&PinnedBuffer::from_slice(&[3u8; 1000], device)?, &first)?;
@@ -157,11 +170,9 @@ fn failing_any_call_of_a_round_of_transfers_gives_an_error_or_the_right_result()
 #[ignore = "needs a C++ compiler"]
 fn failing_any_call_of_a_training_step_gives_an_error_or_the_right_result_with_a_compiler() {
     Sim::cuda().delays(1).run(|sim| {
-        let mut random = fastrand::Rng::with_seed(0);
-        // A few rows are enough, and much quicker to simulate.
-        let batch = model::sample(b"some text to learn from", &mut random)[..4 * model::WINDOW].to_vec();
+        let (world, batch) = (anyaccel::Communicator::join(assigned()).unwrap(), Trainer::batch());
         fail_each_call(sim, 1, || {
-            let mut model = Model::new(assigned(), &mut random.clone())?;
+            let mut model = Trainer::new(&world)?;
             for batch in Prefetcher::new([batch.clone(), batch.clone()], 2, assigned())? {
                 model.train(&batch?)?;
             }

@@ -12,3 +12,5 @@ mod memory;
 mod ordering;
 mod support;
 mod trace;
+#[cfg(all(target_os = "linux", feature = "cuda"))]
+mod trainer;

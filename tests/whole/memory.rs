@@ -62,7 +62,10 @@ fn statistics_follow_the_cache_and_emptying_it_returns_everything() {
     assert_eq!((before.live_bytes, before.allocations, before.driver_allocations), (0, 10, 1));
     assert_eq!((before.cached_bytes, before.pinned_bytes), (2 * MIB as u64, MIB as u64));
     device.empty_cache().unwrap();
-    assert_eq!((stats().reserved_bytes, stats().pinned_bytes, stats().peak_reserved_bytes), (0, 0, 2 * MIB as u64));
+    assert_eq!(
+        (stats().reserved_bytes, stats().pinned_bytes, stats().peak_reserved_bytes),
+        (0, 0, 2 * MIB as u64)
+    );
 }
 
 #[test]
@@ -115,6 +118,10 @@ fn a_kernel_body_that_panics_is_a_fault_that_later_calls_name() {
     unsafe { kernel.launch(Grid::linear(1), (&mut data,), None) }.unwrap();
     for error in [data.to_vec(None).unwrap_err(), Buffer::<u8>::new(1, device).unwrap_err()] {
         let message = error.to_string();
-        assert!(matches!(error, Error::Fault { .. }) && message.contains("\"stray\" panicked: index out of bounds"), "{message}");
+        assert!(
+            matches!(error, Error::Fault { .. })
+                && message.contains("\"stray\" panicked: index out of bounds"),
+            "{message}"
+        );
     }
 }

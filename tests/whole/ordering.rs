@@ -1,6 +1,8 @@
 //! Random programs over several streams, devices and threads give what running them in order gives.
 
-use anyaccel::{Buffer, Device, DeviceManager, Graph, Grid, Kernel, PinnedBuffer, Priority, Program, Result, Stream};
+use anyaccel::{
+    Buffer, Device, DeviceManager, Graph, Grid, Kernel, PinnedBuffer, Priority, Program, Result, Stream,
+};
 use fastrand::Rng;
 
 use crate::support::{cpu, stream};
@@ -97,7 +99,8 @@ impl<'a> Run<'a> {
 
     fn upload_pinned(&mut self, twin: &mut Twin, stream: &Stream) -> Result<()> {
         let (len, device) = (twin.buffer.len(), twin.buffer.device());
-        let reused = self.scratch.pop().filter(|pinned| pinned.len() == len && device == self.sites[0].mix.device());
+        let reused =
+            self.scratch.pop().filter(|pinned| pinned.len() == len && device == self.sites[0].mix.device());
         let mut pinned = reused.map_or_else(|| PinnedBuffer::new(len, device), Ok)?;
         twin.expected = self.data(len);
         pinned.write()?.copy_from_slice(&twin.expected);
@@ -134,7 +137,8 @@ impl<'a> Run<'a> {
             }
             12 if together => self.read_at_once(&mut a, &b)?,
             13 if together => {
-                let mut graph = Graph::capture(stream, || site.mix(&mut a.buffer, &b.buffer, &mut self.random))?;
+                let mut graph =
+                    Graph::capture(stream, || site.mix(&mut a.buffer, &b.buffer, &mut self.random))?;
                 for _ in 0..2 {
                     graph.replay(site.any(&mut self.random))?;
                     mix(&mut a.expected, &b.expected, 0, 0);

@@ -1,10 +1,5 @@
 use anyaccel::{CpuManager, Device, DeviceManager, Priority, Settings, Stream};
 
-#[cfg(all(target_os = "linux", feature = "cuda"))]
-#[path = "../../examples/train/model.rs"]
-#[allow(dead_code)]
-pub mod model;
-
 pub const MIB: usize = 1 << 20;
 
 /// The devices of a CPU backend that no other test shares.
@@ -30,7 +25,8 @@ impl Gate {
         let (sender, receiver) = std::sync::mpsc::channel();
         let receiver = std::sync::Mutex::new(receiver);
         let body = move || _ = receiver.lock().unwrap().recv();
-        let kernel = anyaccel::Kernel::new(&anyaccel::Program::source(""), "gate", body, stream.device()).unwrap();
+        let kernel =
+            anyaccel::Kernel::new(&anyaccel::Program::source(""), "gate", body, stream.device()).unwrap();
         // SAFETY: the kernel takes no arguments.
         unsafe { kernel.launch(anyaccel::Grid::linear(1), (), stream) }.unwrap();
         Self(sender)

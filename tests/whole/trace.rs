@@ -31,7 +31,8 @@ fn the_timeline_shows_each_streams_work_and_the_wait_between_them() {
         let find = |key: &str, value: &str| events.iter().find(|event| event[key] == value).expect(value);
         let start = |event: &Value| event["ts"].as_f64().unwrap();
         let end = |event: &Value| start(event) + event["dur"].as_f64().unwrap();
-        let [gate, fill, wait, copy, range] = ["gate", "fill", "wait", "copy", NAME].map(|name| find("name", name));
+        let [gate, fill, wait, copy, range] =
+            ["gate", "fill", "wait", "copy", NAME].map(|name| find("name", name));
         assert!(gate["tid"] == fill["tid"] && wait["tid"] == copy["tid"] && fill["tid"] != copy["tid"]);
         assert!(end(gate) <= start(fill) && end(fill) <= start(copy) + 0.01);
         assert!(start(range) <= start(copy) && end(copy) <= end(range) + 0.01);
@@ -60,9 +61,12 @@ fn operations_beyond_the_bound_are_counted_and_not_kept() {
 #[test]
 fn each_rank_writes_a_file_of_its_own_on_every_backend() {
     for sim in [Sim::cuda(), Sim::hip(), Sim::gaudi()] {
-        let rank = sim.env("RANK", "1").env("WORLD_SIZE", "2").env("LOCAL_RANK", "0").env("LOCAL_WORLD_SIZE", "1");
+        let rank =
+            sim.env("RANK", "1").env("WORLD_SIZE", "2").env("LOCAL_RANK", "0").env("LOCAL_WORLD_SIZE", "1");
         let program = || drop(Buffer::from_slice(&vec![1u8; 2 * MIB], assigned()).unwrap());
-        check_trace(rank, "trace.rank1.json", program, |events| assert!(events.iter().any(|event| event["name"] == "upload")));
+        check_trace(rank, "trace.rank1.json", program, |events| {
+            assert!(events.iter().any(|event| event["name"] == "upload"))
+        });
     }
 }
 
@@ -70,6 +74,9 @@ fn each_rank_writes_a_file_of_its_own_on_every_backend() {
 fn a_file_that_cannot_be_written_is_an_error_that_names_the_variable() {
     Sim::none().env("ANYACCEL_TRACE", "/no/such/folder/trace.json").run(|_| {
         let message = Buffer::<u8>::zeroed(1, assigned()).unwrap_err().to_string();
-        assert!(message.starts_with("ANYACCEL_TRACE=\"/no/such/folder/trace.json\" cannot be written"), "{message}");
+        assert!(
+            message.starts_with("ANYACCEL_TRACE=\"/no/such/folder/trace.json\" cannot be written"),
+            "{message}"
+        );
     });
 }

@@ -1,6 +1,7 @@
 //! Finding and opening NVIDIA GPUs.
 
 use std::env;
+use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
@@ -16,6 +17,7 @@ use crate::device::Cuda;
 use crate::library::Api;
 use crate::listing::nothing_visible;
 use crate::nvml::Machine;
+use crate::nvtx::Nvtx;
 use crate::visibility;
 
 const PCI_VENDOR: u16 = 0x10de;
@@ -24,11 +26,17 @@ pub(crate) struct CudaDriver {
     api: OnceLock<(Option<Api>, LibraryReport)>,
     machine: OnceLock<(Option<Machine>, LibraryReport)>,
     startup: Startup,
+    nvtx: Nvtx,
 }
 
 impl CudaDriver {
     pub fn new() -> Self {
-        Self { api: OnceLock::new(), machine: OnceLock::new(), startup: Startup::new(visibility::VARIABLES) }
+        Self {
+            api: OnceLock::new(),
+            machine: OnceLock::new(),
+            startup: Startup::new(visibility::VARIABLES),
+            nvtx: Nvtx::default(),
+        }
     }
 
     fn library(&self, settings: &Settings) -> &(Option<Api>, LibraryReport) {
@@ -95,11 +103,25 @@ impl Driver for CudaDriver {
         visibility::mask().into_iter().map(|mask| (mask.variable.into(), mask.value)).collect()
     }
 
+    fn begin_range(&self, name: &CStr, settings: &Settings) -> Option<u64> {
+        self.nvtx.begin(name, settings)
+    }
+
+    fn end_range(&self, id: u64) {
+        self.nvtx.end(id);
+    }
+
     fn diagnose(&self, settings: &Settings) -> Diagnosis {
         let ((api, driver), (machine, nvml)) = (self.library(settings), self.nvml(settings));
         let (compiler, nvrtc) = Nvrtc::load(settings, api.map_or(i32::MAX, |api| api.version), None);
         let mut diagnosis = Diagnosis::default();
-        diagnosis.libraries = vec![driver.clone(), nvml.clone(), nvrtc, Cuda::nccl().report(settings)];
+        diagnosis.libraries = vec![
+            driver.clone(),
+            nvml.clone(),
+            nvrtc,
+            Cuda::nccl().report(settings),
+            self.nvtx.report(settings),
+        ];
         diagnosis.cards = self.cards(settings);
         let cards = machine.as_ref().filter(|machine| !machine.mig).map(|machine| machine.cards.len());
         diagnosis.masks.extend(visibility::mask().map(|mask| mask.explain(cards)));

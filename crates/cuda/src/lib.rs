@@ -11,6 +11,7 @@ mod library;
 mod listing;
 mod manager;
 mod nvml;
+mod nvtx;
 mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;

@@ -27,7 +27,7 @@ pub(crate) struct Nvtx(OnceLock<(Option<Table>, LibraryReport)>);
 impl Nvtx {
     fn library(&self, settings: &Settings) -> &(Option<Table>, LibraryReport) {
         self.0.get_or_init(|| {
-            let search = Search::new("NVTX", FILES.iter().copied()).folders(crate::compiler::folders("nvtx"));
+            let search = Search::new("NVTX", FILES.iter().copied()).folders(crate::compiler::folders());
             // SAFETY: the names are NVTX's, whose signatures the table declares.
             unsafe { search.load(settings, |library| Table::load(library)) }
         })

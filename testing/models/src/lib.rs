@@ -60,7 +60,8 @@ fn what_is_done_never_goes_back_and_its_writes_are_visible() {
 fn readers_that_share_a_stream_leave_the_last_position() {
     loom::model(|| {
         let shared = Arc::new((Progress::default(), Latest::default()));
-        let readers = [shared.clone(), shared.clone()].map(|shared| spawn(move || shared.1.note(shared.0.advance())));
+        let readers =
+            [shared.clone(), shared.clone()].map(|shared| spawn(move || shared.1.note(shared.0.advance())));
         readers.into_iter().for_each(|reader| reader.join().unwrap());
         assert_eq!(shared.1.get(), 2);
     });

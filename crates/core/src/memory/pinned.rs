@@ -18,6 +18,41 @@ use crate::wait::{Completion, Event, Group, Wait};
 /// Copies to and from it never block the host. Its contents are reached only through [`read`](Self::read) and
 /// [`write`](Self::write), which first wait for the copies in the way, so memory in flight cannot be touched.
 /// Dropping it never blocks; the memory goes back to a capped pool once its copies have run.
+///
+/// ```
+/// # use anyaccel_core::*;
+/// # fn example(buffer: &mut Buffer<u8>, pinned: &mut PinnedBuffer<u8>) -> Result<()> {
+/// let contents = pinned.write()?;
+/// contents[0] = 1;
+/// buffer.upload_pinned(pinned, None)?;
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0502
+/// # use anyaccel_core::*;
+/// # fn example(buffer: &mut Buffer<u8>, pinned: &mut PinnedBuffer<u8>) -> Result<()> {
+/// let contents = pinned.write()?;
+/// buffer.upload_pinned(pinned, None)?;
+/// contents[0] = 1; // The copy may be reading it.
+/// # Ok(()) }
+/// ```
+///
+/// ```
+/// # use anyaccel_core::*;
+/// # fn example(buffer: &Buffer<u8>, pinned: &mut PinnedBuffer<u8>) -> Result<()> {
+/// buffer.download_pinned(pinned, None)?;
+/// let first = pinned.read()?[0];
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0502
+/// # use anyaccel_core::*;
+/// # fn example(buffer: &Buffer<u8>, pinned: &mut PinnedBuffer<u8>) -> Result<()> {
+/// let contents = pinned.read()?;
+/// buffer.download_pinned(pinned, None)?;
+/// let first = contents[0]; // The copy may be writing it.
+/// # Ok(()) }
+/// ```
 pub struct PinnedBuffer<T> {
     block: Option<PinnedBlock>,
     len: usize,

@@ -72,6 +72,22 @@ pub(crate) fn set_stream(stream: &Stream) {
 ///
 /// Contexts form a stack: dropping one also ends those entered after it, which then do nothing.
 /// A context cannot leave its thread; for futures, use [`Stream::scope_future`].
+///
+/// ```
+/// # use anyaccel_core::*;
+/// # fn example(manager: &dyn DeviceManager, stream: Stream) -> Result<()> {
+/// let context = manager.stream_context(&stream)?;
+/// std::thread::spawn(move || drop(stream)); // A stream may.
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # use anyaccel_core::*;
+/// # fn example(manager: &dyn DeviceManager, stream: Stream) -> Result<()> {
+/// let context = manager.stream_context(&stream)?;
+/// std::thread::spawn(move || drop(context)); // The guard may not.
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use = "the context ends when this guard is dropped"]
 pub struct Context {

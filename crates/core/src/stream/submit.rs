@@ -28,7 +28,8 @@ pub(crate) enum Work<'a> {
 impl<'a> Work<'a> {
     #[inline]
     fn name(self) -> &'a str {
-        let (Self::Device(name) | Self::Transfer(name) | Self::Blocking(name) | Self::Uncaptured(name)) = self;
+        let (Self::Device(name) | Self::Transfer(name) | Self::Blocking(name) | Self::Uncaptured(name)) =
+            self;
         name
     }
 }

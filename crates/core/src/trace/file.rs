@@ -49,20 +49,29 @@ impl TraceFile {
 
     fn write(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) {
         if let Some(Err(cause)) = self.out.as_mut().map(write) {
-            tracing::warn!("the file of ANYACCEL_TRACE cannot be written, so the timeline ends here: {cause}");
+            tracing::warn!(
+                "the file of ANYACCEL_TRACE cannot be written, so the timeline ends here: {cause}"
+            );
             self.out = None;
         }
     }
 
     pub(super) fn name(&mut self, track: Track, process: &str, thread: &str) {
         for (kind, name) in [("process_name", Quoted(process)), ("thread_name", Quoted(thread))] {
-            self.write(|out| writeln!(out, r#"{{"ph":"M","name":"{kind}",{track},"args":{{"name":{name}}}}},"#));
+            self.write(|out| {
+                writeln!(out, r#"{{"ph":"M","name":"{kind}",{track},"args":{{"name":{name}}}}},"#)
+            });
         }
     }
 
     pub(super) fn slice(&mut self, track: Track, category: &str, name: &str, start: f64, end: f64) {
         let (name, length) = (Quoted(name), end - start);
-        self.write(|out| writeln!(out, r#"{{"ph":"X","cat":"{category}","name":{name},{track},"ts":{start:.3},"dur":{length:.3}}},"#));
+        self.write(|out| {
+            writeln!(
+                out,
+                r#"{{"ph":"X","cat":"{category}","name":{name},{track},"ts":{start:.3},"dur":{length:.3}}},"#
+            )
+        });
     }
 
     /// An arrow between the slices that contain the two moments.
@@ -79,7 +88,12 @@ impl TraceFile {
     }
 
     pub(super) fn close(&mut self, missing: u64) {
-        self.write(|out| writeln!(out, r#"{{"ph":"M","name":"anyaccel","pid":0,"args":{{"missing_operations":{missing}}}}}]"#));
+        self.write(|out| {
+            writeln!(
+                out,
+                r#"{{"ph":"M","name":"anyaccel","pid":0,"args":{{"missing_operations":{missing}}}}}]"#
+            )
+        });
         self.flush();
         self.out = None;
     }

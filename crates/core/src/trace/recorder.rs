@@ -40,19 +40,38 @@ pub(crate) struct Span {
 
 /// Runs `call`, which queues work on `timeline`, and shows that work as `name`.
 #[inline]
-pub(crate) fn span<R>(timeline: &'static Timeline, name: &str, call: impl FnOnce() -> Result<R>) -> Result<R> {
+pub(crate) fn span<R>(
+    timeline: &'static Timeline,
+    name: &str,
+    call: impl FnOnce() -> Result<R>,
+) -> Result<R> {
     around(timeline, name, Sort::Work, call)
 }
 
 /// Runs `call`, which makes `timeline` wait for `source`.
 #[inline]
-pub(crate) fn waited<R>(timeline: &'static Timeline, source: Use, call: impl FnOnce() -> Result<R>) -> Result<R> {
+pub(crate) fn waited<R>(
+    timeline: &'static Timeline,
+    source: Use,
+    call: impl FnOnce() -> Result<R>,
+) -> Result<R> {
     around(timeline, "wait", Sort::Wait(source), call)
 }
 
 #[inline]
-fn around<R>(timeline: &'static Timeline, name: &str, sort: Sort, call: impl FnOnce() -> Result<R>) -> Result<R> {
-    let span = timeline.open.settings.trace.as_deref().map(|path| Span::begin(timeline, path, name, sort)).transpose()?;
+fn around<R>(
+    timeline: &'static Timeline,
+    name: &str,
+    sort: Sort,
+    call: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    let span = timeline
+        .open
+        .settings
+        .trace
+        .as_deref()
+        .map(|path| Span::begin(timeline, path, name, sort))
+        .transpose()?;
     let result = call();
     if let Some(span) = span {
         span.end();
@@ -63,14 +82,25 @@ fn around<R>(timeline: &'static Timeline, name: &str, sort: Sort, call: impl FnO
 impl Span {
     /// Begins a user's range, if tracing is on.
     pub(crate) fn range(timeline: &'static Timeline, name: &str) -> Result<Option<Self>> {
-        timeline.open.settings.trace.as_deref().map(|path| Self::begin(timeline, path, name, Sort::Range)).transpose()
+        timeline
+            .open
+            .settings
+            .trace
+            .as_deref()
+            .map(|path| Self::begin(timeline, path, name, Sort::Range))
+            .transpose()
     }
 
     #[cold]
     fn begin(timeline: &'static Timeline, path: &Path, name: &str, sort: Sort) -> Result<Self> {
         let recorder = Recorder::start(path)?;
         recorder.origin(timeline.open)?;
-        Ok(Self { recorder, name: name.chars().take(LONGEST_NAME).collect(), sort, start: timeline.record(true)? })
+        Ok(Self {
+            recorder,
+            name: name.chars().take(LONGEST_NAME).collect(),
+            sort,
+            start: timeline.record(true)?,
+        })
     }
 
     #[cold]
@@ -140,17 +170,38 @@ extern "C" fn finish() {
 
 /// In a job, each rank has a file of its own: `trace.rank3.json`.
 fn own_path(path: &Path) -> Result<PathBuf> {
-    let Some(launcher) = Launcher::detect()?.filter(|launcher| launcher.world_size > 1) else { return Ok(path.into()) };
-    Ok(path.with_extension(format!("rank{}.{}", launcher.rank, path.extension().unwrap_or("json".as_ref()).display())))
+    let Some(launcher) = Launcher::detect()?.filter(|launcher| launcher.world_size > 1) else {
+        return Ok(path.into());
+    };
+    Ok(path.with_extension(format!(
+        "rank{}.{}",
+        launcher.rank,
+        path.extension().unwrap_or("json".as_ref()).display()
+    )))
 }
 
 impl Recorder {
     fn start(path: &Path) -> Result<&'static Self> {
         RECORDERS.at(fork::generation()).get_or_try(|| {
-            let refuse = |cause| Error::setting("ANYACCEL_TRACE", &path.to_string_lossy(), format!("cannot be written: {cause}"));
-            let writer = Mutex::new(Writer { file: TraceFile::create(&own_path(path)?).map_err(refuse)?, rows: HashMap::new() });
+            let refuse = |cause| {
+                Error::setting(
+                    "ANYACCEL_TRACE",
+                    &path.to_string_lossy(),
+                    format!("cannot be written: {cause}"),
+                )
+            };
+            let writer = Mutex::new(Writer {
+                file: TraceFile::create(&own_path(path)?).map_err(refuse)?,
+                rows: HashMap::new(),
+            });
             let worker = Worker::new("anyaccel-trace");
-            Ok(Self { began: Instant::now(), origins: Table::new(), pending: Mutex::default(), writer, worker })
+            Ok(Self {
+                began: Instant::now(),
+                origins: Table::new(),
+                pending: Mutex::default(),
+                writer,
+                worker,
+            })
         })
     }
 
@@ -161,7 +212,12 @@ impl Recorder {
         self.origins.at(open.device.id()).get_or_try(|| {
             // Handlers run in reverse, so this one comes before the teardown of the driver that is now running.
             atexit(finish);
-            let own = open.device.manager().abilities().streams.then(|| open.call(|driver| driver.create_stream(0)));
+            let own = open
+                .device
+                .manager()
+                .abilities()
+                .streams
+                .then(|| open.call(|driver| driver.create_stream(0)));
             let raw = own.transpose()?.unwrap_or_else(|| open.driver.default_stream());
             let mark = Box::leak(Box::new(Timeline::new(open, raw, None))).record(true)?;
             mark.synchronize()?;
@@ -215,7 +271,8 @@ impl Recorder {
         });
         let between = |from: &Mark, to: &Mark| {
             // SAFETY: both events are timed, complete, of this device, and alive.
-            open.call(|driver| unsafe { driver.elapsed(from.raw, to.raw) }).map(|time| time.as_secs_f64() * 1e6)
+            open.call(|driver| unsafe { driver.elapsed(from.raw, to.raw) })
+                .map(|time| time.as_secs_f64() * 1e6)
         };
         let finish = row.anchor.1 + between(&row.anchor.0, end)?;
         let start = finish - between(&span.start, end)?;
@@ -238,7 +295,10 @@ impl Recorder {
         file.slice(track, category, &span.name, start, finish);
         if let Sort::Wait(source) = span.sort
             && let Some(from) = rows.get(&key(source.timeline, false))
-            && let Some(&(_, moment)) = from.recent.iter().rfind(|&&(before, _)| source.timeline.ledger.is_some() || before < source.position)
+            && let Some(&(_, moment)) = from
+                .recent
+                .iter()
+                .rfind(|&&(before, _)| source.timeline.ledger.is_some() || before < source.position)
         {
             file.arrow((from.track, moment.min(finish - 0.003)), (track, finish - 0.002));
         }

@@ -20,6 +20,22 @@ use crate::{Error, Result};
 /// blocks the polling thread.
 ///
 /// Dropping it is safe: the copy finishes, and then both are dropped.
+///
+/// ```
+/// # use anyaccel_core::*;
+/// # async fn example(buffer: Buffer<u8>, mut data: Vec<u8>) -> Result<()> {
+/// let (buffer, mut data) = buffer.upload_owned(data, None).await?;
+/// data[0] = 1;
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0382
+/// # use anyaccel_core::*;
+/// # async fn example(buffer: Buffer<u8>, mut data: Vec<u8>) -> Result<()> {
+/// let transfer = buffer.upload_owned(data, None);
+/// data[0] = 1; // The transfer has it.
+/// # Ok(()) }
+/// ```
 #[must_use = "dropping a transfer drops its buffer and data"]
 pub struct Transfer<P> {
     done: Completion,

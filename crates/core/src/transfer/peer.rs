@@ -62,16 +62,12 @@ fn delivers(from: Device, to: Device) -> Result<bool> {
 fn direct<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
     let (address, target, source) = (dst.address, stream.open(), src.tracker.home.open);
     let peers = target.driver.peers().ok_or_else(|| stream.device().unsupported("peer copies"))?;
-    stream.submit(
-        Work::Transfer("peer copy"),
-        &mut [dst.overwrite(), Access::Read(src.tracker)],
-        |raw| {
-            // SAFETY: the path is enabled, and the trackers keep both ranges allocated.
-            target.call(|_| unsafe {
-                peers.copy_from_peer(raw, address, &*source.driver, src.address, src.bytes())
-            })
-        },
-    )
+    stream.submit(Work::Transfer("peer copy"), &mut [dst.overwrite(), Access::Read(src.tracker)], |raw| {
+        // SAFETY: the path is enabled, and the trackers keep both ranges allocated.
+        target.call(|_| unsafe {
+            peers.copy_from_peer(raw, address, &*source.driver, src.address, src.bytes())
+        })
+    })
 }
 
 fn through_host<T: Pod>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
