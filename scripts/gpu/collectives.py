@@ -89,10 +89,11 @@ def results(program: str, size: int) -> str:
 
 def training(program: str, size: int) -> str:
     def loss(output: str) -> float:
-        return float(re.findall(r"loss\D*(\d+\.\d+)", output)[-1])
+        return float(re.findall(r"final loss (\d+\.\d+)", output)[-1])
 
-    alone = loss(finish(start([program])))
-    together = [loss(launch(size, [program])) for launch in (torchrun, mpirun)]
+    command = [program, "--steps", "200"]
+    alone = loss(finish(start(command)))
+    together = [loss(launch(size, command)) for launch in (torchrun, mpirun)]
     require(all(abs(each - alone) <= 0.01 * alone for each in together), (alone, together))
     return f"loss {alone} alone, {together} under torchrun and mpirun"
 
