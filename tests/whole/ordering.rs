@@ -184,7 +184,11 @@ fn run_program(sites: &[Site], seed: u64) -> Result<()> {
     // One in 32 is large enough to be staged.
     let len = if seed % 32 == 31 { 300_000 } else { 256 << random.u8(..6) };
     let mut run = Run { sites, random, len, twins: Vec::new(), readings: Vec::new(), scratch: Vec::new() };
-    for _ in 0..40 {
+    for step in 0..40 {
+        // So that the heap keeps growing, which is when streams trade memory. On a GPU it is slow.
+        if seed < 200 && step == seed % 40 {
+            sites[0].mix.device().empty_cache()?;
+        }
         if run.random.u8(..8) == 0 {
             std::thread::scope(|scope| scope.spawn(|| run.step()).join().unwrap())?;
         } else {

@@ -1,5 +1,6 @@
 //! The `anyaccel` command. Each subcommand is a file, and gives a [`Report`] to print.
 
+mod bench;
 mod doctor;
 mod list;
 mod output;
@@ -28,6 +29,8 @@ enum Command {
     List(list::Arguments),
     /// Explain why each backend is or is not usable, and what to do
     Doctor,
+    /// Measure bandwidth, launch cost and overlap on one device
+    Bench(bench::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let report: Report = match arguments.command {
         Command::List(arguments) => list::run(&arguments),
         Command::Doctor => doctor::run(),
+        Command::Bench(arguments) => bench::run(&arguments),
     };
     report.print()
 }

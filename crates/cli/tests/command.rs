@@ -169,3 +169,25 @@ fn a_broken_driver_is_explained_and_the_cpu_is_selected() {
         assert_says(listing["backends"][backend]["reason"].as_str().unwrap(), &[cause]);
     }
 }
+
+#[test]
+fn bench_measures_what_a_backend_has_and_says_what_it_lacks() {
+    let results =
+        |sim: Sim| document(&run(&sim, "bench --mib 2 --json"))["results"].as_array().unwrap().clone();
+    let on_the_cpu = results(Sim::none());
+    assert_eq!(on_the_cpu.len(), 10);
+    for row in &on_the_cpu {
+        let [min, median, max] = ["min", "median", "max"].map(|key| row[key].as_f64().unwrap());
+        assert!(min <= median && median <= max && row["reason"].is_null(), "{row}");
+    }
+    let on_a_gaudi = results(Sim::gaudi());
+    assert!(on_a_gaudi[0]["median"].as_f64().unwrap() > 0.0);
+    assert_eq!(on_a_gaudi[6]["reason"], "hpu does not support kernel launches");
+    assert_says(&run(&Sim::gaudi(), "bench --mib 1").out, &["hpu:0", "pinned upload", "GB/s"]);
+    let refused = run(&Sim::none(), "bench cuda");
+    assert!(
+        refused.code == Some(1) && refused.err.starts_with("error: cuda is not available"),
+        "{}",
+        refused.err
+    );
+}

@@ -14,6 +14,7 @@ use crate::driver::{Call, Connection, DriverError};
 use crate::order::{Access, Use, thread_token};
 use crate::store::{Lifeline, Notice};
 use crate::stream::{Promises, capture};
+use crate::trace::Span;
 use crate::{Error, Event, Result, Stream};
 
 /// How long to wait for word of a rank that has gone, and for the work that it had done its part in.
@@ -190,9 +191,13 @@ impl World {
         };
         each(Promises::prepare)?;
         let calls: Calls = calls.iter().filter(|call| call.count > 0).copied().collect();
+        let name = if let [call] = &calls[..] { call.operation.name() } else { "collectives" };
+        let timelines = positions.iter().map(|&(member, _)| self.locals[member].promises.stream().timeline());
+        let spans: Vec<_> = timelines.filter_map(|timeline| Span::work(timeline, name).ok()?).collect();
         // SAFETY: the calls' extents lie in buffers that are ordered at these positions, and so stay allocated
         // until the work has run. The schedule's lock keeps other launches out.
         let launched = if calls.is_empty() { Ok(()) } else { unsafe { self.connection.launch(&calls) } };
+        spans.into_iter().for_each(Span::end);
         if let Err(error) = launched {
             self.check()?;
             // A launch that fails can make the engine cut earlier work short, so none counts from here on.

@@ -65,13 +65,7 @@ fn around<R>(
     sort: Sort,
     call: impl FnOnce() -> Result<R>,
 ) -> Result<R> {
-    let span = timeline
-        .open
-        .settings
-        .trace
-        .as_deref()
-        .map(|path| Span::begin(timeline, path, name, sort))
-        .transpose()?;
+    let span = Span::open(timeline, name, sort)?;
     let result = call();
     if let Some(span) = span {
         span.end();
@@ -82,12 +76,22 @@ fn around<R>(
 impl Span {
     /// Begins a user's range, if tracing is on.
     pub(crate) fn range(timeline: &'static Timeline, name: &str) -> Result<Option<Self>> {
+        Self::open(timeline, name, Sort::Range)
+    }
+
+    /// Begins work that one call queues on several streams, if tracing is on.
+    pub(crate) fn work(timeline: &'static Timeline, name: &str) -> Result<Option<Self>> {
+        Self::open(timeline, name, Sort::Work)
+    }
+
+    #[inline]
+    fn open(timeline: &'static Timeline, name: &str, sort: Sort) -> Result<Option<Self>> {
         timeline
             .open
             .settings
             .trace
             .as_deref()
-            .map(|path| Self::begin(timeline, path, name, Sort::Range))
+            .map(|path| Self::begin(timeline, path, name, sort))
             .transpose()
     }
 

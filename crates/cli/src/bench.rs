@@ -1,0 +1,212 @@
+//! `anyaccel bench`: bandwidth, launch cost and overlap on this machine.
+
+use std::time::Instant;
+
+use anyaccel::{
+    Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, PinnedBuffer, Priority, Program, Requirements,
+    Result, Stream,
+};
+use serde::Serialize;
+
+use crate::output::Report;
+
+const ROUNDS: usize = 7;
+const LAUNCHES: usize = 100;
+const STREAMS: usize = 32;
+
+/// One thread that stays busy for a chosen time.
+const SPIN: &str = r#"
+extern "C" __global__ void spin(unsigned* state, unsigned turns) {
+    unsigned x = state[0];
+    for (unsigned turn = 0; turn < turns; turn++) x = (x ^ x >> 7) * 2654435761u + turn;
+    state[0] = x;
+}"#;
+
+fn spin(state: &mut [u32], turns: u32) {
+    state[0] =
+        (0..turns).fold(state[0], |x, turn| (x ^ x >> 7).wrapping_mul(2_654_435_761).wrapping_add(turn));
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The device to measure [default: the one that this process would use]
+    device: Option<String>,
+    /// The size of each copy, from 1 to 4096
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    mib: u16,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Results {
+    device: String,
+    name: String,
+    copy_bytes: usize,
+    results: Vec<Row>,
+}
+
+/// The median of the rounds and their extremes, or else the reason why there are none.
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    unit: &'static str,
+    median: Option<f64>,
+    min: Option<f64>,
+    max: Option<f64>,
+    reason: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Report {
+    let mut report = Report::default();
+    match measure(arguments) {
+        Err(error) => report.fail(error),
+        Ok(results) if arguments.json => report.json(&results),
+        Ok(results) => {
+            let Results { device, name, results, .. } = results;
+            report.line(format!("{device} ({name}), copies of {} MiB, {ROUNDS} rounds", arguments.mib));
+            report.line("");
+            let cells = |row: Row| match (row.median, row.min, row.max) {
+                (Some(median), Some(min), Some(max)) => {
+                    vec![
+                        row.name.replace('_', " "),
+                        format!("{median:8.2} {}", row.unit),
+                        format!("{min:.2} to {max:.2}"),
+                    ]
+                }
+                _ => vec![row.name.replace('_', " "), row.reason.unwrap_or_default()],
+            };
+            let header = ["WORK", "  MEDIAN", "RANGE"].map(String::from).to_vec();
+            report.table(&[header].into_iter().chain(results.into_iter().map(cells)).collect::<Vec<_>>());
+        }
+    }
+    report
+}
+
+fn measure(arguments: &Arguments) -> Result<Results> {
+    let device = anyaccel::select_device(arguments.device.as_deref(), Requirements::NONE)?;
+    let bytes = usize::from(arguments.mib) << 20;
+    let mut bench = Bench::new(device, bytes)?;
+    type Round = fn(&mut Bench) -> Result<f64>;
+    let rounds: [(_, _, Round); 10] = [
+        ("upload", "GB/s", |b| b.bandwidth(|b| b.data.upload(&b.ordinary, &b.copies))),
+        ("download", "GB/s", |b| b.bandwidth(|b| b.data.download(&mut b.ordinary, &b.copies))),
+        ("pinned_upload", "GB/s", |b| b.bandwidth(Bench::upload_pinned)),
+        ("pinned_download", "GB/s", |b| b.bandwidth(|b| b.data.download_pinned(&mut b.pinned, &b.copies))),
+        ("copy_on_device", "GB/s", |b| b.bandwidth(|b| b.spare.copy_from(&b.data, &b.copies))),
+        ("allocate_and_free", "µs", |b| b.each(|b| Buffer::<u8>::new(1 << 20, &b.copies).map(drop))),
+        ("launch", "µs", |b| b.each(|b| b.spin(0, 0))),
+        ("launch_in_a_graph", "µs", Bench::replay),
+        ("copy_hidden_by_compute", "%", Bench::overlap),
+        ("streams_at_once", "of 32", Bench::concurrency),
+    ];
+    let row = |(name, unit, round): (_, _, Round)| {
+        let row = Row { name, unit, median: None, min: None, max: None, reason: None };
+        // The first round warms up.
+        match (0..=ROUNDS).map(|_| round(&mut bench)).collect::<Result<Vec<_>>>() {
+            Err(error @ Error::Unsupported { .. }) => Ok(Row { reason: Some(error.to_string()), ..row }),
+            Err(error) => Err(error),
+            Ok(mut values) => {
+                values[1..].sort_by(f64::total_cmp);
+                Ok(Row {
+                    median: Some(values[1 + ROUNDS / 2]),
+                    min: Some(values[1]),
+                    max: Some(values[ROUNDS]),
+                    ..row
+                })
+            }
+        }
+    };
+    let results = rounds.into_iter().map(row).collect::<Result<_>>()?;
+    Ok(Results { device: device.to_string(), name: device.info()?.name, copy_bytes: bytes, results })
+}
+
+struct Bench {
+    copies: Stream,
+    /// Streams for kernels, each with a state of its own.
+    lanes: Vec<(Stream, Buffer<u32>)>,
+    ordinary: Vec<u8>,
+    pinned: PinnedBuffer<u8>,
+    data: Buffer<u8>,
+    spare: Buffer<u8>,
+    spin: Result<Kernel>,
+}
+
+impl Bench {
+    fn new(device: Device, bytes: usize) -> Result<Self> {
+        let stream = || device.manager().create_stream(device, Priority::NORMAL);
+        let lane = |_| stream().and_then(|stream| Ok((stream.clone(), Buffer::zeroed(1, &stream)?)));
+        let ordinary: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8).collect();
+        Ok(Self {
+            copies: stream()?,
+            lanes: (0..STREAMS).map(lane).collect::<Result<_>>()?,
+            pinned: PinnedBuffer::from_slice(&ordinary, device)?,
+            data: Buffer::new(bytes, device)?,
+            spare: Buffer::new(bytes, device)?,
+            ordinary,
+            spin: Kernel::new(&Program::source(SPIN), "spin", spin, device),
+        })
+    }
+
+    fn upload_pinned(&mut self) -> Result<()> {
+        self.data.upload_pinned(&self.pinned, &self.copies)
+    }
+
+    fn spin(&mut self, lane: usize, turns: u32) -> Result<()> {
+        let (kernel, (stream, state)) = (self.spin.as_ref().map_err(Error::clone)?, &mut self.lanes[lane]);
+        // SAFETY: the kernel's one thread uses the state's one element.
+        unsafe { kernel.launch(Grid::new([1], [1]), (state, turns), &*stream) }
+    }
+
+    /// Seconds until the work on the copy stream and the first `lanes` lanes has run.
+    fn time(&mut self, lanes: usize, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<f64> {
+        let device = self.copies.device();
+        device.manager().synchronize(device)?;
+        let start = Instant::now();
+        work(self)?;
+        self.lanes[..lanes]
+            .iter()
+            .map(|lane| &lane.0)
+            .chain([&self.copies])
+            .try_for_each(Stream::synchronize)?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    fn bandwidth(&mut self, copy: fn(&mut Self) -> Result<()>) -> Result<f64> {
+        Ok(self.data.len() as f64 / self.time(0, copy)? / 1e9)
+    }
+
+    fn each(&mut self, call: fn(&mut Self) -> Result<()>) -> Result<f64> {
+        Ok(self.time(1, |bench| (0..LAUNCHES).try_for_each(|_| call(bench)))? * 1e6 / LAUNCHES as f64)
+    }
+
+    fn replay(&mut self) -> Result<f64> {
+        let stream = self.lanes[0].0.clone();
+        let mut graph = Graph::capture(&stream, || (0..LAUNCHES).try_for_each(|_| self.spin(0, 0)))?;
+        graph.replay(&stream)?;
+        Ok(self.time(1, |_| graph.replay(&stream))? * 1e6 / LAUNCHES as f64)
+    }
+
+    /// The turns that take about `seconds`, and what they do take.
+    fn calibrate(&mut self, seconds: f64) -> Result<(u32, f64)> {
+        let turns = (100_000.0 * seconds / self.time(1, |bench| bench.spin(0, 100_000))?) as u32;
+        Ok((turns, self.time(1, |bench| bench.spin(0, turns))?))
+    }
+
+    /// With a copy and a kernel of equal length, how much of the shorter one runs during the other.
+    fn overlap(&mut self) -> Result<f64> {
+        let copy = self.time(0, Self::upload_pinned)?;
+        let (turns, compute) = self.calibrate(copy)?;
+        let both = self.time(1, |bench| bench.spin(0, turns).and_then(|()| bench.upload_pinned()))?;
+        Ok(100.0 * (copy + compute - both) / copy.min(compute))
+    }
+
+    /// How many streams' worth of kernels run at a time, with two queued on each.
+    fn concurrency(&mut self) -> Result<f64> {
+        let (turns, one) = self.calibrate(0.003)?;
+        let all = self
+            .time(STREAMS, |bench| (0..2 * STREAMS).try_for_each(|launch| bench.spin(launch / 2, turns)))?;
+        Ok(one * (2 * STREAMS) as f64 / all)
+    }
+}
