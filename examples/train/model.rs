@@ -7,9 +7,9 @@ use std::ops::Range;
 use anyaccel::{Buffer, Communicator, Device, Grid, Kernel, Program, Reduction, Result};
 
 // The same numbers stand in `kernels.cu`.
-const CONTEXT: usize = 4;
-const HIDDEN: usize = 32;
-const BYTES: usize = 256;
+pub const CONTEXT: usize = 4;
+pub const HIDDEN: usize = 32;
+pub const BYTES: usize = 256;
 const RATE: f32 = 0.1;
 /// A sample is its context and the byte that follows.
 pub const WINDOW: usize = CONTEXT + 1;

@@ -1,0 +1,113 @@
+//! Measures anyaccel beside the CUDA driver, PyTorch's c10 and cudarc. `scripts/compare` builds and runs it.
+//!
+//! Each group of rows runs in a process of its own, so that it starts with empty caches and a failure
+//! costs no other group. Both sides of a row are always in the same process.
+
+mod chart;
+mod gpu;
+mod measure;
+#[path = "../../../examples/train/model.rs"]
+#[allow(dead_code, reason = "the example uses the rest")]
+mod model;
+mod peers;
+mod report;
+mod rows;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use report::Report;
+use rows::Group;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const GROUP_DEADLINE: Duration = Duration::from_secs(90);
+
+/// Compares anyaccel with its peers on an NVIDIA GPU. Fails if a row misses its target or cannot be measured.
+#[derive(Parser)]
+struct Options {
+    /// The groups of rows to measure [default: all]
+    groups: Vec<Group>,
+    /// Also write the results as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Also draw the results as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Show the results of an earlier `--json` and measure nothing
+    #[arg(long, value_name = "FILE", conflicts_with = "groups")]
+    from: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    child: Option<Group>,
+    #[arg(long, hide = true)]
+    probe: Option<rows::Probe>,
+}
+
+fn main() -> ExitCode {
+    run(Options::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run(options: Options) -> Result {
+    if let Some(group) = options.child {
+        return group.measure();
+    }
+    if let Some(probe) = options.probe {
+        return probe.print();
+    }
+    let report = match &options.from {
+        Some(path) => serde_json::from_slice(
+            &std::fs::read(path).map_err(|cause| format!("cannot read {path:?}: {cause}"))?,
+        )?,
+        None if options.groups.is_empty() => measure(Group::value_variants())?,
+        None => measure(&options.groups)?,
+    };
+    print!("{report}");
+    let write = |path: Option<PathBuf>, text: String| {
+        let Some(path) = path else { return Ok(()) };
+        std::fs::write(&path, text).map_err(|cause| format!("cannot write {path:?}: {cause}"))
+    };
+    write(options.json, serde_json::to_string(&report)?)?;
+    write(options.chart, chart::draw(&report))?;
+    report.verdict()
+}
+
+fn measure(groups: &[Group]) -> Result<Report> {
+    let mut report = Report { machine: gpu::describe()?, groups: Vec::new() };
+    for &group in groups {
+        let start = Instant::now();
+        let (printed, failure) = in_child(group)?;
+        eprintln!("{group}: {:.1?}", start.elapsed());
+        let rows = printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        report.groups.push(report::Measured { group, rows, failure });
+    }
+    Ok(report)
+}
+
+/// What the group's process printed, and how it failed if it did.
+fn in_child(group: Group) -> Result<(String, Option<String>)> {
+    let mut command = Command::new(std::env::current_exe()?);
+    let mut child = command.args(["--child", &group.to_string()]).stdout(Stdio::piped()).spawn()?;
+    let output = child.stdout.take().ok_or("the child has no output")?;
+    let reader = std::thread::spawn(|| std::io::read_to_string(output));
+    let start = Instant::now();
+    let failure = loop {
+        if let Some(status) = child.try_wait()? {
+            break (!status.success()).then(|| status.to_string());
+        }
+        if start.elapsed() > GROUP_DEADLINE {
+            child.kill()?;
+            child.wait()?;
+            break Some(format!("still running after {GROUP_DEADLINE:?}"));
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    };
+    Ok((reader.join().map_err(|_| "cannot read the child's output")??, failure))
+}
