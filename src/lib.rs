@@ -31,3 +31,24 @@ pub use anyaccel_hip::HipManager;
 pub use anyaccel_hpu::{HpuManager, ModuleId};
 pub use manager::Manager;
 pub use selection::{manager, manager_for, managers, select_device};
+
+/// Runs the code in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident = $path:literal,)*) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        readme = "../README.md",
+        devices = "../docs/devices.md",
+        kernels = "../docs/kernels.md",
+        memory = "../docs/memory.md",
+        settings = "../docs/settings.md",
+        streams = "../docs/streams.md",
+        timeline = "../docs/timeline.md",
+    }
+}
