@@ -1,6 +1,7 @@
 """Checks collectives on real NCCL against torch.distributed, with all ranks on the first GPU."""
 
 import argparse
+import importlib.util
 import itertools
 import os
 import re
@@ -43,7 +44,12 @@ def require(condition: bool, evidence: object) -> None:
 def start(command: list[str], **variables: str) -> subprocess.Popen[str]:
     environment = {**os.environ, **ENVIRONMENT, **variables}
     return subprocess.Popen(
-        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        command,
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
     )
 
 
@@ -52,23 +58,48 @@ def finish(process: subprocess.Popen[str], status: int | None = 0) -> str:
         output = process.communicate(timeout=LIMIT)[0]
     except subprocess.TimeoutExpired as late:
         os.killpg(process.pid, signal.SIGTERM)
-        raise Failed(f"still running after {LIMIT} s: {(late.output or b'')[-600:]!r}") from None
-    require(status in (None, process.returncode), f"{output}\nstatus {process.returncode}")
+        raise Failed(
+            f"still running after {LIMIT} s: {(late.output or b'')[-600:]!r}"
+        ) from None
+    require(
+        status in (None, process.returncode), f"{output}\nstatus {process.returncode}"
+    )
     return output
 
 
 def torchrun(size: int, command: list[str], restarts: int = 0) -> str:
-    options = [f"--nproc-per-node={size}", f"--max-restarts={restarts}", "--master-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", *options, f"--master-port={next(PORTS)}"]
+    options = [
+        f"--nproc-per-node={size}",
+        f"--max-restarts={restarts}",
+        "--master-addr=127.0.0.1",
+    ]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *options,
+        f"--master-port={next(PORTS)}",
+    ]
     return finish(start([*launcher, "--no-python", *APART, *command]))
 
 
 def mpirun(size: int, command: list[str]) -> str:
-    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(size)]
-    return finish(start(["mpirun", *options, *APART, *command], MASTER_PORT=str(next(PORTS))))
+    options = [
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-n",
+        str(size),
+    ]
+    return finish(
+        start(["mpirun", *options, *APART, *command], MASTER_PORT=str(next(PORTS)))
+    )
 
 
-def directly(size: int, ranks: Iterable[int], command: list[str], **variables: str) -> list[subprocess.Popen[str]]:
+def directly(
+    size: int, ranks: Iterable[int], command: list[str], **variables: str
+) -> list[subprocess.Popen[str]]:
     """Starts ranks with no launcher, which would kill the survivors."""
     job = {"WORLD_SIZE": str(size), "MASTER_PORT": str(next(PORTS)), **variables}
     return [start(command, RANK=str(rank), **job) for rank in ranks]
@@ -94,21 +125,41 @@ def training(program: str, size: int) -> str:
     command = [program, "--steps", "200"]
     alone = loss(finish(start(command)))
     together = [loss(launch(size, command)) for launch in (torchrun, mpirun)]
-    require(all(abs(each - alone) <= 0.01 * alone for each in together), (alone, together))
+    require(
+        all(abs(each - alone) <= 0.01 * alone for each in together), (alone, together)
+    )
     return f"loss {alone} alone, {together} under torchrun and mpirun"
 
 
-def survivors(command: list[str], ranks: list[int], victim: int | None, text: str, **variables: str) -> str:
+def survivors(
+    command: list[str],
+    ranks: list[int],
+    victim: int | None,
+    text: str,
+    **variables: str,
+) -> str:
     """Of three ranks, starts some, and requires that all but the victim fail with the text."""
     processes = directly(3, ranks, command, **variables)
-    outputs = [finish(process, None if rank == victim else 1) for rank, process in zip(ranks, processes, strict=True)]
-    outputs = [output for rank, output in zip(ranks, outputs, strict=True) if rank != victim]
-    require(all(re.search(f"error after .*{text}", output) for output in outputs), outputs)
+    outputs = [
+        finish(process, None if rank == victim else 1)
+        for rank, process in zip(ranks, processes, strict=True)
+    ]
+    outputs = [
+        output for rank, output in zip(ranks, outputs, strict=True) if rank != victim
+    ]
+    require(
+        all(re.search(f"error after .*{text}", output) for output in outputs), outputs
+    )
     return " | ".join(output.strip().splitlines()[-1] for output in outputs)
 
 
 def rebuild(program: str) -> str:
-    processes = directly(2, range(2), [*APART, program, "stall-and-rebuild"], ANYACCEL_COLLECTIVE_TIMEOUT="10s")
+    processes = directly(
+        2,
+        range(2),
+        [*APART, program, "stall-and-rebuild"],
+        ANYACCEL_COLLECTIVE_TIMEOUT="10s",
+    )
     outputs = [finish(process).strip() for process in processes]
     require(all("did not finish within" in output for output in outputs), outputs)
     return " | ".join(outputs)
@@ -125,12 +176,22 @@ def timing(program: str, size: int) -> str:
     runs: list[list[list[float]]] = [[], []]
     for _ in range(2):
         for side, command in zip(runs, ([program], PEER), strict=True):
-            output = "".join(map(finish, directly(size, range(size), [*APART, *command, "timing"])))
-            side += [[float(word) for word in row] for row in re.findall(r"time (\d+) (\S+) (\S+)", output)]
-    table, worst = "\nbytes: µs for each call, ours and PyTorch's, ratio; µs on the host, ours and PyTorch's", 0.0
+            output = "".join(
+                map(finish, directly(size, range(size), [*APART, *command, "timing"]))
+            )
+            side += [
+                [float(word) for word in row]
+                for row in re.findall(r"time (\d+) (\S+) (\S+)", output)
+            ]
+    table, worst = (
+        "\nbytes: µs for each call, ours and PyTorch's, ratio; µs on the host, ours and PyTorch's",
+        0.0,
+    )
     for length in sorted({row[0] for row in runs[0]}):
         ours, theirs, our_host, their_host = (
-            statistics.median(row[column] for row in side if row[0] == length) for column in (1, 2) for side in runs
+            statistics.median(row[column] for row in side if row[0] == length)
+            for column in (1, 2)
+            for side in runs
         )
         table += f"\n{length:.0f}: {ours:.0f} {theirs:.0f} {ours / theirs:.2f}; {our_host:.1f} {their_host:.1f}"
         worst = max(worst, ours / theirs)
@@ -144,41 +205,84 @@ def report(name: str, check: Callable[[], str]) -> bool:
         passed, text = True, check()
     except Failed as failure:
         passed, text = False, str(failure)
-    print(f"{'ok' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s): {text}", flush=True)
+    print(
+        f"{'ok' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s): {text}",
+        flush=True,
+    )
     return passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", type=Path, help="the folder that holds `ranks` and `train`")
-    parser.add_argument("only", nargs="*", help="the starts of the names of the checks to run")
+    parser.add_argument(
+        "programs", type=Path, help="the folder that holds `ranks` and `train`"
+    )
+    parser.add_argument(
+        "only", nargs="*", help="the starts of the names of the checks to run"
+    )
     arguments = parser.parse_args()
-    ranks, train = (str(arguments.programs.resolve() / name) for name in ("ranks", "train"))
+    ranks, train = (
+        str(arguments.programs.resolve() / name) for name in ("ranks", "train")
+    )
 
-    def trouble(check: str, victim: int | None, text: str, **variables: str) -> Callable[[], str]:
-        return partial(survivors, [*APART, ranks, check], [0, 1, 2], victim, text, **variables)
+    # Both sides use the NCCL that PyTorch came with, even if the system has another.
+    package = importlib.util.find_spec("nvidia") and importlib.util.find_spec(
+        "nvidia.nccl"
+    )
+    for folder in (package and package.submodule_search_locations) or []:
+        os.environ.setdefault("ANYACCEL_NCCL_LIBRARY", f"{folder}/lib/libnccl.so.2")
+    print("NCCL:", os.environ.get("ANYACCEL_NCCL_LIBRARY", "the system's"))
+
+    def trouble(
+        check: str, victim: int | None, text: str, **variables: str
+    ) -> Callable[[], str]:
+        return partial(
+            survivors, [*APART, ranks, check], [0, 1, 2], victim, text, **variables
+        )
 
     # The checks of a stage run side by side.
     stages: list[dict[str, Callable[[], str]]] = [
         {
             "trouble: last dies": trouble("last-dies", 2, "rank 2 has died"),
-            "trouble: last dies unconnected": trouble("last-dies-unconnected", 2, "rank 2 has died"),
+            "trouble: last dies unconnected": trouble(
+                "last-dies-unconnected", 2, "rank 2 has died"
+            ),
             "trouble: first dies": trouble("first-dies", 0, "rank 0 has died"),
             "trouble: last leaves": trouble("last-leaves", 2, "rank 2 has dropped"),
-            "trouble: mismatch": trouble("mismatch", None, "rank 1 called.* 409598", ANYACCEL_COLLECTIVE_CHECK="1"),
-            "trouble: never starts": partial(
-                survivors, [*APART, ranks], [0, 2], None, "rank 1 did not arrive", ANYACCEL_COLLECTIVE_TIMEOUT="8s"
+            "trouble: mismatch": trouble(
+                "mismatch",
+                None,
+                "rank 1 called.* 409598",
+                ANYACCEL_COLLECTIVE_CHECK="1",
             ),
-            "trouble: one device": partial(survivors, [ranks], [0, 1, 2], None, "ranks 0 and 1 are on the same"),
+            "trouble: never starts": partial(
+                survivors,
+                [*APART, ranks],
+                [0, 2],
+                None,
+                "rank 1 did not arrive",
+                ANYACCEL_COLLECTIVE_TIMEOUT="8s",
+            ),
+            "trouble: one device": partial(
+                survivors, [ranks], [0, 1, 2], None, "ranks 0 and 1 are on the same"
+            ),
         },
-        {"recovery: rebuild": partial(rebuild, ranks), "recovery: restart": partial(restart, ranks)},
+        {
+            "recovery: rebuild": partial(rebuild, ranks),
+            "recovery: restart": partial(restart, ranks),
+        },
         {f"results: {size} ranks": partial(results, ranks, size) for size in (2, 4)},
         {f"training: {size} ranks": partial(training, train, size) for size in (2, 4)},
-        *({f"timing: {size} ranks": partial(timing, ranks, size)} for size in (2, 4)),
+        {"timing: 2 ranks": partial(timing, ranks, 2)},
+        {"timing: 4 ranks": partial(timing, ranks, 4)},
     ]
     passed: list[bool] = []
     for stage in stages:
-        chosen = {name: check for name, check in stage.items() if name.startswith(tuple(arguments.only or [""]))}
+        chosen = {
+            name: check
+            for name, check in stage.items()
+            if name.startswith(tuple(arguments.only or [""]))
+        }
         with ThreadPoolExecutor(len(stage)) as pool:
             passed += pool.map(report, chosen, chosen.values())
     sys.exit(0 if passed and all(passed) else 1)

@@ -34,11 +34,17 @@ def each_operation(type_name: str) -> None:
 
     def make(length: int) -> torch.Tensor:
         i = torch.arange(length)
-        return ((i * (2 * rank + 1) + i // 5 + i // 7 * rank) % 4).to(TYPES[type_name]).cuda()
+        return (
+            ((i * (2 * rank + 1) + i // 5 + i // 7 * rank) % 4)
+            .to(TYPES[type_name])
+            .cuda()
+        )
 
     def show(name: str, output: torch.Tensor) -> None:
         weighted = output.cpu().double() * torch.arange(1, len(output) + 1)
-        sys.stdout.write(f"result {rank} {type_name} {name} {weighted.sum().item():.2f}\n")
+        sys.stdout.write(
+            f"result {rank} {type_name} {name} {weighted.sum().item():.2f}\n"
+        )
         sys.stdout.flush()
 
     for name, reduction in REDUCTIONS.items():
@@ -59,7 +65,10 @@ def each_operation(type_name: str) -> None:
     show("all_to_all", traded)
 
     own, passed = make(SHARE), make(SHARE)
-    ring = [dist.P2POp(dist.isend, own, (rank + 1) % size), dist.P2POp(dist.irecv, passed, (rank + last) % size)]
+    ring = [
+        dist.P2POp(dist.isend, own, (rank + 1) % size),
+        dist.P2POp(dist.irecv, passed, (rank + last) % size),
+    ]
     for work in dist.batch_isend_irecv(ring):
         work.wait()
     show("ring", passed)
@@ -86,7 +95,10 @@ def timing() -> None:
             torch.cuda.synchronize()
             whole.append((time.perf_counter() - start) / calls * 1e6)
         if dist.get_rank() == 0:
-            print(f"time {size} {statistics.median(whole[1:]):.1f} {statistics.median(host[1:]):.1f}", flush=True)
+            print(
+                f"time {size} {statistics.median(whole[1:]):.1f} {statistics.median(host[1:]):.1f}",
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -8,13 +8,19 @@ import torch.distributed as dist
 
 
 def connect() -> dist.TCPStore:
-    return dist.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=False, timeout=timedelta(seconds=30))
+    return dist.TCPStore(
+        "127.0.0.1", int(sys.argv[1]), is_master=False, timeout=timedelta(seconds=30)
+    )
 
 
 def main() -> None:
     store, other = connect(), connect()
     assert store.get("from-rust") == b"hello"
-    assert [store.add("count", 5), other.add("count", -2), store.get("count")] == [5, 3, b"3"]
+    assert [store.add("count", 5), other.add("count", -2), store.get("count")] == [
+        5,
+        3,
+        b"3",
+    ]
     assert store.compare_set("owner", "", "first") == b"first"
     assert other.compare_set("owner", "nobody", "second") == b"first"
     assert other.compare_set("owner", "first", "second") == b"second"

@@ -64,7 +64,7 @@ fn an_abort_from_another_thread_spoils_unfinished_outputs_alone_and_a_new_commun
             });
             assert_fails(event.wait(), "aborted");
             assert_fails(derived.to_vec(None), "aborted");
-            assert_fails(old[0].barrier().and(Ok(())), "aborted");
+            assert_fails(old[0].barrier(), "aborted");
             assert_holds(&finished[0], 2.0);
             assert_fails(sum_of_ones(&old[1], 8).and_then(|_| sum_of_ones(&old[1], 8)), "aborted");
 
@@ -100,6 +100,20 @@ fn the_checked_mode_tells_every_rank_what_differs() {
             });
         });
     }
+}
+
+#[test]
+fn the_checked_mode_compares_a_send_with_its_receive() {
+    Sim::cuda().devices(2).run(|_| {
+        let outcomes = on_threads(&separate_ranks(&Communicator::options().checked(true)), |rank| match rank
+            .rank()
+            .get()
+        {
+            0 => rank.send(&filled(rank, 0.0, 4), 1),
+            _ => rank.receive(&mut filled(rank, 0.0, 5), 0),
+        });
+        outcomes.into_iter().for_each(|outcome| assert_fails(outcome, "receive of 5 f32 from rank 0"));
+    });
 }
 
 #[test]

@@ -17,9 +17,10 @@ fn cpu(devices: usize) -> Sim {
     Sim::none().env("ANYACCEL_CPU_DEVICES", devices.to_string())
 }
 
-/// A machine for each engine that serves several devices of one process.
-fn machines(devices: usize) -> [Sim; 3] {
-    [cpu(devices), Sim::cuda().devices(devices), Sim::hip().devices(devices)]
+/// A machine for each engine that serves several devices of one process, and one with an old NCCL.
+fn machines(devices: usize) -> [Sim; 4] {
+    let cuda = Sim::cuda().devices(devices);
+    [cpu(devices), cuda.clone(), cuda.without_symbol("ncclCommSplit"), Sim::hip().devices(devices)]
 }
 
 fn devices() -> Vec<Device> {

@@ -47,6 +47,6 @@ fn one_thread_on_two_cpu_devices_reaches_the_loss_of_one() {
 
 #[test]
 #[ignore = "needs a C++ compiler"]
-fn one_thread_on_two_cuda_devices_reaches_the_loss_of_one() {
+fn one_thread_on_two_cuda_devices_reaches_the_loss_of_one_with_a_compiler() {
     Sim::cuda().devices(2).delays(3).run(|_| assert_two_devices_reach_the_loss_of_one());
 }

@@ -1,7 +1,7 @@
 //! Communicators by handle, and worlds by id.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock};
 
 use super::group::{Request, request};
 use super::world::World;
@@ -18,6 +18,8 @@ pub struct Communicator {
     pub(super) blocking: bool,
     /// How the last call that went on in the background ended, or that it has not.
     pub(super) background: Mutex<Result>,
+    /// The world that was split from it, and that shares its abort flag.
+    child: OnceLock<Arc<World>>,
 }
 
 impl Communicator {
@@ -31,7 +33,7 @@ impl Communicator {
     }
 
     pub fn abort(&self) {
-        self.world.abort(self.rank);
+        self.child.get().into_iter().chain([&self.world]).for_each(|world| world.abort(self.rank));
     }
 
     pub(super) fn check_idle(&self) -> Result {
@@ -72,8 +74,14 @@ pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blo
         .ok_or_else(|| refuse(INVALID_ARGUMENT, "the id was not made in this process"))?;
     let world = world.get_or_insert_with(|| Arc::new(World::new(size, device.vendor))).clone();
     world.enter(rank, size, device);
-    let communicator =
-        Arc::new(Communicator { rank, device, world, blocking, background: Mutex::new(Ok(())) });
+    let communicator = Arc::new(Communicator {
+        rank,
+        device,
+        world,
+        blocking,
+        background: Mutex::new(Ok(())),
+        child: OnceLock::new(),
+    });
     let handle = registry.communicators.insert(communicator.clone());
     drop(registry);
     out.set(handle).map_err(|_| INVALID_ARGUMENT)?;
@@ -83,6 +91,21 @@ pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blo
             drop(remove(handle));
         }
     })
+}
+
+/// Joins a communicator of the same ranks. A communicator can be split once.
+pub fn split(out: &Out<usize>, parent: usize, blocking: bool) -> Result {
+    let parent = find(parent)?;
+    parent.check_idle()?;
+    let (id, size) = (*parent.world.child_id.get_or_init(new_id), parent.size());
+    let world = registry()
+        .worlds
+        .entry(id)
+        .or_default()
+        .get_or_insert_with(|| Arc::new(World::new(size, parent.device.vendor)))
+        .clone();
+    parent.child.set(world).map_err(|_| refuse(INVALID_ARGUMENT, "the communicator was split before"))?;
+    join(out, id, parent.rank as i32, size as i32, parent.device, blocking)
 }
 
 pub fn find(handle: usize) -> Result<Arc<Communicator>> {

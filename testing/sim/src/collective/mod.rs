@@ -6,7 +6,7 @@ mod operation;
 mod reduction;
 mod world;
 
-pub use communicator::{Communicator, find, join, live, new_id, remove};
+pub use communicator::{Communicator, find, join, live, new_id, remove, split};
 pub use group::{end_group, issue, start_group};
 pub use operation::{Call, Kind};
 pub use reduction::{Element, Reduction};

@@ -1,7 +1,7 @@
 //! Where the ranks of one communicator meet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use super::{Call, DEVICE_ERROR, INVALID_USAGE, REMOTE_ERROR};
@@ -46,6 +46,8 @@ struct State {
 
 pub struct World {
     pub size: usize,
+    /// The id of the world that its ranks split from it.
+    pub child_id: OnceLock<u64>,
     vendor: Vendor,
     state: Mutex<State>,
     changed: Condvar,
@@ -53,7 +55,7 @@ pub struct World {
 
 impl World {
     pub fn new(size: usize, vendor: Vendor) -> Self {
-        Self { size, vendor, state: Mutex::default(), changed: Condvar::new() }
+        Self { size, child_id: OnceLock::new(), vendor, state: Mutex::default(), changed: Condvar::new() }
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

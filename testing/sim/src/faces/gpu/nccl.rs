@@ -93,6 +93,11 @@ exports! {
         };
         collective::join(&out, id.0[15], rank, size, current_device()?, blocking)
     }
+    fn ncclCommSplit(parent: usize, color: i32, key: i32, out: Out<usize>, config: In<Config>) {
+        // Only a split that keeps every rank in its place is simulated.
+        require(color == 0 && key as usize == find(parent)?.rank, INVALID_ARGUMENT)?;
+        collective::split(&out, parent, config.get().map_err(|_| INVALID_ARGUMENT)?.blocking != 0)
+    }
     fn ncclCommInitAll(out: Out<usize>, size: i32, ordinals: In<i32>) {
         require(size > 0, INVALID_ARGUMENT)?;
         let (vendor, id) = (runtime::vendor_in_use(), collective::new_id());
