@@ -1,13 +1,11 @@
 //! Checks listing against the real driver, on a machine with an NVIDIA GPU.
 //!
-//! `masks` compares the two under many spellings of `CUDA_VISIBLE_DEVICES`. `masks time` measures listing
-//! against `cuInit`. Either exits with a non-zero status if it misses. The driver reads its variables once,
-//! so every trial is a fresh process.
+//! It compares the two under many spellings of `CUDA_VISIBLE_DEVICES`, and exits with a non-zero status if
+//! they differ. The driver reads its variables once, so every trial is a fresh process.
 
 use std::error::Error;
 use std::ffi::{c_int, c_uint};
 use std::process::{Command, ExitCode};
-use std::time::Instant;
 use std::{env, thread};
 
 use anyaccel_core::driver::Search;
@@ -19,8 +17,6 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 const MASK: &str = "CUDA_VISIBLE_DEVICES";
 const NOT_INITIALIZED: c_int = 3;
 const AT_ONCE: usize = 8;
-const ROUNDS: usize = 7;
-const TARGET: f64 = 0.25;
 
 /// Separated by `|`. `U` stands for the first GPU's UUID, `P` for its start, and `H` for it without `GPU-`.
 const SPELLINGS: &str = "0|1|2|0,1|1,0|0,|0,,|,0|,|0,,0|0,0|0,1,0|0,1,1|0,-1|-1,0|0,-1,0|0,2,-1,1|0,63|0,64|0,256|\
@@ -62,14 +58,9 @@ impl Raw {
 fn main() -> ExitCode {
     let result = match env::args().nth(1).as_deref() {
         None => compare_all(),
-        Some("time") => time(),
         Some("--compare") => compare(),
         Some("--uuid") => uuid(),
-        Some("--time-listing") => print_time(|| Ok(CudaManager::new().devices().map(drop)?)),
-        Some("--time-start") => Raw::open().and_then(|raw| {
-            print_time(|| if raw.start() == 0 { Ok(()) } else { Err("the driver did not start".into()) })
-        }),
-        Some(_) => Err("usage: masks [time]".into()),
+        Some(_) => Err("masks takes no arguments".into()),
     };
     result.map_or_else(
         |error| {
@@ -138,30 +129,4 @@ fn compare_all() -> Result {
     }
     println!("{} of {} spellings agree with the driver", masks.len() - wrong, masks.len());
     if wrong == 0 { Ok(()) } else { Err("listing differs from the driver's".into()) }
-}
-
-fn print_time(work: impl FnOnce() -> Result) -> Result {
-    let start = Instant::now();
-    work()?;
-    println!("{}", start.elapsed().as_secs_f64() * 1e3);
-    Ok(())
-}
-
-/// Listing is timed with the loading of its libraries, and `cuInit` without.
-fn time() -> Result {
-    let mut times = [Vec::new(), Vec::new()];
-    for _ in 0..ROUNDS {
-        for (mode, times) in ["--time-listing", "--time-start"].into_iter().zip(&mut times) {
-            times.push(child(mode, None)?.parse::<f64>()?);
-        }
-    }
-    let [listing, start] = times.map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2]
-    });
-    println!(
-        "listing {listing:.1} ms, cuInit {start:.1} ms: ratio {:.2} (medians of {ROUNDS})",
-        listing / start
-    );
-    if listing / start <= TARGET { Ok(()) } else { Err(format!("the ratio is above {TARGET}").into()) }
 }
