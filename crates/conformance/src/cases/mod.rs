@@ -1,0 +1,46 @@
+//! The cases, in groups.
+
+mod buffers;
+mod completions;
+mod contexts;
+mod devices;
+mod events;
+mod graphs;
+mod kernels;
+mod lending;
+mod lifetimes;
+mod ordering;
+mod owned;
+mod pinned;
+mod prefetch;
+mod streams;
+mod transfers;
+
+use crate::rig::Rig;
+use crate::verdict::Verdict;
+
+pub(crate) type Check = fn(&Rig) -> Verdict;
+
+/// Every case with its full name, the basic ones first.
+pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
+    let groups = [
+        ("streams", streams::CASES),
+        ("contexts", contexts::CASES),
+        ("buffers", buffers::CASES),
+        ("transfers", transfers::CASES),
+        ("events", events::CASES),
+        ("completions", completions::CASES),
+        ("ordering", ordering::CASES),
+        ("lifetimes", lifetimes::CASES),
+        ("pinned", pinned::CASES),
+        ("owned", owned::CASES),
+        ("devices", devices::CASES),
+        ("kernels", kernels::CASES),
+        ("lending", lending::CASES),
+        ("prefetch", prefetch::CASES),
+        ("graphs", graphs::CASES),
+    ];
+    groups.into_iter().flat_map(|(group, cases)| {
+        cases.iter().map(move |&(name, check)| (format!("{group}::{name}"), check))
+    })
+}
