@@ -1,6 +1,7 @@
 //! The `anyaccel` command. Each subcommand is a file, and gives a [`Report`] to print.
 
 mod bench;
+mod check;
 mod doctor;
 mod list;
 mod output;
@@ -29,6 +30,8 @@ enum Command {
     List(list::Arguments),
     /// Explain why each backend is or is not usable, and what to do
     Doctor,
+    /// Run the conformance suite on a device, and fail if a case does
+    Check(check::Arguments),
     /// Measure bandwidth, launch cost and overlap on one device
     Bench(bench::Arguments),
 }
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
     let report: Report = match arguments.command {
         Command::List(arguments) => list::run(&arguments),
         Command::Doctor => doctor::run(),
+        Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
     };
     report.print()

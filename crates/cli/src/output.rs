@@ -46,15 +46,20 @@ impl Report {
         self.failure.get_or_insert_with(|| plain(cause));
     }
 
-    /// A reader that has gone away, as `head` does, is no failure.
-    pub fn print(mut self) -> ExitCode {
+    /// Prints what has been added so far. A reader that has gone away, as `head` does, is no failure.
+    pub fn flush(&mut self) {
         let mut stdout = io::stdout().lock();
-        match stdout.write_all(self.text.as_bytes()).and_then(|()| stdout.flush()) {
+        match stdout.write_all(std::mem::take(&mut self.text).as_bytes()).and_then(|()| stdout.flush()) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 self.fail(format!("cannot write the output: {error}"));
             }
             _ => {}
         }
+    }
+
+    /// Prints the rest, and gives the exit status.
+    pub fn print(mut self) -> ExitCode {
+        self.flush();
         let Some(cause) = self.failure else { return ExitCode::SUCCESS };
         // Nothing is left to tell if standard error is closed too.
         let _ = writeln!(io::stderr(), "error: {cause}");

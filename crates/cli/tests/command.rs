@@ -191,3 +191,38 @@ fn bench_measures_what_a_backend_has_and_says_what_it_lacks() {
         refused.err
     );
 }
+
+#[test]
+fn check_reports_each_case_on_the_device_that_was_named() {
+    let outcome = run(&Sim::cuda().and(Vendor::Gaudi).devices(2), "check gaudi:1 --json");
+    let report = document(&outcome);
+    assert_eq!((outcome.code, &report["device"]), (Some(0), &json!("hpu:1")), "{report:#}");
+    let cases = report["cases"].as_array().unwrap();
+    assert!(cases.iter().any(|case| case["outcome"] == "passed"));
+    assert!(cases.iter().any(|case| case["outcome"] == "unsupported" && case["reason"].is_string()));
+
+    let outcome = run(&Sim::none(), "check --filter contexts::");
+    assert_eq!(outcome.code, Some(0), "{}", outcome.out);
+    assert_says(&outcome.out, &["passed       contexts::", "cpu:0: ", " 0 failed"]);
+}
+
+#[test]
+fn check_fails_when_a_case_does() {
+    let outcome = run(&Sim::gaudi().memory(1024), "check");
+    assert_eq!(outcome.code, Some(1));
+    assert_says(&outcome.out, &["FAILED", "out of memory"]);
+}
+
+#[test]
+fn check_fails_when_it_would_check_nothing_or_the_wrong_device() {
+    for (sim, arguments, cause) in [
+        (Sim::none(), "check --filter nonsense", "no case matches"),
+        (Sim::none(), "check hip", "hip is not available"),
+        (Sim::gaudi().busy_modules(&[0]), "check", "another process"),
+        (Sim::gaudi().without_library("SYNAPSE"), "check", "hpu cannot be checked"),
+    ] {
+        let outcome = run(&sim, arguments);
+        assert_eq!(outcome.code, Some(1), "{cause}");
+        assert_says(&outcome.err, &[cause]);
+    }
+}

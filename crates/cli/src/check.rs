@@ -1,0 +1,89 @@
+//! `anyaccel check`: the conformance suite on this machine's hardware.
+
+use anyaccel::{Availability, Device, DeviceManager, Requirements, Selector, Settings};
+use anyaccel_conformance::{Case, Outcome, Suite};
+use serde::Serialize;
+
+use crate::output::Report;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The device to check, such as cuda:1 or hpu [default: the one that `list` marks]
+    device: Option<String>,
+    /// Run only the cases whose name contains this text
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+    /// Print JSON in place of a line for each case
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Run<'a> {
+    device: String,
+    passed: bool,
+    cases: Vec<Entry<'a>>,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    name: &'a str,
+    outcome: &'static str,
+    reason: Option<&'a str>,
+    seconds: f64,
+}
+
+pub fn run(arguments: &Arguments) -> Report {
+    let mut report = Report::default();
+    match open(arguments.device.as_deref()) {
+        Ok(device) => check(device, arguments, &mut report),
+        Err(cause) => report.fail(cause),
+    }
+    report
+}
+
+fn open(name: Option<&str>) -> Result<Device, Box<dyn std::error::Error>> {
+    // A pass on the CPU must not be taken for a pass of the card that was skipped.
+    if name.is_none() && Settings::current()?.device == Selector::default() {
+        for manager in anyaccel::managers().iter().take_while(|manager| !manager.is_available()) {
+            if let Availability::Unusable(reason) = manager.availability() {
+                let name = manager.name();
+                return Err(
+                    format!("{name} cannot be checked: {reason}; name a device to check another").into()
+                );
+            }
+        }
+    }
+    let device = anyaccel::select_device(name, Requirements::NONE)?;
+    device.manager().set_device(device)?;
+    Ok(device)
+}
+
+fn check(device: Device, arguments: &Arguments, report: &mut Report) {
+    let suite = Suite::new(&device.manager()).filter(arguments.filter.as_deref().unwrap_or(""));
+    let run = suite.run_with(|case| {
+        if !arguments.json {
+            case.to_string().lines().for_each(|line| report.line(line));
+            report.flush();
+        }
+    });
+    if arguments.json {
+        let cases = run.cases().iter().map(entry).collect();
+        report.json(&Run { device: device.to_string(), passed: run.passed(), cases });
+    } else if run.passed() {
+        report.line(run.summary());
+    }
+    if !run.passed() {
+        report.fail(run.summary());
+    }
+}
+
+fn entry(case: &Case) -> Entry<'_> {
+    let (outcome, reason) = match &case.outcome {
+        Outcome::Passed => ("passed", None),
+        Outcome::Unsupported(reason) => ("unsupported", Some(reason.as_str())),
+        Outcome::Failed(cause) => ("failed", Some(cause.as_str())),
+        _ => ("unknown", None),
+    };
+    Entry { name: &case.name, outcome, reason, seconds: case.duration.as_secs_f64() }
+}
