@@ -193,7 +193,7 @@ pub trait CollectiveDriver {
 }
 
 /// This process's end of a communicator. Core calls `abort` or `close` once. A launch may still follow
-/// an abort, and must then queue nothing that touches memory.
+/// an abort, and must then not block.
 ///
 /// # Safety
 /// As for [`DeviceDriver`]. Moreover:
