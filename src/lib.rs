@@ -50,5 +50,6 @@ mod manual {
         settings = "../docs/settings.md",
         streams = "../docs/streams.md",
         timeline = "../docs/timeline.md",
+        writing_a_backend = "../docs/writing-a-backend.md",
     }
 }

@@ -49,12 +49,16 @@ fn cpu_conforms_with_every_stream_the_default_one() {
 }
 
 #[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
+#[path = "../examples/portable.rs"]
+mod portable;
+
+#[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
 mod simulated {
     use std::collections::HashSet;
     use std::ffi::c_uint;
 
     use anyaccel::{Buffer, DeviceManager, Error, Priority, RawStream, Stream, manager_for};
-    use anyaccel_harness::{Control, Peer, Sim, Vendor, has_compiler};
+    use anyaccel_harness::{Control, Peer, Sim, Vendor};
 
     use super::*;
 
@@ -68,27 +72,28 @@ mod simulated {
         Suite::new(&manager_for(backend).unwrap()).gate(hold)
     }
 
-    /// Without a C++ compiler the simulation has no kernels, and the report says so.
-    fn gpu_conforms(machine: Sim, backend: &str, reasons: &[&str]) {
-        machine.run(|sim| match has_compiler() {
-            true => conforms(Suite::new(&manager_for(backend).unwrap()), reasons),
-            false => conforms(held_by(sim, backend), &[reasons, &["RTC"]].concat()),
-        });
+    #[test]
+    #[ignore = "needs a C++ compiler"]
+    fn cuda_conforms_with_a_compiler() {
+        let machine = Sim::cuda().devices(3).delays(1).env("LOCAL_RANK", "2");
+        machine.run(|_| conforms(Suite::new(&manager_for("cuda").unwrap()), &[]));
     }
 
     #[test]
-    fn cuda_conforms() {
-        gpu_conforms(Sim::cuda().devices(3).delays(1).env("LOCAL_RANK", "2"), "cuda", &[]);
+    #[ignore = "needs a C++ compiler"]
+    fn hip_conforms_with_a_compiler() {
+        Sim::hip().devices(2).delays(2).run(|_| conforms(Suite::new(&manager_for("hip").unwrap()), &[]));
     }
 
     #[test]
-    fn cuda_conforms_with_every_stream_the_default_one() {
-        gpu_conforms(Sim::cuda().env("ANYACCEL_MULTISTREAM", "0"), "cuda", &[ONE_DEVICE, ONE_QUEUE]);
+    fn cuda_conforms_without_its_compiler_library() {
+        Sim::cuda().devices(2).without_library("NVRTC").run(|sim| conforms(held_by(sim, "cuda"), &["NVRTC"]));
     }
 
     #[test]
-    fn hip_conforms() {
-        gpu_conforms(Sim::hip().devices(2).delays(2), "hip", &[]);
+    fn hip_conforms_without_its_compiler_library_and_with_every_stream_the_default_one() {
+        let machine = Sim::hip().devices(2).without_library("HIPRTC").env("ANYACCEL_MULTISTREAM", "0");
+        machine.run(|sim| conforms(held_by(sim, "hip"), &[ONE_QUEUE, "HIPRTC"]));
     }
 
     #[test]
@@ -100,12 +105,22 @@ mod simulated {
     }
 
     #[test]
-    fn kernel_cases_are_unsupported_without_the_compiler_library() {
-        Sim::cuda().without_library("NVRTC").run(|_| {
-            let report = Suite::new(&manager_for("cuda").unwrap()).filter("kernels::").run();
-            let named = |outcome: &Outcome| matches!(outcome, Outcome::Unsupported(reason) if reason.contains("NVRTC"));
-            assert!(report.cases().iter().all(|case| named(&case.outcome)), "{report}");
-        });
+    fn one_caller_runs_on_all_four_backends() {
+        for (machine, backend) in
+            [(Sim::cuda(), "cuda"), (Sim::hip(), "hip"), (Sim::gaudi(), "hpu"), (Sim::none(), "cpu")]
+        {
+            machine.delays(5).run_then(
+                |_| portable::main().unwrap(),
+                |output| {
+                    let said = String::from_utf8_lossy(&output.stdout);
+                    assert!(said.contains(&format!("{backend}: [{backend}:0]")), "{said}");
+                    assert!(
+                        said.contains(&format!("8 of 8 batches came back intact from {backend}:0")),
+                        "{said}"
+                    );
+                },
+            );
+        }
     }
 
     #[test]

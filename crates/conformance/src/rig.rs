@@ -143,10 +143,8 @@ impl Rig {
         let input = self.filled(0, free)?;
         let gate = self.hold(held)?;
         self.copy(&mut behind, &input, held)?;
-        behind.fill(1, held)?;
         held.record()?;
         self.copy(&mut ahead, &input, free)?;
-        ahead.fill(1, free)?;
         let passed = completes_within(&free.record()?, PROBE)?;
         gate.open()?;
         held.synchronize().and(free.synchronize())?;

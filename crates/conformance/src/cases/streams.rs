@@ -192,9 +192,11 @@ fn adopting_a_known_handle_gives_its_stream(rig: &Rig) -> Verdict {
 
 fn held_stream_holds_up_no_other(rig: &Rig) -> Verdict {
     let [a, b, c] = rig.independent_lanes()?;
+    let (ones, mut copies) =
+        (rig.filled(1, &b)?, [rig.filled(0, &a)?, rig.filled(0, &b)?, rig.filled(0, &c)?]);
     let gate = rig.hold(&a)?;
-    let _behind = Buffer::<u32>::zeroed(LEN, &a)?;
-    let buffers = [rig.filled(1, &b)?, rig.filled(1, &c)?];
+    copies.iter_mut().zip([&a, &b, &c]).try_for_each(|(copy, stream)| rig.copy(copy, &ones, stream))?;
+    b.synchronize().and(c.synchronize())?;
     gate.open()?;
-    buffers.iter().try_for_each(|buffer| holds(buffer, 1))
+    copies.iter().try_for_each(|copy| holds(copy, 1))
 }

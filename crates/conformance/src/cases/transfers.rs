@@ -101,8 +101,10 @@ fn upload_is_seen_on_every_other_stream(rig: &Rig) -> Verdict {
 
 fn blocked_copy_holds_up_no_other_stream(rig: &Rig) -> Verdict {
     let [a, b, _] = rig.independent_lanes()?;
-    // Pins the staging memory, and more than the copies below need.
-    Buffer::from_slice(&bytes(16 * MIB, 0), &b)?.to_vec(&b)?;
+    // Pins the driver's staging memory and ours, and more than the copies below need.
+    for len in [MIB, 16 * MIB] {
+        Buffer::from_slice(&bytes(len, 0), &b)?.to_vec(&b)?;
+    }
     for len in [MIB, MIB + 4] {
         let (sent, mut blocked, mut free) = (bytes(len, 2), Buffer::new(len, &a)?, Buffer::new(len, &b)?);
         a.synchronize()?;
