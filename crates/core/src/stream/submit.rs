@@ -133,6 +133,8 @@ impl Stream {
             open.call(|driver| unsafe { driver.order_streams(other.raw(), self.raw(), scratch) })
         });
         ordered?;
+        // The wait is work too: until it has run, the stream must not pass for idle.
+        self.timeline().advance();
         waits.note(other.timeline().id, position);
         Ok(())
     }
