@@ -26,7 +26,7 @@ impl Stream {
         }
         // SAFETY: every argument is a buffer, whose value is its address.
         let addresses = list.values.map(|value| unsafe { value.cast::<u64>().read() });
-        let outcome = self.submit(Work::Device("foreign work"), &mut list.accesses, |raw| {
+        let outcome = self.submit(Work::Foreign, &mut list.accesses, |raw| {
             self.open().call(|driver| driver.make_current())?;
             // Work that was queued before a panic must still be tracked.
             Ok(catch_unwind(AssertUnwindSafe(|| work(raw, addresses))))

@@ -211,6 +211,16 @@ impl Access<'_> {
         matches!(self, Self::Write(_) | Self::Replace(_))
     }
 
+    /// Turns the write of a captured buffer into a read, which forgets none of its uses.
+    pub(crate) fn demote_if_captured(&mut self) {
+        *self = match std::mem::replace(self, Self::None) {
+            Self::Write(tracker) | Self::Replace(tracker) if tracker.shared().is_some() => {
+                Self::Read(tracker)
+            }
+            other => other,
+        };
+    }
+
     /// After a call that failed, the old contents may still be there.
     pub(crate) fn keep_contents(&self, doubts: &mut Uses) {
         if let Self::Replace(tracker) = self {

@@ -119,7 +119,14 @@ pub(super) fn submit<R>(
         return Err(Error::NotCapturable { what });
     }
     let twin = with(|capture| capture.before(stream, accesses))?;
-    let result = call(twin);
+    let mut result = call(twin);
+    if matches!(work, Work::Foreign) {
+        // Users' code may have used another part of a buffer that it was lent.
+        let caught_up = with(|capture| {
+            capture.before(stream, accesses).inspect_err(|error| capture.spoiled = Some(error.clone()))
+        });
+        result = caught_up.and(result);
+    }
     with(|capture| capture.after(twin, accesses)).and(result)
 }
 

@@ -23,14 +23,17 @@ pub(crate) enum Work<'a> {
     Blocking(&'static str),
     /// It runs later, and cannot be captured.
     Uncaptured(&'static str),
+    /// Like `Device`, queued by users' code, which may call anyaccel meanwhile.
+    Foreign,
 }
 
 impl<'a> Work<'a> {
     #[inline]
     fn name(self) -> &'a str {
-        let (Self::Device(name) | Self::Transfer(name) | Self::Blocking(name) | Self::Uncaptured(name)) =
-            self;
-        name
+        match self {
+            Self::Device(name) | Self::Transfer(name) | Self::Blocking(name) | Self::Uncaptured(name) => name,
+            Self::Foreign => "foreign work",
+        }
     }
 }
 
@@ -49,7 +52,10 @@ impl Stream {
         }
         in_turn(accesses, |accesses| {
             let mut doubts = self.wait_for_accesses(accesses, self.timeline())?;
-            let result = trace::span(self.timeline(), work.name(), || call(self.raw()));
+            let mut result = trace::span(self.timeline(), work.name(), || call(self.raw()));
+            if matches!(work, Work::Foreign) {
+                result = self.catch_up(accesses, &mut doubts).and(result);
+            }
             // A call that failed may still have queued something, so it counts.
             let finished = matches!(work, Work::Blocking(_)) && result.is_ok();
             let at = (!finished).then(|| self.timeline().advance());
@@ -66,6 +72,16 @@ impl Stream {
             }
             result
         })
+    }
+
+    /// Users' code can reach a captured buffer that it was lent, by a replay or through another part of it.
+    /// A write stands for all earlier uses, so it must wait for those too, or else not count as a write.
+    fn catch_up(&self, accesses: &mut [Access<'_>], doubts: &mut Uses) -> Result<()> {
+        if accesses.iter().filter_map(Access::tracker).any(|tracker| tracker.shared().is_some()) {
+            let waited = self.wait_for_accesses(accesses, self.timeline());
+            *doubts = waited.inspect_err(|_| accesses.iter_mut().for_each(Access::demote_if_captured))?;
+        }
+        Ok(())
     }
 
     /// Makes this stream wait for what the accesses depend on, apart from work on `own`. Returns their doubts.
