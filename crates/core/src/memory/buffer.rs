@@ -115,15 +115,20 @@ impl<T: Pod> Buffer<T> {
 
     /// Splits it into parts of the given lengths, which must add up to its own.
     ///
-    /// The parts are ordered separately, and the allocation lives until the last is dropped.
+    /// The parts are ordered separately, and the allocation lives until the last is dropped. The parts of a buffer
+    /// that a [`Graph`](crate::Graph) has captured are ordered as one, so split first.
     pub fn split(mut self, lens: &[usize]) -> Result<Vec<Self>, Returned<Self>> {
         let total = lens.iter().fold(0u128, |sum, &len| sum + len as u128);
         if total != self.len as u128 {
             let found = total.try_into().unwrap_or(usize::MAX);
             return Err(Returned::new(Error::LengthMismatch { expected: self.len, found }, self));
         }
-        let whole = Arc::new(Whole { memory: std::mem::take(&mut self.memory), uses: Mutex::default() });
+        let whole = match std::mem::take(&mut self.memory) {
+            Memory::Part(whole) => whole,
+            memory => Arc::new(Whole { memory, uses: Mutex::default() }),
+        };
         self.memory = Memory::Part(whole.clone());
+        self.tracker.shared().inspect(|shared| shared.divide());
         let mut next = self.address;
         let part = |&len: &usize| {
             let address = next;

@@ -1,7 +1,7 @@
 //! What a buffer remembers of the work that uses it.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
@@ -67,7 +67,7 @@ impl Tracker {
     pub(crate) fn share(&self) -> &Arc<Shared> {
         self.shared.get_or_init(|| {
             let tracker = ReentrantMutex::new(RefCell::new(self.history()));
-            Arc::new(Shared { tracker, heirs: Mutex::default() })
+            Arc::new(Shared { tracker, heirs: Mutex::default(), divided: AtomicBool::new(false) })
         })
     }
 
@@ -159,6 +159,8 @@ impl Tracker {
 pub(crate) struct Shared {
     tracker: ReentrantMutex<RefCell<Tracker>>,
     heirs: Mutex<Vec<Release>>,
+    /// Whether it serves several parts of a buffer, so that no write replaces all that it stands for.
+    divided: AtomicBool,
 }
 
 type Release = Box<dyn FnOnce(Uses) + Send>;
@@ -171,6 +173,12 @@ impl Shared {
 
     fn with<R>(&self, visit: impl FnOnce(&mut Tracker) -> R) -> R {
         visit(&mut self.turn().borrow_mut())
+    }
+
+    /// Notes that the buffer is being split.
+    pub(crate) fn divide(&self) {
+        // Relaxed suffices: only the parts replace contents, and they are made afterwards.
+        self.divided.store(true, Ordering::Relaxed);
     }
 
     /// Calls `release` with the unfinished uses, once no buffer and no graph refers to this state.
@@ -246,10 +254,11 @@ impl Access<'_> {
     #[inline]
     fn resolve<R>(&mut self, visit: impl FnOnce(&mut Access<'_>) -> R) -> R {
         let Some(shared) = self.tracker().and_then(Tracker::shared) else { return visit(self) };
+        let whole = !shared.divided.load(Ordering::Relaxed);
         shared.with(|tracker| match self {
             Self::None | Self::Read(_) => visit(&mut Access::Read(tracker)),
-            Self::Write(_) => visit(&mut Access::Write(tracker)),
-            Self::Replace(_) => visit(&mut Access::Replace(tracker)),
+            Self::Replace(_) if whole => visit(&mut Access::Replace(tracker)),
+            Self::Write(_) | Self::Replace(_) => visit(&mut Access::Write(tracker)),
         })
     }
 
