@@ -111,7 +111,7 @@ impl Cache {
         if excess == 0 {
             return Ok(());
         }
-        self.awaited(excess).into_iter().try_for_each(Use::wait)?;
+        self.awaited(excess).into_iter().try_for_each(|at| outlast(at).map(drop))?;
         self.collect(excess)
     }
 
@@ -142,12 +142,22 @@ impl State {
     }
 }
 
+/// Work that is lost keeps its own memory for good, and must not fail those who want other memory.
+fn unless_lost(at: Use, done: Result<bool>) -> Result<bool> {
+    done.or_else(|error| if at.is_lost() { Ok(false) } else { Err(error) })
+}
+
+/// Blocks until `at` has run, or returns `false` if it is lost.
+pub(super) fn outlast(at: Use) -> Result<bool> {
+    unless_lost(at, at.wait().map(|()| true))
+}
+
 /// Learns which of `uses` have run, asking each timeline only up to its first that has not.
 pub(super) fn poll(uses: Vec<Use>) -> Result<()> {
     let mut behind = Uses::new();
     for at in uses {
         if !behind.iter().any(|known| known.is_on(at.timeline) && known.position <= at.position)
-            && !at.is_done()?
+            && !unless_lost(at, at.is_done())?
         {
             behind.push(at);
         }
@@ -252,9 +262,9 @@ impl Arena {
         self.caches().into_iter().try_for_each(|cache| cache.settle(0))?;
         self.gather(None)?;
         let awaited = self.heap.lock().awaited();
-        awaited.into_iter().try_for_each(Use::wait)?;
+        awaited.into_iter().try_for_each(|at| outlast(at).map(drop))?;
         self.heap.lock().refresh();
-        Ok(())
+        self.open.check()
     }
 
     fn shrink(&self, _resizing: &()) -> Result<()> {

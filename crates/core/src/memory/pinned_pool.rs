@@ -132,7 +132,12 @@ impl PinnedPool {
             let largest = unused.blocks.keys().next_back().copied().filter(|_| unused.bytes > bytes);
             let Some((block, uses)) = largest.and_then(|key| unused.remove(key)) else { return Ok(()) };
             drop(unused);
-            let freed = uses.iter().try_for_each(|at| at.wait()).and_then(|()| {
+            let idle = uses.iter().try_fold(true, |idle, &at| Ok(idle && super::cache::outlast(at)?));
+            if matches!(idle, Ok(false)) {
+                self.open.check()?;
+                continue;
+            }
+            let freed = idle.and_then(|_| {
                 // SAFETY: the block is a whole allocation of this device, and its work has run.
                 self.open.call(|driver| unsafe { driver.free_pinned(block.address, block.size) })
             });

@@ -191,6 +191,11 @@ impl Use {
         self.timeline.ledger.as_ref().map_or(Ok(()), |ledger| ledger.verdict(self.position))
     }
 
+    /// Whether it may never be seen to complete, as its device has a fault or it was given up.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.timeline.open.check().is_err() || self.verdict().is_err()
+    }
+
     /// The earliest event that covers it, recorded now if there is none; `None` if it has run.
     /// For promised work this blocks until that is queued or given up.
     pub(crate) fn cover(self) -> Result<Option<Arc<Mark>>> {
