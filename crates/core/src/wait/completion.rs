@@ -1,7 +1,8 @@
 //! The [`Wait`] trait, and the snapshot of outstanding work that it is built on.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,27 @@ use super::watcher::run_callback;
 use crate::{Error, Result};
 
 /// Called once with the outcome, on whichever thread learns it. It must not block.
-pub(crate) type Notify = Box<dyn FnOnce(Result<()>) + Send>;
+pub(crate) struct Notify {
+    call: Box<dyn FnOnce(Result<()>) + Send>,
+    /// The future that it is for, if any.
+    slot: Option<Weak<Mutex<Slot>>>,
+}
+
+impl Notify {
+    pub(super) fn call(self, outcome: Result<()>) {
+        (self.call)(outcome);
+    }
+
+    /// One for the same waiter that calls `step`, which is to pass this one on.
+    pub(super) fn after(self, step: impl FnOnce(Result<()>, Self) + Send + 'static) -> Self {
+        Self { slot: self.slot.clone(), call: Box::new(|outcome| step(outcome, self)) }
+    }
+
+    /// Whether its future was dropped, so that it need not be kept.
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.slot.as_ref().is_some_and(|slot| slot.strong_count() == 0)
+    }
+}
 
 #[enum_dispatch]
 pub(crate) trait Pending {
@@ -74,7 +95,8 @@ pub trait Wait {
     where
         Self: Sized,
     {
-        self.completion().0.notify(Box::new(|outcome| run_callback(|| callback(outcome))));
+        let call = Box::new(|outcome| run_callback(|| callback(outcome)));
+        self.completion().0.notify(Notify { call, slot: None });
     }
 }
 
@@ -118,13 +140,16 @@ impl Future for CompletionFuture {
         } else {
             let slot = self.slot.insert(Arc::new(Mutex::new(Slot::Waiting(context.waker().clone()))));
             let slot = Arc::downgrade(slot);
-            self.completion.0.notify(Box::new(move |outcome| {
+            let waiter = Some(slot.clone());
+            let call = Box::new(move |outcome| {
                 let before =
                     slot.upgrade().map(|slot| std::mem::replace(&mut *slot.lock(), Slot::Finished(outcome)));
                 if let Some(Slot::Waiting(waker)) = before {
-                    waker.wake();
+                    // A waker that panics must not strand the other waiters.
+                    let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
                 }
-            }));
+            });
+            self.completion.0.notify(Notify { call, slot: waiter });
         }
         Poll::Pending
     }

@@ -36,7 +36,10 @@ impl Event {
         self.at.timeline.open.device
     }
 
-    /// The vendor's handle, valid while this event lives; do not record it. `None` if there is nothing to wait for.
+    /// The vendor's handle, valid while this event lives; do not record it.
+    ///
+    /// `None` for work that had already run, and for a collective, finished or not. To order foreign work behind
+    /// any event, give it to [`Stream::wait_event`](crate::Stream::wait_event) and use that stream.
     pub fn raw(&self) -> Option<RawEvent> {
         self.mark.as_ref().map(|mark| mark.raw)
     }

@@ -27,8 +27,11 @@ impl Group {
 
     /// Adds what `work` has outstanding now.
     pub fn push(&self, work: &(impl Wait + ?Sized)) {
-        let completion = work.completion();
-        self.drained().push_back(completion);
+        match work.completion() {
+            // Kept flat, so that groups that take over from each other do not nest without end.
+            Completion(Kind::Sequence(members)) => self.drained().extend(members.0.iter().cloned()),
+            single => self.drained().push_back(single),
+        }
     }
 
     /// Forgets all members. Their work goes on.
@@ -47,7 +50,9 @@ impl Group {
 
 impl Wait for Group {
     fn completion(&self) -> Completion {
-        Completion(Kind::Sequence(Sequence(self.drained().iter().cloned().collect())))
+        let mut members = self.0.lock();
+        members.retain(|member| !member.0.has_succeeded());
+        Completion(Kind::Sequence(Sequence(members.iter().cloned().collect())))
     }
 }
 
@@ -86,14 +91,14 @@ impl Sequence {
             match member.0.poll() {
                 Ok(false) => {
                     let rest = self.clone();
-                    return member.0.notify(Box::new(move |outcome| {
+                    return member.0.notify(notify.after(move |outcome, notify| {
                         rest.notify_from(index + 1, so_far.and(outcome), notify)
                     }));
                 }
                 outcome => so_far = so_far.and(outcome.map(drop)),
             }
         }
-        notify(so_far);
+        notify.call(so_far);
     }
 }
 

@@ -119,7 +119,7 @@ impl Outcome {
         let waiters = std::mem::take(&mut state.1);
         drop(state);
         self.known.notify_all();
-        waiters.into_iter().for_each(|notify| notify(outcome.clone()));
+        waiters.into_iter().for_each(|notify| notify.call(outcome.clone()));
     }
 }
 
@@ -176,10 +176,18 @@ impl Pending for Round {
     fn notify(&self, notify: Notify) {
         let mut state = self.started().state.lock();
         match state.0.clone() {
-            None => state.1.push(notify),
+            None => {
+                let (waiters, mut cancelled) = (&mut state.1, Vec::new());
+                if waiters.len() == waiters.capacity() {
+                    cancelled.extend(waiters.extract_if(.., |waiter| waiter.is_cancelled()));
+                    waiters.reserve(waiters.len());
+                }
+                waiters.push(notify);
+                drop((state, cancelled));
+            }
             Some(outcome) => {
                 drop(state);
-                notify(outcome);
+                notify.call(outcome);
             }
         }
     }

@@ -42,6 +42,8 @@ struct Watched {
     events: BTreeMap<Key, (Event, Notify)>,
     arrivals: u64,
     polling: bool,
+    /// How many events were left when those of dropped futures were last let go.
+    survivors: usize,
 }
 
 fn watcher() -> &'static Watcher {
@@ -68,7 +70,7 @@ pub(super) fn watch(event: Event, notify: Notify) {
     if !watched.polling {
         if let Err(error) = watcher.poller.run(|| watcher.poll_until_empty()) {
             drop(watched);
-            return notify(Err(error));
+            return notify.call(Err(error));
         }
         watched.polling = true;
     }
@@ -76,6 +78,15 @@ pub(super) fn watch(event: Event, notify: Notify) {
     let key = (event.at.timeline.id, event.at.position, watched.arrivals);
     watched.events.insert(key, (event, notify));
     watcher.arrived.notify_one();
+    watched.survivors = watched.survivors.min(watched.events.len());
+    if watched.events.len() > 2 * watched.survivors + 32 {
+        let cancelled: BTreeMap<_, _>;
+        (cancelled, watched.events) = std::mem::take(&mut watched.events)
+            .into_iter()
+            .partition(|(_, (_, notify))| notify.is_cancelled());
+        watched.survivors = watched.events.len();
+        drop((watched, cancelled));
+    }
 }
 
 impl Watcher {
@@ -115,9 +126,10 @@ impl Watcher {
                 outcome => {
                     progressed = true;
                     let entry = self.watched.lock().events.remove(&key);
-                    // A waker that panics must not strand the other waiters.
-                    let _ =
-                        catch_unwind(AssertUnwindSafe(|| entry.map(|(_, notify)| notify(outcome.map(drop)))));
+                    // This may drop users' values, and a panic there must not strand the other waiters.
+                    let _ = catch_unwind(AssertUnwindSafe(|| {
+                        entry.map(|(_, notify)| notify.call(outcome.map(drop)))
+                    }));
                 }
             }
         }
