@@ -1,5 +1,6 @@
 //! A stream: a thread that runs jobs in order.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -75,7 +76,11 @@ impl Queue {
         self.progressed.wait_while(&mut counts, |counts| counts.queued - counts.done >= DEPTH);
         let queued = self.worker.run(move || {
             self.delay();
-            if let Err(fault) = self.health.check().and_then(|()| job()) {
+            // Dropping a job can run users' code too, and the job must be counted whatever that does.
+            let ran = catch_unwind(AssertUnwindSafe(|| self.health.check().and_then(|()| job())));
+            let panicked =
+                |_| Err(DriverError::new(Failure::Fatal, "dropping a kernel's Rust body panicked"));
+            if let Err(fault) = ran.unwrap_or_else(panicked) {
                 self.health.fail(fault);
             }
             self.counts.lock().done += 1;
