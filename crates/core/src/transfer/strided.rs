@@ -50,7 +50,7 @@ impl Layout {
         self.shape[axis] = range.len().div_ceil(step);
         if !range.is_empty() {
             self.offset += range.start * self.strides[axis];
-            self.strides[axis] *= step.min(range.len());
+            self.strides[axis] *= if step < range.len() { step } else { 1 };
         }
         Ok(self)
     }
