@@ -4,6 +4,7 @@
 
 #[cfg(all(target_os = "linux", feature = "cuda"))]
 mod calls;
+mod edges;
 #[cfg(all(target_os = "linux", feature = "cuda"))]
 mod faults;
 #[cfg(all(target_os = "linux", feature = "cuda"))]
