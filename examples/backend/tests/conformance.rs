@@ -85,8 +85,8 @@ unsafe impl DeviceDriver for Flawed<Box<dyn DeviceDriver>> {
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
         assert_ne!(self.0, Flaw::Panics, "no such register");
-        while self.0 == Flaw::Hangs {
-            std::thread::park();
+        if self.0 == Flaw::Hangs {
+            std::thread::sleep(Duration::MAX);
         }
         self.1.memory_info()
     }
