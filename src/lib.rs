@@ -45,6 +45,8 @@ mod manual {
     pages! {
         readme = "../README.md",
         devices = "../docs/devices.md",
+        distributed = "../docs/distributed.md",
+        gaudi = "../docs/gaudi.md",
         kernels = "../docs/kernels.md",
         memory = "../docs/memory.md",
         settings = "../docs/settings.md",

@@ -103,6 +103,7 @@ fn measure(arguments: &Arguments) -> Result<Results> {
     ];
     let row = |(name, unit, round): (_, _, Round)| {
         let row = Row { name, unit, median: None, min: None, max: None, reason: None };
+        let _range = bench.copies.range(name)?;
         // The first round warms up.
         match (0..=ROUNDS).map(|_| round(&mut bench)).collect::<Result<Vec<_>>>() {
             Err(error @ Error::Unsupported { .. }) => Ok(Row { reason: Some(error.to_string()), ..row }),

@@ -13,6 +13,9 @@ pub struct Arguments {
     /// Run only the cases whose name contains this text
     #[arg(long, value_name = "TEXT")]
     filter: Option<String>,
+    /// Leave out the cases that hold a stream, for tools that run kernels one at a time
+    #[arg(long)]
+    no_gates: bool,
     /// Print JSON in place of a line for each case
     #[arg(long)]
     json: bool,
@@ -61,6 +64,7 @@ fn open(name: Option<&str>) -> Result<Device, Box<dyn std::error::Error>> {
 
 fn check(device: Device, arguments: &Arguments, report: &mut Report) {
     let suite = Suite::new(&device.manager()).filter(arguments.filter.as_deref().unwrap_or(""));
+    let suite = if arguments.no_gates { suite.without_gates() } else { suite };
     let run = suite.run_with(|case| {
         if !arguments.json {
             case.to_string().lines().for_each(|line| report.line(line));

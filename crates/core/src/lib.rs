@@ -23,6 +23,7 @@ mod launcher;
 mod manager;
 mod memory;
 mod order;
+mod physical_id;
 mod registry;
 mod selector;
 mod settings;

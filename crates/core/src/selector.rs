@@ -4,7 +4,19 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::Error;
-use crate::driver::Kind;
+
+/// What sort of devices a backend has, for the selectors `gpu` and `accelerator`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Kind {
+    /// The host's processor.
+    Cpu,
+    /// A GPU.
+    Gpu,
+    /// Any other accelerator.
+    #[default]
+    Accelerator,
+}
 
 /// A parsed device name such as `cuda:1`, `rocm` or `auto`. Parsing looks at no hardware.
 ///

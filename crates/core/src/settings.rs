@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use crate::driver::PhysicalId;
+use crate::physical_id::PhysicalId;
 use crate::selector::Selector;
 use crate::{Error, Result};
 

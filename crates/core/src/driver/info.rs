@@ -1,20 +1,9 @@
 //! What a driver says about itself and its devices. Start from `default()` and set fields.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 
-/// What sort of devices a backend has, for the selectors `gpu` and `accelerator`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-#[non_exhaustive]
-pub enum Kind {
-    /// The host's processor.
-    Cpu,
-    /// A GPU.
-    Gpu,
-    /// Any other accelerator.
-    #[default]
-    Accelerator,
-}
+use crate::physical_id::PhysicalId;
+use crate::selector::Kind;
 
 /// What a backend can do. Known without loading its library.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -53,30 +42,6 @@ impl Availability {
             Self::Available => None,
             Self::Absent(reason) | Self::Unusable(reason) => Some(reason),
         }
-    }
-}
-
-/// A device's id on its machine, as schedulers and visibility variables write it: a number or a UUID.
-///
-/// It is not the device's index in this process.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct PhysicalId(String);
-
-impl PhysicalId {
-    /// Wraps an id. Space around it is dropped.
-    pub fn new(id: impl ToString) -> Self {
-        Self(id.to_string().trim().to_owned())
-    }
-
-    /// The id as text.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for PhysicalId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 

@@ -24,9 +24,11 @@ pub use handle::{
     RawStream, Rows,
 };
 pub use info::{
-    Availability, Capabilities, DeviceInfo, DeviceTraits, Diagnosis, Kind, LibraryReport, MaskReport,
-    MemoryInfo, PhysicalId,
+    Availability, Capabilities, DeviceInfo, DeviceTraits, Diagnosis, LibraryReport, MaskReport, MemoryInfo,
 };
 pub use library::{Library, Search};
 pub use pci::PciCard;
 pub use watch::MaskWatch;
+
+pub use crate::physical_id::PhysicalId;
+pub use crate::selector::Kind;
