@@ -264,7 +264,7 @@ mod tests {
     fn copying_past_the_caches_works_at_every_alignment() {
         let src: Vec<u8> = (0..200).collect();
         for (start, len) in (0..17).flat_map(|start| [0, 1, 15, 16, 100].map(|len| (start, len))) {
-            let mut dst = vec![255; 200];
+            let mut dst = [255; 200];
             super::copy_past_caches(&mut dst[start..start + len], &src[3..3 + len]);
             assert_eq!(dst[start..start + len], src[3..3 + len]);
             assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
