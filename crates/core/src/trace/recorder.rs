@@ -264,13 +264,15 @@ impl Recorder {
 
     fn write(&self, Writer { file, rows }: &mut Writer, span: &Span, end: &Arc<Mark>) -> Result<()> {
         let (timeline, is_range) = (end.at.timeline, matches!(span.sort, Sort::Range));
-        let (open, origin, number) = (timeline.open, self.origin(timeline.open)?, rows.len() as u32 + 1);
+        let (open, origin) = (timeline.open, self.origin(timeline.open)?);
         let key = |timeline: &Timeline, ranges| (timeline.open.device.id(), timeline.raw(), ranges);
         let row = rows.entry(key(timeline, is_range)).or_insert_with(|| {
-            let track = Track { process: open.device.id() + 1, thread: number };
-            let is_default = timeline.raw() == open.driver.default_stream();
-            let stream = if is_default { "default stream".into() } else { format!("stream {}", timeline.id) };
-            file.name(track, &open.device.to_string(), &if is_range { stream + " ranges" } else { stream });
+            // Perfetto shows the number after the name, and sorts by it.
+            let track =
+                Track { process: open.device.id() + 1, thread: 100 + 2 * timeline.id + u32::from(is_range) };
+            let stream =
+                if timeline.raw() == open.driver.default_stream() { "default stream" } else { "stream" };
+            file.name(track, &open.device.to_string(), if is_range { "ranges" } else { stream });
             Row { track, anchor: origin.clone(), last_end: 0.0, recent: VecDeque::new() }
         });
         let between = |from: &Mark, to: &Mark| {
