@@ -1,0 +1,44 @@
+//! [candle](candle_core) on anyaccel: the device for this rank, tensors that are uploaded ahead of their use, and
+//! data-parallel training under any launcher. It runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
+//!
+//! ```
+//! use anyaccel_candle::DataParallel;
+//! use candle_core::{DType, Device, Module, Tensor};
+//! use candle_nn::{Optimizer, SGD, VarBuilder, VarMap};
+//!
+//! let device = anyaccel_candle::assigned_device()?;
+//! let variables = VarMap::new();
+//! let model = candle_nn::linear(4, 1, VarBuilder::from_varmap(&variables, DType::F32, &device))?;
+//! let mut optimizer = SGD::new(variables.all_vars(), 0.1)?;
+//! let parallel = DataParallel::join(&variables, &device)?;
+//!
+//! let batches = (0..10).map(|_| Tensor::rand(0f32, 1.0, (8, 4), &Device::Cpu));
+//! for batch in anyaccel_candle::prefetch(batches, 2, &device)? {
+//!     let mut gradients = model.forward(&batch?)?.sqr()?.mean_all()?.backward()?;
+//!     parallel.average(&mut gradients)?;
+//!     optimizer.step(&gradients)?;
+//! }
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! Errors are candle's, so that `?` works in candle code.
+
+mod device;
+mod memory;
+mod parallel;
+mod prefetch;
+
+pub use device::{assigned_device, device_for};
+pub use parallel::DataParallel;
+pub use prefetch::{Tensors, prefetch};
+
+/// Turns anyaccel's errors into candle's.
+trait OrCandle<T> {
+    fn or_candle(self) -> candle_core::Result<T>;
+}
+
+impl<T> OrCandle<T> for anyaccel::Result<T> {
+    fn or_candle(self) -> candle_core::Result<T> {
+        self.map_err(candle_core::Error::wrap)
+    }
+}

@@ -1,0 +1,237 @@
+//! Keeping the ranks' copies of a model the same.
+
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::PoisonError;
+
+use anyaccel::{Buffer, Communicator, Event, Reduction, Wait};
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Result, Tensor, Var, bail};
+use candle_nn::VarMap;
+
+use crate::OrCandle;
+use crate::device::Pair;
+use crate::memory::{Element, Fresh, by_dtype};
+
+const BUCKET_BYTES: usize = 25 << 20;
+
+/// Data-parallel training: every rank has a copy of the model and its own share of each batch.
+///
+/// Creating it gives all ranks the variables of rank 0. [`average`](Self::average) then keeps them the same.
+pub struct DataParallel {
+    communicator: Communicator,
+    pair: Pair,
+    /// Each has variables of one type, and none that is empty.
+    buckets: Vec<Vec<Var>>,
+}
+
+impl DataParallel {
+    /// Joins the job that a launcher started, with buckets of 25 MiB. With no launcher it is a world of one.
+    ///
+    /// Call it on every rank once the model is built: variables that are added later are not covered.
+    pub fn join(variables: &VarMap, device: &Device) -> Result<Self> {
+        let communicator = Communicator::join(Pair::of_candles(device)?.stream.device()).or_candle()?;
+        Self::new(variables, communicator, BUCKET_BYTES)
+    }
+
+    /// Like [`join`](Self::join), with a communicator and a bucket size of your own. A larger variable gets a
+    /// bucket to itself. Each rank needs its own thread or process.
+    ///
+    /// It is an error if the ranks differ in their buckets, or in their variables' names, shapes or types.
+    pub fn new(variables: &VarMap, communicator: Communicator, bucket_bytes: usize) -> Result<Self> {
+        let pair = Pair::of_ours(communicator.device())?;
+        let mut named =
+            Vec::from_iter(variables.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
+        // A map's order differs between processes.
+        named.sort_by(|(a, first), (b, second)| {
+            (first.dtype().as_str(), a).cmp(&(second.dtype().as_str(), b))
+        });
+
+        let (mut buckets, mut filled) = (Vec::<Vec<Var>>::new(), 0);
+        let mut summary = DefaultHasher::new();
+        for (name, variable) in named {
+            if !variable.device().same_device(&pair.candle) {
+                communicator.abort();
+                bail!(
+                    "the variable {name:?} is not on the device that `device_for` gives for {}; build the model there",
+                    communicator.device()
+                );
+            }
+            (name, variable.dims(), variable.dtype(), buckets.len()).hash(&mut summary);
+            let bytes = variable.elem_count() * variable.dtype().size_in_bytes();
+            filled += bytes;
+            match buckets.last_mut() {
+                _ if bytes == 0 => {}
+                Some(open) if filled <= bucket_bytes && open[0].dtype() == variable.dtype() => {
+                    open.push(variable)
+                }
+                _ => {
+                    buckets.push(vec![variable]);
+                    filled = bytes;
+                }
+            }
+        }
+        buckets.len().hash(&mut summary);
+
+        let parallel = Self { communicator, pair, buckets };
+        if parallel.communicator.size() > 1 {
+            parallel.agree(summary.finish())?;
+            parallel.or_abort(parallel.broadcast())?;
+        }
+        Ok(parallel)
+    }
+
+    /// The communicator, for this rank's number, the number of ranks, and collectives of your own.
+    pub fn communicator(&self) -> &Communicator {
+        &self.communicator
+    }
+
+    /// Replaces each variable's gradient with its mean over the ranks. Every rank calls it once for each step.
+    ///
+    /// The gradients are packed into buckets, each reduced in place while the next is packed, and end as views
+    /// of those. A gradient that only some ranks have counts as zero on the others; one that none has stays absent.
+    ///
+    /// It blocks until the means have arrived, as candle could not tell a failed collective's output from a
+    /// good one. After an error `gradients` is as it was, and the other ranks fail too.
+    pub fn average(&self, gradients: &mut GradStore) -> Result<()> {
+        if self.communicator.size() > 1 {
+            for (variable, mean) in self.or_abort(self.means(gradients))? {
+                gradients.insert(variable, mean);
+            }
+        }
+        Ok(())
+    }
+
+    fn variables(&self) -> impl Iterator<Item = &Var> {
+        self.buckets.iter().flatten()
+    }
+
+    /// A rank that fails alone would leave the others waiting until their deadline.
+    fn or_abort<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| self.communicator.abort())
+    }
+
+    fn agree(&self, summary: u64) -> Result<()> {
+        let (world, stream) = (&self.communicator, self.communicator.stream());
+        let mut all = Buffer::new(world.size() as usize, stream).or_candle()?;
+        world.all_gather(&Buffer::from_slice(&[summary], stream).or_candle()?, &mut all).or_candle()?;
+        let all = all.to_vec(stream).or_candle()?;
+        match all.iter().position(|other| *other != all[0]) {
+            None => Ok(()),
+            Some(rank) => bail!(
+                "ranks 0 and {rank} differ in their variables' names, shapes or types, or in their buckets; \
+                 build the same model on every rank"
+            ),
+        }
+    }
+
+    fn broadcast(&self) -> Result<()> {
+        // One at a time, so that the model is never in memory twice.
+        for bucket in &self.buckets {
+            let values =
+                self.start(bucket, &|variable| Some(variable.as_tensor().clone()), Exchange::Broadcast)?()?;
+            bucket.iter().zip(&values).try_for_each(|(variable, value)| variable.set(value))?;
+        }
+        Ok(())
+    }
+
+    fn means(&self, gradients: &GradStore) -> Result<Vec<(&Var, Tensor)>> {
+        let gradient = |variable: &Var| gradients.get(variable).cloned();
+        let stream = self.communicator.stream();
+        let present =
+            Vec::from_iter(self.variables().map(|variable| i32::from(gradient(variable).is_some())));
+        let mut holders = Buffer::from_slice(&present, stream).or_candle()?;
+        self.communicator.all_reduce(&mut holders, Reduction::Sum).or_candle()?;
+
+        let started = self.buckets.iter().map(|bucket| self.start(bucket, &gradient, Exchange::Average));
+        let mut means = Vec::with_capacity(present.len());
+        for finish in started.collect::<Result<Vec<_>>>()? {
+            means.extend(finish()?);
+        }
+        let holders = holders.to_vec(stream).or_candle()?;
+        Ok(self
+            .variables()
+            .zip(means)
+            .zip(holders)
+            .filter_map(|(mean, count)| (count > 0).then_some(mean))
+            .collect())
+    }
+
+    fn start<'a>(&self, bucket: &'a [Var], part: Part<'_>, exchange: Exchange) -> Result<Finish<'a>> {
+        let dtype = bucket[0].dtype();
+        by_dtype!(dtype, start(self, bucket, part, exchange), unsupported(dtype))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Exchange {
+    Broadcast,
+    Average,
+}
+
+/// What this rank contributes for a variable.
+type Part<'a> = &'a dyn Fn(&Var) -> Option<Tensor>;
+/// Waits for a bucket, and gives each variable's view of it.
+type Finish<'a> = Box<dyn FnOnce() -> Result<Vec<Tensor>> + 'a>;
+
+fn unsupported<T>(dtype: DType) -> Result<T> {
+    bail!("variables of type {} cannot be exchanged between ranks", dtype.as_str())
+}
+
+fn offsets(bucket: &[Var]) -> impl Iterator<Item = (usize, &Var)> {
+    bucket
+        .iter()
+        .scan(0, |next, variable| Some((std::mem::replace(next, *next + variable.elem_count()), variable)))
+}
+
+/// Packs a bucket and queues its collective.
+fn start<'a, T: Element>(
+    parallel: &DataParallel,
+    bucket: &'a [Var],
+    part: Part<'_>,
+    exchange: Exchange,
+) -> Result<Finish<'a>> {
+    let len: usize = bucket.iter().map(|variable| variable.elem_count()).sum();
+    let mut packed = Fresh::<T>::zeros(len, &parallel.pair)?;
+    for (offset, variable) in offsets(bucket) {
+        match part(variable) {
+            Some(part)
+                if part.shape() == variable.shape() && part.device().same_device(variable.device()) =>
+            {
+                packed.set(offset, &part)?;
+            }
+            Some(part) => bail!(
+                "a gradient of shape {:?} does not have the device and the shape, {:?}, of its variable",
+                part.shape(),
+                variable.shape()
+            ),
+            None => {}
+        }
+    }
+    let mut end: Option<Event> = None;
+    let written = packed.write(|buffer| {
+        end = Some(match exchange {
+            Exchange::Broadcast => parallel.communicator.broadcast(buffer, 0),
+            Exchange::Average => parallel.communicator.all_reduce(buffer, Reduction::Average),
+        }?);
+        Ok(())
+    })?;
+    Ok(Box::new(move || {
+        end.iter().try_for_each(Wait::wait).or_candle()?;
+        let packed = written.finish()?;
+        offsets(bucket)
+            .map(|(offset, variable)| {
+                packed.narrow(0, offset, variable.elem_count())?.reshape(variable.shape())
+            })
+            .collect()
+    }))
+}
+
+impl fmt::Debug for DataParallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataParallel")
+            .field("communicator", &self.communicator)
+            .field("buckets", &self.buckets.len())
+            .finish_non_exhaustive()
+    }
+}
