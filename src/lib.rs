@@ -47,6 +47,7 @@ mod manual {
         devices = "../docs/devices.md",
         distributed = "../docs/distributed.md",
         gaudi = "../docs/gaudi.md",
+        interop = "../docs/interop.md",
         kernels = "../docs/kernels.md",
         memory = "../docs/memory.md",
         settings = "../docs/settings.md",
