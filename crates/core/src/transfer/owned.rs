@@ -19,6 +19,7 @@ use crate::{Error, Result};
 /// A copy that is running in the background. Awaiting it gives back the buffer and the host data, and never
 /// blocks the polling thread.
 ///
+/// The copy reaches its stream later, so only the transfer tells when it has run: synchronizing the stream does not.
 /// Dropping it is safe: the copy finishes, and then both are dropped.
 ///
 /// ```
@@ -77,6 +78,9 @@ impl<P: Send + 'static> Transfer<P> {
 
 impl<P> Transfer<P> {
     /// Blocks until the copy has run, and gives back what it owned.
+    ///
+    /// # Panics
+    /// If awaiting it by reference has already given that back.
     pub fn join(self) -> Result<P, Returned<P>> {
         self.finish(self.done.wait())
     }

@@ -25,10 +25,11 @@ const GRACE: Duration = Duration::from_millis(100);
 /// An iterator of device batches that a thread of its own uploads ahead, on a stream of its own.
 ///
 /// The buffers are safe to use at once, on any stream. An error takes its batch's place in the order. Dropping
-/// the prefetcher stops the thread before its next batch.
+/// the prefetcher stops the thread before its next batch, and waits up to 100 ms for that.
 pub struct Prefetcher<D> {
     line: Arc<Line<D>>,
     open: &'static OpenDevice,
+    grace: Duration,
 }
 
 struct Line<D> {
@@ -107,7 +108,8 @@ impl<D: Send + 'static> Prefetcher<D> {
         let stream = Pools::of(device)?.exclusive(Priority::NORMAL)?;
         let state = State { ready: VecDeque::new(), waker: None, ended: false, dropped: false };
         let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new() });
-        let (prefetcher, batches) = (Self { line: line.clone(), open: stream.open() }, batches.into_iter());
+        let (prefetcher, batches) =
+            (Self { line: line.clone(), open: stream.open(), grace: GRACE }, batches.into_iter());
         let feed = move || {
             let fed = catch_unwind(AssertUnwindSafe(|| stream.scope(|| line.feed(batches, &stream, depth))));
             drop(stream);
@@ -124,8 +126,9 @@ impl<D: Send + 'static> Prefetcher<D> {
             .map_err(|cause| Error::host(format!("cannot start the prefetcher's thread: {cause}")))
     }
 
-    /// The same prefetcher for async code.
-    pub fn into_async(self) -> AsyncPrefetcher<D> {
+    /// The same prefetcher for async code. Dropping it does not wait for the thread.
+    pub fn into_async(mut self) -> AsyncPrefetcher<D> {
+        self.grace = Duration::ZERO;
         AsyncPrefetcher(self)
     }
 }
@@ -159,7 +162,7 @@ impl<D> Drop for Prefetcher<D> {
         if !self.open.is_forked() {
             self.line.publish(|state| state.dropped = true);
             let mut state = self.line.state.lock();
-            self.line.changed.wait_while_for(&mut state, |state| !state.ended, GRACE);
+            self.line.changed.wait_while_for(&mut state, |state| !state.ended, self.grace);
             let unused = std::mem::take(&mut state.ready);
             drop((state, unused));
         }
