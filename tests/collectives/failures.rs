@@ -77,6 +77,33 @@ fn an_abort_from_another_thread_spoils_unfinished_outputs_alone_and_a_new_commun
 }
 
 #[test]
+fn an_abort_at_any_moment_gives_every_rank_right_sums_and_then_an_error() {
+    for machine in machines(3) {
+        machine.run(|_| {
+            for round in 0..16 {
+                let ranks = if round % 2 == 0 { ranks() } else { separate_ranks(&Communicator::options()) };
+                if round % 2 == 1 {
+                    // An engine that has yet to connect may not notice that a peer has aborted.
+                    on_threads(&ranks, |rank| rank.barrier().unwrap());
+                }
+                std::thread::scope(|scope| {
+                    scope.spawn(|| {
+                        std::thread::sleep(Duration::from_micros(200) * round * round / 4);
+                        ranks[0].abort();
+                    });
+                    on_threads(&ranks, |rank| {
+                        while let Ok(sums) = sum_of_ones(rank, 64) {
+                            assert_eq!(sums, [3.0; 64]);
+                        }
+                        assert_fails(rank.check(), "aborted");
+                    });
+                });
+            }
+        });
+    }
+}
+
+#[test]
 fn the_checked_mode_tells_every_rank_what_differs() {
     for machine in [cpu(3), Sim::cuda().devices(3)] {
         machine.env("ANYACCEL_COLLECTIVE_CHECK", "1").run(|_| {

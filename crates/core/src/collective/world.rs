@@ -32,7 +32,9 @@ pub(super) struct World {
     pub(super) lifeline: Option<Mutex<Lifeline>>,
     /// Its lock is held during a launch.
     pub(super) schedule: Mutex<Result<Schedule, Ended>>,
-    pub(super) failure: OnceLock<Error>,
+    failure: OnceLock<Error>,
+    /// Keeps the watchdog from aborting the engine before the unfinished operations have been failed.
+    failing: Mutex<()>,
     /// A rank that has left, and the number of collectives that it took part in.
     pub(super) departure: OnceLock<(u32, u64)>,
 }
@@ -109,6 +111,7 @@ impl World {
             schedule: Mutex::new(Ok(Schedule::new(locals.len()))),
             locals,
             failure: OnceLock::new(),
+            failing: Mutex::default(),
             departure: OnceLock::new(),
         }
     }
@@ -229,14 +232,14 @@ impl World {
 
     /// Fails all unfinished and later operations, and gives the first cause. The watchdog does the rest.
     pub(super) fn fail(&self, error: Error) -> Error {
-        let first = self.failure.get_or_init(|| {
+        let _failing = self.failing.lock();
+        if self.failure.set(error.clone()).is_ok() {
             for local in &self.locals {
                 // What has finished by now keeps its output.
                 let _ = local.oldest();
                 local.promises.fail(error.clone());
             }
-            error
-        });
-        first.clone()
+        }
+        self.check().err().unwrap_or(error)
     }
 }
