@@ -133,11 +133,13 @@ impl Backend {
     /// Refuses a device of another backend.
     #[inline]
     pub(crate) fn own(self, what: &'static str, device: Device) -> Result<()> {
-        if device.manager() == self {
-            return Ok(());
-        }
-        Err(Error::WrongDevice { what, expected: format!("one of {self}"), found: device.to_string() })
+        if device.manager() == self { Ok(()) } else { Err(wrong_device(what, self, device)) }
     }
+}
+
+#[cold]
+fn wrong_device(what: &'static str, owner: impl fmt::Display, found: Device) -> Error {
+    Error::WrongDevice { what, expected: format!("one of {owner}"), found: found.to_string() }
 }
 
 /// One device of one backend. It prints as `cuda:1`. Holding one opens nothing.
@@ -215,10 +217,7 @@ impl Device {
     /// Refuses an object of any other device.
     #[inline]
     pub(crate) fn own(self, what: &'static str, found: Device) -> Result<()> {
-        if self == found {
-            return Ok(());
-        }
-        Err(Error::WrongDevice { what, expected: format!("one of {self}"), found: found.to_string() })
+        if self == found { Ok(()) } else { Err(wrong_device(what, self, found)) }
     }
 
     pub(crate) fn unsupported(self, what: impl Into<String>) -> Error {

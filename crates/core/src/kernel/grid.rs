@@ -33,7 +33,8 @@ impl Grid {
     #[inline]
     pub(super) fn check(&self, limits: &LaunchLimits, kernel: &str) -> Result<()> {
         let within = |sizes: [u32; 3], most: [u32; 3]| {
-            (0..3).all(|axis| (1..=most[axis].min(u32::MAX - 1)).contains(&sizes[axis]))
+            // Zero wraps around to a size that is too large.
+            (0..3).all(|axis| sizes[axis].wrapping_sub(1) < most[axis].min(u32::MAX - 1))
         };
         let threads = self.threads.iter().fold(1, |product: u32, &size| product.saturating_mul(size));
         if within(self.blocks, limits.blocks)

@@ -138,7 +138,7 @@ impl Tracker {
     /// Notes a use on `timeline`, and says whether an event should follow it.
     #[inline]
     fn is_hot_on(&self, timeline: &Timeline) -> bool {
-        let user = (u64::from(timeline.id) + 1) << 8;
+        let user = as_user(timeline);
         let old = self.crossing.load(Ordering::Relaxed);
         if old == user {
             return false;
@@ -153,6 +153,12 @@ impl Tracker {
         self.crossing.store(user | heat, Ordering::Relaxed);
         heat > 0
     }
+}
+
+/// A tracker's `crossing` when `timeline` was its last user and no heat remains.
+#[inline]
+fn as_user(timeline: &Timeline) -> u64 {
+    (u64::from(timeline.id) + 1) << 8
 }
 
 /// The tracker of a captured buffer. It keeps the memory of a dropped buffer until the last graph is gone.
@@ -227,6 +233,36 @@ impl Access<'_> {
             }
             other => other,
         };
+    }
+
+    /// Whether work on `timeline` has nothing to wait for, inherit or record, so that
+    /// [`note_local`](Self::note_local) is all that it needs.
+    #[inline(always)]
+    pub(crate) fn is_local_to(&mut self, timeline: &Timeline) -> bool {
+        let (unread, tracker) = match self {
+            Self::None => return true,
+            Self::Read(tracker) => (true, *tracker),
+            Self::Write(tracker) | Self::Replace(tracker) => {
+                (tracker.other_reads.get_mut().is_empty(), &**tracker)
+            }
+        };
+        unread
+            && std::ptr::eq(tracker.home, timeline)
+            && tracker.crossing.load(Ordering::Relaxed) == as_user(timeline)
+            && tracker.write.is_none_or(|write| write.is_on(timeline))
+            && tracker.doubts.is_empty()
+            && tracker.shared().is_none()
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_local(&mut self, at: Use) {
+        match self {
+            Self::None => {}
+            Self::Read(tracker) => tracker.home_read.note(at.position),
+            Self::Write(tracker) | Self::Replace(tracker) => {
+                (tracker.write, tracker.home_read) = (Some(at), Latest::default());
+            }
+        }
     }
 
     /// After a call that failed, the old contents may still be there.

@@ -47,6 +47,27 @@ impl Stream {
         call: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
         self.open().check()?;
+        let timeline = self.timeline();
+        let usual = matches!(work, Work::Device(_) | Work::Uncaptured(_))
+            && !capture::is_active()
+            && accesses.iter_mut().all(|access| access.is_local_to(timeline));
+        if !usual {
+            return self.submit_in_order(work, accesses, call);
+        }
+        let result = trace::span(timeline, work.name(), || call(self.raw()));
+        let at = timeline.advance();
+        accesses.iter_mut().for_each(|access| access.note_local(at));
+        result
+    }
+
+    /// The general case of [`submit`](Self::submit), out of line so that the usual one stays short.
+    #[inline(never)]
+    fn submit_in_order<R>(
+        &self,
+        work: Work<'_>,
+        accesses: &mut [Access<'_>],
+        call: impl FnOnce(RawStream) -> Result<R>,
+    ) -> Result<R> {
         if capture::is_active() {
             return capture::submit(self, work, accesses, call);
         }
