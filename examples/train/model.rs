@@ -10,6 +10,7 @@ use anyaccel::{Buffer, Communicator, Device, Grid, Kernel, Program, Reduction, R
 pub const CONTEXT: usize = 4;
 pub const HIDDEN: usize = 32;
 pub const BYTES: usize = 256;
+pub const PARTS: usize = BYTES / HIDDEN;
 const RATE: f32 = 0.1;
 /// A sample is its context and the byte that follows.
 pub const WINDOW: usize = CONTEXT + 1;
@@ -82,21 +83,21 @@ impl Model {
         let mut odds = Buffer::<f32>::new(rows * BYTES, device)?;
         let mut errors = Buffer::<f32>::new(rows * BYTES, device)?;
         let (per_hidden, per_byte) = (Grid::new([rows], [HIDDEN]), Grid::new([rows], [BYTES]));
-        // SAFETY: each grid has one thread for each element that its kernel indexes.
+        let in_parts = |blocks| Grid::new([blocks], [HIDDEN, PARTS]);
+        // SAFETY: each grid is the one by which its kernel indexes.
         unsafe {
             embed.launch(per_hidden, (batch, &embedding.weights, &mut hidden), None)?;
             score.launch(per_byte, (&hidden, &output.weights, &mut odds), None)?;
-            blame.launch(per_byte, (batch, &odds, &mut errors, losses), None)?;
-            let per_weight = Grid::new([BYTES], [HIDDEN]);
+            blame.launch(in_parts(rows), (batch, &odds, &mut errors, losses), None)?;
             output_gradients.launch(
-                per_weight,
+                in_parts(BYTES),
                 (&hidden, &errors, &mut output.gradients, rows as u32),
                 None,
             )?;
             // One layer's gradients travel while the next one's are computed.
             sum_over_ranks(&mut output.gradients, world)?;
             embedding_gradients.launch(
-                per_hidden,
+                in_parts(rows),
                 (batch, &hidden, &errors, &output.weights, &mut embedding.gradients),
                 None,
             )?;

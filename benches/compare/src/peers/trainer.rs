@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaSlice, CudaStream, PushKernelArg};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaGraph, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
+};
 
 use super::safe::{compile, grid};
 use crate::Result;
-use crate::model::{BATCH, BYTES, CONTEXT, HIDDEN, WINDOW};
+use crate::model::{BATCH, BYTES, CONTEXT, HIDDEN, PARTS, WINDOW};
 
 /// Weights, gradients and squares.
 type Layer = [CudaSlice<f32>; 3];
@@ -49,11 +51,13 @@ impl Model {
                 unsafe { stream.launch_builder(&kernels[$kernel])$(.arg($argument))*.launch($grid) }?
             };
         }
+        let in_parts =
+            |blocks| LaunchConfig { block_dim: (HIDDEN as u32, PARTS as u32, 1), ..grid(blocks, 1) };
         launch!(0, grid(BATCH, HIDDEN), batch, &embedding[0], &mut *hidden);
         launch!(1, grid(BATCH, BYTES), &*hidden, &output[0], &mut *odds);
-        launch!(2, grid(BATCH, BYTES), batch, &*odds, &mut *errors, losses);
-        launch!(3, grid(BYTES, HIDDEN), &*hidden, &*errors, &mut output[1], &(BATCH as u32));
-        launch!(4, grid(BATCH, HIDDEN), batch, &*hidden, &*errors, &output[0], &mut embedding[1]);
+        launch!(2, in_parts(BATCH), batch, &*odds, &mut *errors, losses);
+        launch!(3, in_parts(BYTES), &*hidden, &*errors, &mut output[1], &(BATCH as u32));
+        launch!(4, in_parts(BATCH), batch, &*hidden, &*errors, &output[0], &mut embedding[1]);
         for [weights, gradients, squares] in [output, embedding] {
             let per_weight = grid(weights.len() / 256, 256);
             launch!(5, per_weight, weights, gradients, squares);
