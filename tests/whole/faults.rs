@@ -151,13 +151,13 @@ fn failing_any_call_of_a_round_of_transfers_gives_an_error_or_the_right_result()
         let (device, manager) = (assigned(), assigned().manager());
         let (first, second) =
             (manager.create_stream(device, Priority::HIGH)?, manager.default_stream(device)?);
-        let large = Buffer::from_slice(&vec![7u8; MIB + 1], &first)?;
+        let large = Buffer::from_slice(&vec![7u8; 4 * MIB + 1], &first)?;
         let mut small = Buffer::new(1000, &second)?;
         small.upload_pinned(&PinnedBuffer::from_slice(&[3u8; 1000], device)?, &first)?;
         let mut copy = large.clone_to(&second)?;
         copy.slice_mut(..1000)?.copy_from(&small, &second)?;
         drop((large, small));
-        Buffer::<u8>::zeroed(MIB + 1, &first)?;
+        Buffer::<u8>::zeroed(4 * MIB + 1, &first)?;
         Ok(copy.to_vec(&first)?[998..1002].to_vec())
     };
     // An invalid value, and running out of memory.

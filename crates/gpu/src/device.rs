@@ -17,7 +17,7 @@ const EVENT_DISABLE_TIMING: c_uint = 2;
 const PINNED_PORTABLE_MAPPED: c_uint = 1 | 2;
 const NULL_STREAMS: [RawStream; 2] = [RawStream(0), RawStream(1)];
 const PER_THREAD_STREAM: RawStream = RawStream(2);
-const DIRECT_COPY_LIMIT: usize = 1 << 20;
+const DIRECT_COPY_LIMIT: usize = 4 << 20;
 const MOST_PITCH: usize = i32::MAX as usize;
 
 /// One open GPU of either vendor.

@@ -73,7 +73,7 @@ pub fn large(device: Device) -> Result {
         each(1, || copy(host, buffer))
     };
     row("Upload 256 MiB of pinned memory", 1.0 / 0.98).pairs(
-        21,
+        61,
         || {
             time(&|host, buffer| {
                 Ok(buffer.upload_pinned(host, &stream).and_then(|()| stream.synchronize())?)
@@ -82,7 +82,7 @@ pub fn large(device: Device) -> Result {
         || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?)),
     )?;
     row("Download 256 MiB into pinned memory", 1.0 / 0.98).pairs(
-        21,
+        61,
         || {
             time(&|host, buffer| {
                 Ok(buffer.download_pinned(host, &stream).and_then(|()| stream.synchronize())?)
@@ -124,11 +124,15 @@ fn prefetch(stream: &Stream) -> Result {
 
 pub fn sweep(device: Device) -> Result {
     let ends = Ends::new(1024 * MIB, device)?;
-    // Every fourth size, and every second where the way of copying changes.
-    for power in (2..=30).filter(|power| power % 2 == 0 || (17..=21).contains(power)) {
-        let size = format!("{} {}", 1 << (power % 10), ["B", "KiB", "MiB", "GiB"][power / 10]);
+    // Each power of four, and the sizes at and just past which a copy changes its route.
+    let mut sizes: Vec<usize> = (1..=15).map(|power| 1 << (2 * power)).collect();
+    sizes.extend([65 << 10, 1088 << 10, 2 * MIB, 4160 << 10, 8 * MIB]);
+    sizes.sort_unstable();
+    for bytes in sizes {
+        let unit = bytes.trailing_zeros() as usize / 10;
+        let size = format!("{} {}", bytes >> (10 * unit), ["B", "KiB", "MiB", "GiB"][unit]);
         ends.compare(
-            1 << power,
+            bytes,
             ["Upload", "Download"].map(|way| Row::new(format!("{way} {size}"), DRIVER, 1.1)),
         )?;
     }

@@ -31,7 +31,7 @@ pub struct MemoryStats {
     pub driver_allocations: u64,
     /// Host memory pinned for [`PinnedBuffer`](crate::PinnedBuffer)s, live and cached.
     pub pinned_bytes: u64,
-    /// Host memory pinned to stage copies of ordinary memory. At most 128 MiB.
+    /// Host memory pinned to stage copies of ordinary memory. At most 64 MiB.
     pub staging_bytes: u64,
 }
 

@@ -66,7 +66,9 @@ unsafe fn copy_borrowed(request: Request, stream: &Stream) -> Result<()> {
     if !timeline.tail().is_known_done() {
         timeline.synchronize()?;
     }
-    if request.bytes > open.traits.direct_copy_limit {
+    // A driver overlaps the two halves of an upload better than those of a download, so staging pays later.
+    let share = if request.kind == CopyKind::Upload { 1 } else { 4 };
+    if request.bytes > open.traits.direct_copy_limit / share {
         // SAFETY: passed on to the caller.
         return unsafe { staging::copy(request, timeline) };
     }

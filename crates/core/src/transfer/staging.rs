@@ -13,14 +13,15 @@ use crate::table::Table;
 use crate::worker::Worker;
 use crate::{Error, Launcher, Result, fork};
 
-const SLOT: usize = 4 << 20;
-const SMALLEST_CHUNK: usize = 256 << 10;
-/// With two slots each, this caps a device's staging at 128 MiB.
+/// Larger chunks leave the link idle for longer at both ends of a copy; smaller ones crowd the driver with calls.
+const SLOT: usize = 2 << 20;
+const SMALLEST_CHUNK: usize = 512 << 10;
+/// With two slots each, this caps a device's staging at 64 MiB.
 const MOST_LANES: usize = 16;
 /// Enough to fill a PCIe 5 link.
 const USUAL_THREADS: usize = 8;
 /// Waking a thread pays only for about this much.
-const BYTES_PER_THREAD: usize = 512 << 10;
+const BYTES_PER_THREAD: usize = 1 << 20;
 /// A download of this size would only push other data out of the processor's caches.
 const BYPASS_CACHES: usize = 16 << 20;
 
