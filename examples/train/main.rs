@@ -9,7 +9,7 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyaccel::{Buffer, Communicator, Graph, Prefetcher, Requirements};
+use anyaccel::{Buffer, Communicator, DeviceManager, Graph, Prefetcher, Priority, Requirements};
 use clap::Parser;
 use indicatif::ProgressBar;
 use model::{BATCH, Model, WINDOW};
@@ -44,6 +44,10 @@ fn train(options: Options) -> Result<(), Box<dyn Error>> {
     };
     progress.set_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
     writeln!(out, "training on {device} ({})", device.info()?.name)?;
+
+    // On a GPU, the default stream and the prefetcher's thread would hold each other up in the driver.
+    let stream = device.manager().create_stream(device, Priority::NORMAL)?;
+    let _context = device.manager().stream_context(&stream)?;
 
     // The seed gives all ranks the same weights and batches.
     let mut random = fastrand::Rng::with_seed(options.seed);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyaccel::{Buffer, Communicator, Device, Graph, Prefetcher};
+use anyaccel::{Buffer, Communicator, Device, DeviceManager, Graph, Prefetcher};
 
 use crate::Result;
 use crate::measure::Row;
@@ -20,6 +20,7 @@ type Round = Result<(f64, f32)>;
 pub fn measure(device: Device) -> Result {
     raw::keep_pool_memory()?;
     let world = Communicator::join(device)?;
+    let _context = device.manager().stream_context(&crate::gpu::stream(device)?)?;
     let expected = ours(&world, true)?.1;
     let checked = |round: Round| match round? {
         (seconds, loss) if (loss / expected - 1.0).abs() < 0.01 => Ok(seconds),
