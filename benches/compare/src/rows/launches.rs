@@ -11,7 +11,7 @@ use crate::gpu::{self, Add, LANES, Spin, queueing};
 use crate::measure::{Row, each};
 use crate::peers::{raw, safe};
 
-const PAIRS: usize = 201;
+const PAIRS: usize = 601;
 /// Few enough that the driver's queue never fills, which would time the GPU and not the host.
 const CALLS: usize = 200;
 
@@ -31,17 +31,17 @@ pub fn measure(device: Device) -> Result {
     let work = "Launch with three tracked buffers";
     Row::new(work, DRIVER, 1.05)
         .pairs(PAIRS, &mut launches, || queueing(&stream, CALLS, || raw_add.on(&stream)))?;
-    Row::new(work, "cudarc", None).pairs(PAIRS, &mut launches, safe::launches(CALLS)?)?;
+    Row::new(work, "cudarc", None).pairs(PAIRS / 3, &mut launches, safe::launches(CALLS)?)?;
 
     let mut graph = Graph::capture(&stream, || (0..100).try_for_each(|_| add.launch(&mut sum, &stream)))?;
     let raw_replay = raw_add.capture(100, &stream)?;
     Row::new("Replay 100 captured launches, and wait", DRIVER, 1.05).pairs(
-        PAIRS,
+        PAIRS / 3,
         || each(5, || graph.replay(&stream).and_then(|()| stream.synchronize())),
         || each(5, || raw_replay().and_then(|()| raw::synchronize(&stream))),
     )?;
     Row::new("The same, the host's time to queue it", DRIVER, None).pairs(
-        PAIRS,
+        PAIRS / 3,
         || queueing(&stream, 5, || graph.replay(&stream)),
         || queueing(&stream, 5, &raw_replay),
     )?;

@@ -40,7 +40,7 @@ pub fn measure(device: Device) -> Result {
     let mut many = Ring::new(256, device)?;
     many.against_driver(&add)?;
     Row::new("Allocate, wait, launch, free: 256 streams", "2 streams", FLAT).pairs(
-        41,
+        21,
         || many.relay(&add),
         || few.relay(&add),
     )
@@ -74,7 +74,7 @@ impl Ring {
         // SAFETY: the buffers outlive this function's rounds, which drain every stream.
         let launch = unsafe { raw::Launch::add(add, &sum) }?;
         Row::new(format!("Allocate, wait, launch, free: {} streams", streams.len()), DRIVER, None).pairs(
-            41,
+            21,
             || self.relay(add),
             || {
                 relay(&streams, |before, stream| {
@@ -87,7 +87,8 @@ impl Ring {
 
 fn relay(streams: &[Stream], mut step: impl FnMut(&Stream, &Stream) -> Result) -> Result<f64> {
     let mut turns = 0..;
-    let seconds = each(CALLS, || {
+    // Several laps of the longest ring, so that its memory too is reused while work is in flight.
+    let seconds = each(4 * CALLS, || {
         let turn = turns.next().unwrap_or(0);
         step(&streams[turn % streams.len()], &streams[(turn + 1) % streams.len()])
     });
