@@ -24,6 +24,11 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn get_or_init(&self, id: u32, make: impl FnOnce() -> T) -> &T {
+        self.get(id).unwrap_or_else(|| self.init(id, make))
+    }
+
+    #[cold]
+    fn init(&self, id: u32, make: impl FnOnce() -> T) -> &T {
         let (bucket, slot) = place(id);
         let slots = || (0..1usize << bucket).map(|_| OnceLock::new()).collect();
         self.buckets[bucket].get_or_init(slots)[slot].get_or_init(make)

@@ -72,7 +72,8 @@ fn a_lease_ends_exactly_once() {
     loom::model(|| {
         let lease = Arc::new(Lease::default());
         lease.begin();
-        lease.add();
+        lease.add(3);
+        lease.withdraw(2);
         let (number, cloner, unpacker) = (lease.number(), lease.clone(), lease.clone());
         let cloner = spawn(move || cloner.remove());
         let unpacker = spawn(move || unpacker.join(number) && unpacker.remove());

@@ -21,10 +21,12 @@ impl<A: sealed::Args<N>, const N: usize> Args<N> for A {}
 
 pub(super) mod sealed {
     pub trait Arg {
+        fn shape() -> super::Shape;
         fn bind(&mut self) -> super::Bound<'_>;
     }
 
     pub trait Args<const N: usize> {
+        fn shapes(&self) -> super::Shapes;
         fn bind(&mut self) -> super::List<'_, N>;
     }
 }
@@ -43,6 +45,9 @@ pub struct Shape {
     element: TypeId,
     name: fn() -> &'static str,
 }
+
+/// Gives the types of a tuple of arguments.
+pub type Shapes = fn() -> Vec<Shape>;
 
 impl Shape {
     #[inline]
@@ -70,7 +75,6 @@ impl std::fmt::Debug for Shape {
 pub struct Bound<'a> {
     value: *mut c_void,
     param: Param,
-    shape: Shape,
     access: Access<'a>,
 }
 
@@ -78,7 +82,6 @@ pub struct Bound<'a> {
 pub struct List<'a, const N: usize> {
     pub(super) values: [*mut c_void; N],
     pub(super) params: [Param; N],
-    pub(super) shapes: [Shape; N],
     pub(super) accesses: [Access<'a>; N],
 }
 
@@ -93,27 +96,29 @@ impl<const N: usize> List<'_, N> {
 }
 
 impl<T: Pod> sealed::Arg for T {
+    fn shape() -> Shape {
+        Shape::of::<T>(Mode::Value)
+    }
+
     #[inline]
     fn bind(&mut self) -> Bound<'_> {
         let param = Param { size: size_of::<T>(), len: 0 };
-        Bound {
-            value: std::ptr::from_mut(self).cast(),
-            param,
-            shape: Shape::of::<T>(Mode::Value),
-            access: Access::None,
-        }
+        Bound { value: std::ptr::from_mut(self).cast(), param, access: Access::None }
     }
 }
 
 macro_rules! buffer_args {
     ($($buffer:ty => $mode:ident($($borrow:tt)+),)*) => {$(
         impl<T: Pod> sealed::Arg for $buffer {
+            fn shape() -> Shape {
+                Shape::of::<T>(Mode::$mode)
+            }
+
             #[inline]
             fn bind(&mut self) -> Bound<'_> {
                 Bound {
                     value: (&raw const self.address).cast_mut().cast(),
                     param: Param { size: size_of::<u64>(), len: self.len },
-                    shape: Shape::of::<T>(Mode::$mode),
                     access: Access::$mode($($borrow)+ self.tracker),
                 }
             }
@@ -150,6 +155,11 @@ macro_rules! tuple_args {
     ($count:expr; $($name:ident $marker:ident)*) => {
         impl<$($name: Arg),*> sealed::Args<{ $count }> for ($($name,)*) {
             #[inline]
+            fn shapes(&self) -> Shapes {
+                || vec![$($name::shape()),*]
+            }
+
+            #[inline]
             #[allow(non_snake_case)]
             fn bind(&mut self) -> List<'_, { $count }> {
                 let ($($name,)*) = self;
@@ -157,7 +167,6 @@ macro_rules! tuple_args {
                 List {
                     values: [$($name.value),*],
                     params: [$($name.param),*],
-                    shapes: [$($name.shape),*],
                     accesses: [$($name.access),*],
                 }
             }

@@ -34,7 +34,9 @@ impl Grid {
     pub(super) fn check(&self, limits: &LaunchLimits, kernel: &str) -> Result<()> {
         let within = |sizes: [u32; 3], most: [u32; 3]| {
             // Zero wraps around to a size that is too large.
-            (0..3).all(|axis| sizes[axis].wrapping_sub(1) < most[axis].min(u32::MAX - 1))
+            (0..3).fold(true, |all, axis| {
+                all & (sizes[axis].wrapping_sub(1) < most[axis]) & (sizes[axis] < u32::MAX)
+            })
         };
         let threads = self.threads.iter().fold(1, |product: u32, &size| product.saturating_mul(size));
         if within(self.blocks, limits.blocks)

@@ -1,7 +1,9 @@
 //! A kernel that is loaded on a device, and launching it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::args::{Shape, Shapes};
 use super::body::Erased;
 use super::{Args, Body, Grid, Program};
 use crate::device::{Device, OpenDevice};
@@ -20,6 +22,29 @@ struct Loaded {
     function: RawFunction,
     limits: LaunchLimits,
     body: Option<Erased>,
+    /// The address of the last `shapes` that was accepted. Functions at one address give the same shapes.
+    accepted: AtomicUsize,
+}
+
+impl Loaded {
+    #[inline]
+    fn check_types(&self, shapes: Shapes) -> Result<()> {
+        if self.body.is_none() || self.accepted.load(Ordering::Relaxed) == shapes as usize {
+            return Ok(());
+        }
+        self.accept(&shapes()).map(|()| self.accepted.store(shapes as usize, Ordering::Relaxed))
+    }
+
+    #[cold]
+    fn accept(&self, given: &[Shape]) -> Result<()> {
+        let wanted = self.body.as_ref().map_or(given, |body| &body.shapes);
+        if wanted.len() == given.len()
+            && wanted.iter().zip(given).all(|(wanted, given)| wanted.accepts(given))
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("kernel {:?} takes {wanted:?}, not {given:?}", self.name)))
+    }
 }
 
 impl Kernel {
@@ -54,7 +79,15 @@ impl Kernel {
         let module = program.load(open, kernels)?;
         // SAFETY: the module is this device's, and is never unloaded.
         let (function, limits) = open.call(|_| unsafe { kernels.function(module, name) })?;
-        Ok(Self(Arc::new(Loaded { open, kernels, name: name.into(), function, limits, body })))
+        Ok(Self(Arc::new(Loaded {
+            open,
+            kernels,
+            name: name.into(),
+            function,
+            limits,
+            body,
+            accepted: AtomicUsize::new(0),
+        })))
     }
 
     /// Its name.
@@ -83,17 +116,10 @@ impl Kernel {
         mut args: impl Args<N>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let (kernel, mut list) = (&*self.0, args.bind());
+        let (kernel, shapes, mut list) = (&*self.0, args.shapes(), args.bind());
         grid.check(&kernel.limits, &kernel.name)?;
         list.check_device(self.device())?;
-        if let Some(Erased { shapes, .. }) = &kernel.body
-            && (shapes.len() != N
-                || !shapes.iter().zip(&list.shapes).all(|(wanted, given)| wanted.accepts(given)))
-        {
-            return Err(Error::invalid(format!("kernel {:?} takes {shapes:?}, not {:?}", kernel.name, {
-                list.shapes
-            })));
-        }
+        kernel.check_types(shapes)?;
         let launch = Launch {
             function: kernel.function,
             blocks: grid.blocks,

@@ -3,7 +3,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::Args;
-use super::args::Mode;
 use crate::driver::RawStream;
 use crate::stream::{Stream, Work, context};
 use crate::{Error, Result};
@@ -19,10 +18,10 @@ impl Stream {
         mut buffers: impl Args<N>,
         work: impl FnOnce(RawStream, [u64; N]) -> R,
     ) -> Result<R> {
-        let mut list = buffers.bind();
+        let (shapes, mut list) = (buffers.shapes(), buffers.bind());
         list.check_device(self.device())?;
-        if list.shapes.iter().any(|shape| shape.mode == Mode::Value) {
-            return Err(Error::invalid(format!("only buffers can be lent, not {:?}", list.shapes)));
+        if list.accesses.iter().any(|access| access.tracker().is_none()) {
+            return Err(Error::invalid(format!("only buffers can be lent, not {:?}", shapes())));
         }
         // SAFETY: every argument is a buffer, whose value is its address.
         let addresses = list.values.map(|value| unsafe { value.cast::<u64>().read() });

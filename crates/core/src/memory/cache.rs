@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use spin::mutex::SpinMutex;
 
 use super::heap::{Block, Heap, segment_size};
 use crate::device::OpenDevice;
@@ -24,7 +25,8 @@ const GLANCE: usize = 8;
 pub(crate) struct Cache {
     home: &'static Timeline,
     arena: &'static Arena,
-    state: Mutex<State>,
+    /// Never held across a driver call or a wait. Unlocking it is a plain store, which halves an allocation's atomics.
+    state: SpinMutex<State, spin::Yield>,
 }
 
 #[derive(Default)]
@@ -44,7 +46,7 @@ impl Cache {
         let home = stream.timeline();
         CACHES.get_or_init(home.id, || {
             let arena = Arena::of(home.open);
-            let cache = Box::leak(Box::new(Self { home, arena, state: Mutex::default() }));
+            let cache = Box::leak(Box::new(Self { home, arena, state: SpinMutex::default() }));
             arena.caches.lock().push(cache);
             cache
         })

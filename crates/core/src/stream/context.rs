@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use super::handle::Stream;
+use super::handle::{Slot, Stream};
 use super::pool::Pools;
 use crate::Result;
 use crate::device::{Backend, Device};
@@ -11,8 +11,8 @@ use crate::device::{Backend, Device};
 struct Current {
     /// By backend id.
     devices: Vec<Option<Device>>,
-    /// By device id. `None` is the default stream.
-    streams: Vec<Option<Stream>>,
+    /// By device id. An empty slot is the default stream.
+    streams: Vec<Slot>,
     stack: Vec<Frame>,
     contexts: u64,
 }
@@ -38,12 +38,15 @@ fn with<R>(visit: impl FnOnce(&mut Current) -> R) -> Option<R> {
 }
 
 #[inline]
-fn replace<T>(slots: &mut Vec<Option<T>>, id: u32, value: Option<T>) -> Option<T> {
-    let id = id as usize;
-    if id >= slots.len() {
-        slots.resize_with(id + 1, || None);
+fn entry<T: Default>(slots: &mut Vec<T>, id: u32) -> &mut T {
+    #[cold]
+    fn lengthen<T: Default>(slots: &mut Vec<T>, len: usize) {
+        slots.resize_with(len, T::default);
     }
-    std::mem::replace(&mut slots[id], value)
+    if id as usize >= slots.len() {
+        lengthen(slots, id as usize + 1);
+    }
+    &mut slots[id as usize]
 }
 
 /// The device that this thread has set, if any.
@@ -53,19 +56,19 @@ pub(crate) fn device_set(backend: Backend) -> Option<Device> {
 }
 
 pub(crate) fn set_device(backend: Backend, device: Option<Device>) {
-    with(|current| replace(&mut current.devices, backend.id(), device));
+    with(|current| *entry(&mut current.devices, backend.id()) = device);
 }
 
 #[inline]
 pub(crate) fn current_stream(device: Device) -> Result<Stream> {
-    match with(|current| current.streams.get(device.id() as usize)?.clone()).flatten() {
+    match with(|current| current.streams.get_mut(device.id() as usize)?.get()).flatten() {
         Some(stream) => stream.open().check().map(|()| stream),
         None => Ok(Pools::of(device)?.default_stream()),
     }
 }
 
 pub(crate) fn set_stream(stream: &Stream) {
-    with(|current| replace(&mut current.streams, stream.device().id(), Some(stream.clone())));
+    with(|current| entry(&mut current.streams, stream.device().id()).replace(Some(stream.clone())));
 }
 
 /// Restores the thread's earlier device and streams when it is dropped.
@@ -104,10 +107,13 @@ impl Context {
             current.contexts += 1;
             let (context, depth) = (current.contexts, current.stack.len());
             for (entered, stream) in steps {
-                let device = replace(&mut current.devices, entered.manager().id(), Some(entered));
-                let stream =
-                    stream.map(|stream| replace(&mut current.streams, entered.id(), Some(stream.clone())));
-                current.stack.push(Frame { context, entered, device, stream });
+                let device = entry(&mut current.devices, entered.manager().id()).replace(entered);
+                current.stack.push(Frame { context, entered, device, stream: None });
+                // Frames are filled and emptied in place, which is faster than moving them whole.
+                if let (Some(stream), Some(frame)) = (stream, current.stack.last_mut()) {
+                    frame.stream =
+                        Some(entry(&mut current.streams, entered.id()).replace(Some(stream.clone())));
+                }
             }
             (context, depth)
         });
@@ -130,13 +136,13 @@ impl Drop for Context {
             if current.stack.get(self.depth).is_none_or(|frame| frame.context != self.id) {
                 return;
             }
-            while current.stack.len() > self.depth {
-                let Some(frame) = current.stack.pop() else { break };
-                if let Some(stream) = frame.stream {
-                    replace(&mut current.streams, frame.entered.id(), stream);
+            for frame in current.stack[self.depth..].iter_mut().rev() {
+                if let Some(stream) = frame.stream.take() {
+                    entry(&mut current.streams, frame.entered.id()).replace(stream);
                 }
-                replace(&mut current.devices, frame.entered.manager().id(), frame.device);
+                *entry(&mut current.devices, frame.entered.manager().id()) = frame.device;
             }
+            current.stack.truncate(self.depth);
         });
     }
 }

@@ -6,6 +6,7 @@ use std::hash::{Hash, Hasher};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use spin::mutex::SpinMutex;
 
 use super::lease::Lease;
 use super::priority::Priority;
@@ -26,7 +27,7 @@ pub(crate) struct Queue {
     pub(super) role: Role,
     pub(super) priority: i32,
     pub(super) lease: Lease,
-    pub(super) waits: Mutex<Waits>,
+    pub(super) waits: SpinMutex<Waits, spin::Yield>,
 }
 
 /// Streams without handles, the longest unused first.
@@ -42,10 +43,32 @@ pub(super) enum Role {
 
 #[derive(Default)]
 pub(super) struct Waits {
-    /// By timeline, the position that this stream has already waited for.
-    pub(super) past: FxHashMap<u32, u64>,
+    /// The timeline that this stream last waited for, and up to which position.
+    latest: (u32, u64),
+    /// The same for the timelines before that one.
+    earlier: FxHashMap<u32, u64>,
     /// The event through which it waits for other streams of its device.
     pub(super) scratch: Option<RawEvent>,
+}
+
+impl Waits {
+    /// The position of `timeline` that this stream has already waited for.
+    #[inline]
+    pub(super) fn past(&self, timeline: u32) -> u64 {
+        if self.latest.0 == timeline {
+            self.latest.1
+        } else {
+            self.earlier.get(&timeline).copied().unwrap_or(0)
+        }
+    }
+
+    #[inline]
+    pub(super) fn note(&mut self, timeline: u32, position: u64) {
+        if self.latest.0 != timeline {
+            self.earlier.insert(self.latest.0, self.latest.1);
+        }
+        self.latest = (timeline, position.max(self.past(timeline)));
+    }
 }
 
 static QUEUES: Table<&'static Queue> = Table::new();
@@ -61,7 +84,7 @@ impl Queue {
         role: Role,
     ) -> &'static Self {
         let timeline = Timeline::new(open, raw, None);
-        let queue = Self { timeline, role, priority, lease: Lease::default(), waits: Mutex::default() };
+        let queue = Self { timeline, role, priority, lease: Lease::default(), waits: SpinMutex::default() };
         let queue: &'static Self = Box::leak(Box::new(queue));
         QUEUES.get_or_init(queue.timeline.id, || queue)
     }
@@ -124,7 +147,7 @@ impl Clone for Stream {
     #[inline]
     fn clone(&self) -> Self {
         if self.0.is_leased() {
-            self.0.lease.add();
+            self.0.lease.add(1);
         }
         Self(self.0)
     }
@@ -140,6 +163,7 @@ impl Drop for Stream {
 }
 
 impl Stream {
+    #[cold]
     fn give_back(&self) {
         match self.0.role {
             _ if self.open().is_forked() => {}
@@ -150,6 +174,44 @@ impl Stream {
                 unleased.lock().push_back(self.0);
             }
         }
+    }
+}
+
+/// A place for a stream whose clones are counted ahead, many at a time, so that most cost no atomic operation.
+#[derive(Default)]
+pub(super) struct Slot {
+    stream: Option<Stream>,
+    spare: u32,
+}
+
+impl Slot {
+    const BATCH: u32 = 64;
+
+    #[inline]
+    pub(super) fn get(&mut self) -> Option<Stream> {
+        let queue = self.stream.as_ref()?.0;
+        if queue.is_leased() {
+            if self.spare == 0 {
+                queue.lease.add(Self::BATCH);
+                self.spare = Self::BATCH;
+            }
+            self.spare -= 1;
+        }
+        Some(Stream(queue))
+    }
+
+    #[inline]
+    pub(super) fn replace(&mut self, stream: Option<Stream>) -> Option<Stream> {
+        if let (Some(old), 1..) = (&self.stream, self.spare) {
+            old.0.lease.withdraw(std::mem::take(&mut self.spare));
+        }
+        std::mem::replace(&mut self.stream, stream)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.replace(None);
     }
 }
 

@@ -22,10 +22,16 @@ impl Lease {
         (self.0.load(Ordering::Relaxed) >> 32) as u32
     }
 
-    /// Adds a handle to one that the caller holds.
+    /// Adds handles to one that the caller holds.
     #[inline]
-    pub(crate) fn add(&self) {
-        self.0.fetch_add(1, Ordering::Relaxed);
+    pub(crate) fn add(&self, handles: u32) {
+        self.0.fetch_add(handles.into(), Ordering::Relaxed);
+    }
+
+    /// Takes back handles that were added and never used. The caller still holds another.
+    #[inline]
+    pub(crate) fn withdraw(&self, handles: u32) {
+        self.0.fetch_sub(handles.into(), Ordering::Relaxed);
     }
 
     /// Adds a handle if lease `number` is still running.

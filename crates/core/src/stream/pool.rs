@@ -80,7 +80,14 @@ impl Pools {
     #[inline]
     pub(crate) fn pooled(&self, priority: Priority) -> Result<Stream> {
         let Some(level) = self.level(priority) else { return Ok(self.default_stream()) };
-        let (turn, size) = (level.next.0.fetch_add(1, Ordering::Relaxed), level.pooled.len());
+        let (next, size) = (&level.next.0, level.pooled.len());
+        let mut turn = next.load(Ordering::Relaxed);
+        if turn < size {
+            turn = next.fetch_add(1, Ordering::Relaxed);
+        } else {
+            // Every stream is shared by now, so threads that race may take the same turn rather than queue for it.
+            next.store(turn.wrapping_add(1), Ordering::Relaxed);
+        }
         let slot = &level.pooled[if size.is_power_of_two() { turn & (size - 1) } else { turn % size }];
         slot.get_or_try(|| self.create(level.priority, Role::Pooled)).map(|queue| Stream(queue))
     }

@@ -55,6 +55,7 @@ impl Stream {
             return self.submit_in_order(work, accesses, call);
         }
         let result = trace::span(timeline, work.name(), || call(self.raw()));
+        // A call that failed may still have queued something, so it counts.
         let at = timeline.advance();
         accesses.iter_mut().for_each(|access| access.note_local(at));
         result
@@ -124,9 +125,7 @@ impl Stream {
 
     pub(super) fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Mark>>>) -> Result<()> {
         let id = at.timeline.id;
-        if at.is_on(self.timeline())
-            || self.0.waits.lock().past.get(&id).is_some_and(|&past| past >= at.position)
-        {
+        if at.is_on(self.timeline()) || self.0.waits.lock().past(id) >= at.position.max(1) {
             return Ok(());
         }
         let Some(mark) = cover()? else { return Ok(()) };
@@ -204,14 +203,6 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         capture::refuse("synchronizing a stream")?;
         self.timeline().synchronize()
-    }
-}
-
-impl super::handle::Waits {
-    #[inline]
-    fn note(&mut self, timeline: u32, position: u64) {
-        let past = self.past.entry(timeline).or_default();
-        *past = position.max(*past);
     }
 }
 

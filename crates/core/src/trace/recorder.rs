@@ -65,12 +65,20 @@ fn around<R>(
     sort: Sort,
     call: impl FnOnce() -> Result<R>,
 ) -> Result<R> {
-    let span = Span::open(timeline, name, sort)?;
-    let result = call();
-    if let Some(span) = span {
-        span.end();
+    #[cold]
+    #[inline(never)]
+    fn traced<R>(
+        timeline: &'static Timeline,
+        name: &str,
+        sort: Sort,
+        call: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let span = Span::open(timeline, name, sort)?;
+        let result = call();
+        span.into_iter().for_each(Span::end);
+        result
     }
-    result
+    if timeline.open.settings.trace.is_none() { call() } else { traced(timeline, name, sort, call) }
 }
 
 impl Span {
