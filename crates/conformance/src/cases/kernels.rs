@@ -129,6 +129,9 @@ fn wrong_arguments_are_refused(rig: &Rig) -> Verdict {
     let (kernel, stream, grid) = (rig.kernels()?.copy_words, rig.stream()?, Grid::linear(1));
     let (mut out, input, floats) =
         (rig.filled(1, &stream)?, rig.filled(2, &stream)?, Buffer::<f32>::zeroed(4, &stream)?);
+    // A launch that was accepted must not vouch for later ones.
+    // SAFETY: the grid has a thread for the one word.
+    unsafe { kernel.launch(grid, (&mut rig.filled(0, &stream)?, &input, 1u32), &stream) }?;
     // SAFETY: arguments that the Rust body does not take never reach the driver.
     let launched = unsafe {
         [

@@ -93,7 +93,12 @@ fn stale_id_is_refused(rig: &Rig) -> Verdict {
     rig.need_streams()?;
     let first = rig.stream()?;
     let (bits, raw) = (first.to_bits(), first.raw());
+    // Handles from the thread's current stream count like any other, no less and no more.
+    let current =
+        first.scope(|| (0..100).map(|_| rig.manager.current_stream(rig.device)).collect::<Vec<_>>());
     drop(first);
+    ensure_eq!(Stream::from_bits(bits)?.raw(), raw);
+    drop(current);
     refused!(Stream::from_bits(bits), InvalidArgument);
     let mut taken = vec![rig.stream()?];
     while taken.len() < 256 && taken.iter().all(|stream| stream.raw() != raw) {
