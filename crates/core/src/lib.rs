@@ -56,7 +56,7 @@ pub use stream::{Context, NamedRange, Place, Priority, Stream};
 pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
 pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
 
-/// What the `anyaccel` crate and the macros need. Not part of the public interface.
+/// What anyaccel's own crates and macros need. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
     pub use inventory;

@@ -80,7 +80,7 @@ impl std::ops::BitOr for Requirements {
 
 /// The first of `backends` that `selector` matches, that is available and that meets `needs`.
 ///
-/// `anyaccel::select` is this over the backends of the build.
+/// `anyaccel::select_device` is this over the backends of the build.
 pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) -> Result<Backend> {
     let mut reasons = Vec::new();
     for &backend in

@@ -18,9 +18,9 @@ pub use collective::{
 };
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
-pub(crate) use handle::ErasedBody;
+pub(crate) use handle::{ErasedBody, Param};
 pub use handle::{
-    Code, CopyKind, HostBody, Launch, LaunchLimits, Param, RawEvent, RawFunction, RawGraph, RawModule,
+    Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule,
     RawStream, Rows,
 };
 pub use info::{
