@@ -1,5 +1,7 @@
 //! A manager of any backend in the build.
 
+use std::fmt;
+
 use anyaccel_core::{Backend, DeviceChoice, DeviceManager, Result};
 use enum_dispatch::enum_dispatch;
 
@@ -32,7 +34,24 @@ variants!(
     Backend
 );
 
-/// The [`DeviceManager`] of one of the backends in this program.
+/// The [`DeviceManager`] of one of the backends in this program. It prints as its name.
+///
+/// ```
+/// use std::sync::Arc;
+/// use anyaccel::DeviceManager;
+///
+/// let cpu = anyaccel::manager_for("cpu")?;
+/// assert!(anyaccel::managers().contains(&cpu));
+/// assert_eq!(cpu.to_string(), "cpu");
+///
+/// let option = Some(String::from("cpu:0")); // as from a command line
+/// cpu.set_device(option)?;
+///
+/// let shared: Arc<dyn DeviceManager> = Arc::new(cpu);
+/// assert_eq!(format!("{shared:?}"), "cpu");
+/// assert_eq!(DeviceManager::current_device(&shared)?, cpu.device(0)?);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[enum_dispatch(Variant)]
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
@@ -63,5 +82,19 @@ impl DeviceManager for Manager {
     #[inline]
     fn backend(&self) -> Backend {
         self.shared()
+    }
+}
+
+impl PartialEq for Manager {
+    fn eq(&self, other: &Self) -> bool {
+        self.backend() == other.backend()
+    }
+}
+
+impl Eq for Manager {}
+
+impl fmt::Display for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.backend(), f)
     }
 }

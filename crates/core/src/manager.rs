@@ -1,6 +1,8 @@
 //! The [`DeviceManager`] trait.
 
+use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use crate::device::{Backend, Device};
 use crate::driver::{Availability, Capabilities, Diagnosis};
@@ -190,6 +192,26 @@ impl<M: DeviceManager + ?Sized> DeviceManager for &M {
     }
 }
 
+impl<M: DeviceManager + ?Sized> DeviceManager for Box<M> {
+    #[inline]
+    fn backend(&self) -> Backend {
+        M::backend(self)
+    }
+}
+
+impl<M: DeviceManager + ?Sized> DeviceManager for Arc<M> {
+    #[inline]
+    fn backend(&self) -> Backend {
+        M::backend(self)
+    }
+}
+
+impl fmt::Debug for dyn DeviceManager + '_ {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.backend(), f)
+    }
+}
+
 impl Backend {
     /// [`DeviceManager::set_device`] for a device, an index or a name. `None` and `"none"` change nothing.
     pub fn set_device(&self, choice: impl DeviceChoice) -> Result<()> {
@@ -221,6 +243,12 @@ impl DeviceChoice for &Selector {
     }
 }
 
+impl DeviceChoice for Selector {
+    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
+        (&self).resolve(manager)
+    }
+}
+
 impl DeviceChoice for &str {
     fn resolve(self, manager: Backend) -> Result<Option<Device>> {
         match self.trim() {
@@ -228,12 +256,18 @@ impl DeviceChoice for &str {
             index if index.bytes().all(|byte| byte.is_ascii_digit()) => {
                 index.parse::<u32>().map_err(|_| Error::DeviceName { text: self.into() })?.resolve(manager)
             }
-            _ => (&self.parse::<Selector>()?).resolve(manager),
+            _ => self.parse::<Selector>()?.resolve(manager),
         }
     }
 }
 
 impl DeviceChoice for &String {
+    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
+        self.as_str().resolve(manager)
+    }
+}
+
+impl DeviceChoice for String {
     fn resolve(self, manager: Backend) -> Result<Option<Device>> {
         self.as_str().resolve(manager)
     }
