@@ -18,11 +18,11 @@ pub use collective::{
 };
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
-pub(crate) use handle::{ErasedBody, Param};
 pub use handle::{
-    Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule,
-    RawStream, Rows,
+    Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
+    Rows,
 };
+pub(crate) use handle::{ErasedBody, Param};
 pub use info::{
     Availability, Capabilities, DeviceInfo, DeviceTraits, Diagnosis, LibraryReport, MaskReport, MemoryInfo,
 };

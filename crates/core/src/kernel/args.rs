@@ -14,17 +14,29 @@ use crate::order::Access;
 pub trait Arg: sealed::Arg {}
 
 /// A tuple of up to 16 [`Arg`]s.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tuple of up to 16 arguments",
+    note = "write one argument as `(argument,)`, and gather further plain values in a struct"
+)]
 pub trait Args<const N: usize>: sealed::Args<N> {}
 
 impl<A: sealed::Arg> Arg for A {}
 impl<A: sealed::Args<N>, const N: usize> Args<N> for A {}
 
 pub(super) mod sealed {
+    #[diagnostic::on_unimplemented(
+        message = "`{Self}` cannot be a kernel's argument",
+        note = "pass `&buffer`, `&mut buffer`, a range of one, or plain data: a number, or a struct that derives `bytemuck::Pod`"
+    )]
     pub trait Arg {
         fn shape() -> super::Shape;
         fn bind(&mut self) -> super::Bound<'_>;
     }
 
+    #[diagnostic::on_unimplemented(
+        message = "`{Self}` is not a tuple of up to 16 arguments",
+        note = "write one argument as `(argument,)`, and gather further plain values in a struct"
+    )]
     pub trait Args<const N: usize> {
         fn shapes(&self) -> super::Shapes;
         fn bind(&mut self) -> super::List<'_, N>;
@@ -95,6 +107,7 @@ impl<const N: usize> List<'_, N> {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Pod> sealed::Arg for T {
     fn shape() -> Shape {
         Shape::of::<T>(Mode::Value)

@@ -13,8 +13,14 @@ use crate::driver::{ErasedBody, Param};
 ///
 /// It is called once for a whole launch, whatever the grid. If it panics, the device has a fatal fault.
 /// `Signature` is inferred.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a kernel's Rust body",
+    note = "a body returns nothing, and takes up to 16 of `&[T]`, `&mut [T]` and `T`, where `T` is `bytemuck::Pod`",
+    note = "a closure must name its parameters' types, and be `Fn + Send + Sync + 'static`"
+)]
 pub trait Body<Signature>: sealed::Body<Signature> {}
 
+#[diagnostic::do_not_recommend]
 impl<F: sealed::Body<Signature>, Signature> Body<Signature> for F {}
 
 pub struct Erased {
