@@ -12,6 +12,20 @@ use crate::wait::drop_after;
 ///
 /// A graph keeps every buffer that it uses alive, also those allocated and dropped within the capture. Each
 /// replay is ordered with outside work on those buffers, so change its inputs by writing to them between replays.
+///
+/// ```
+/// use anyaccel::{Buffer, Graph, Requirements};
+///
+/// let device = anyaccel::select_device(None, Requirements::GRAPHS)?;
+/// let mut input = Buffer::<u32>::new(2, device)?;
+/// let mut output = Buffer::<u32>::new(2, device)?;
+/// let mut step = Graph::capture(device, || output.copy_from(&input, None))?;
+///
+/// input.fill(7, None)?;
+/// step.replay(None)?;
+/// assert_eq!(output.to_vec(None)?, [7, 7]);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct Graph {
     executable: Executable,
     buffers: Vec<Captured>,

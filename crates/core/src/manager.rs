@@ -14,6 +14,20 @@ use crate::{Error, PhysicalId, Result, Selector};
 ///
 /// A manager is a cheap handle, usable as `&dyn DeviceManager`. To implement it, give [`backend`](Self::backend)
 /// and leave the rest.
+///
+/// ```
+/// use anyaccel::{DeviceManager, Priority, Result, Stream};
+///
+/// fn copy_stream(manager: &dyn DeviceManager) -> Result<Stream> {
+///     manager.create_stream(manager.current_device()?, Priority::HIGH)
+/// }
+///
+/// let manager = anyaccel::manager()?;
+/// let device = manager.assigned_device()?;
+/// manager.set_device(device)?;
+/// assert_eq!(copy_stream(&manager)?.device(), device);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub trait DeviceManager: Send + Sync {
     /// The shared state behind this manager. Always the same.
     fn backend(&self) -> Backend;

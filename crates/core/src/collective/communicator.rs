@@ -23,13 +23,14 @@ use crate::{Buffer, Device, Error, Event, Rank, Result, Stream, View, ViewMut, W
 /// Dropping the process's last rank waits for the operations that were issued.
 ///
 /// ```
-/// # use anyaccel_core::{Buffer, Communicator, Reduction};
-/// # fn step(device: anyaccel_core::Device) -> anyaccel_core::Result<()> {
+/// use anyaccel::{Buffer, Communicator, DeviceManager, Reduction};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
 /// let world = Communicator::join(device)?;
 /// let mut gradients = Buffer::from_slice(&[0.5f32, 1.5], device)?;
 /// world.all_reduce(&mut gradients, Reduction::Sum)?;
 /// println!("rank {} of {} has {:?}", world.rank(), world.size(), gradients.to_vec(None)?);
-/// # Ok(()) }
+/// # Ok::<(), anyaccel::Error>(())
 /// ```
 pub struct Communicator {
     watchdog: Arc<Watchdog>,

@@ -12,6 +12,26 @@ use crate::stream::{Stream, Work};
 use crate::{Error, Result};
 
 /// One kernel, ready to launch on one device. Clones are cheap.
+///
+/// ```
+/// use anyaccel::{Buffer, Grid, Kernel, Program, Requirements};
+///
+/// let program = Program::source(
+///     r#"extern "C" __global__ void scale(float* x, float by, unsigned len) {
+///         unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+///         if (i < len) x[i] *= by;
+///     }"#,
+/// );
+/// let body = |x: &mut [f32], by: f32, _len: u32| x.iter_mut().for_each(|x| *x *= by);
+///
+/// let device = anyaccel::select_device(None, Requirements::KERNELS)?;
+/// let scale = Kernel::new(&program, "scale", body, device)?;
+/// let mut x = Buffer::from_slice(&[1.0f32, 2.0], device)?;
+/// // SAFETY: the kernel takes these arguments, and stays below `len`.
+/// unsafe { scale.launch(Grid::linear(2), (&mut x, 3.0f32, 2u32), None) }?;
+/// assert_eq!(x.to_vec(None)?, [3.0, 6.0]);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Kernel(Arc<Loaded>);
 

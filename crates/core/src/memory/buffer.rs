@@ -22,6 +22,16 @@ use crate::{Error, Result};
 /// on whichever streams. Dropping it never blocks, and its memory is reused only when no work needs it.
 ///
 /// Its methods take the stream last: `&stream`, or `None` for the current stream of the buffer's device.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager, f16};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let mut weights = Buffer::<f16>::zeroed(3, device)?;
+/// weights.slice_mut(1..)?.fill(f16::ONE, None)?;
+/// assert_eq!(weights.to_vec(None)?, [f16::ZERO, f16::ONE, f16::ONE]);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct Buffer<T> {
     pub(crate) address: u64,
     pub(crate) len: usize,

@@ -19,6 +19,20 @@ use crate::{Error, Result};
 /// An ordered queue of work on one device. Clones are the same stream.
 ///
 /// Work on different streams may overlap. Where it touches the same buffer, anyaccel orders it as it was queued.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager, Priority};
+///
+/// let manager = anyaccel::manager()?;
+/// let device = manager.assigned_device()?;
+/// let copies = manager.create_stream(device, Priority::NORMAL)?;
+/// let compute = manager.create_stream(device, Priority::HIGH)?;
+///
+/// let input = Buffer::from_slice(&[1u32, 2], &copies)?;
+/// let output = input.clone_to(&compute)?; // waits for the upload, on the device
+/// assert_eq!(output.to_vec(&compute)?, [1, 2]);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct Stream(pub(crate) &'static Queue);
 
 /// A stream's state. It outlives its handles: a recycled stream keeps its count and its cache.

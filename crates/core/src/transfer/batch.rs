@@ -10,6 +10,29 @@ use crate::{Error, Result};
 
 /// Host data that a [`Prefetcher`](crate::Prefetcher) can upload: a vector, a boxed or shared slice, a [`PinnedBuffer`], a tuple or
 /// array of batches, or a `Result` of one. Implement it for a struct of your own.
+///
+/// ```
+/// use anyaccel::{Batch, Buffer, DeviceManager, Prefetcher, Result, Stream};
+///
+/// struct Sample<Tokens> {
+///     tokens: Tokens,
+///     epoch: u32, // stays on the host
+/// }
+///
+/// impl Batch for Sample<Vec<u32>> {
+///     type OnDevice = Sample<Buffer<u32>>;
+///
+///     fn upload(self, stream: &Stream) -> Result<Self::OnDevice> {
+///         Ok(Sample { tokens: self.tokens.upload(stream)?, epoch: self.epoch })
+///     }
+/// }
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// for sample in Prefetcher::new([Sample { tokens: vec![4, 2], epoch: 0 }], 2, device)? {
+///     assert_eq!(sample?.tokens.to_vec(None)?, [4, 2]);
+/// }
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub trait Batch {
     /// The same data on the device.
     type OnDevice: Send + 'static;

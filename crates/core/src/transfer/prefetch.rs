@@ -26,6 +26,18 @@ const GRACE: Duration = Duration::from_millis(100);
 ///
 /// The buffers are safe to use at once, on any stream. An error takes its batch's place in the order. Dropping
 /// the prefetcher stops the thread before its next batch, and waits up to 100 ms for that.
+///
+/// ```
+/// use anyaccel::{DeviceManager, Prefetcher};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let batches = (0..3u32).map(|label| (vec![0.5f32; 784], vec![label]));
+/// for (label, batch) in (0..).zip(Prefetcher::new(batches, 2, device)?) {
+///     let (image, labels) = batch?;
+///     assert_eq!((image.len(), labels.to_vec(None)?), (784, vec![label]));
+/// }
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct Prefetcher<D> {
     line: Arc<Line<D>>,
     open: &'static OpenDevice,

@@ -61,7 +61,7 @@ pub(crate) enum Kind {
 #[derive(Clone)]
 pub struct Completion(pub(crate) Kind);
 
-/// Anything that can be waited for: an [`Event`], a [`Request`], a [`Group`] or a [`Completion`].
+/// Anything that can be waited for, such as an [`Event`], a [`Request`], a [`Group`] or a [`Completion`].
 ///
 /// Waiting is repeatable and returns at once when nothing is pending. All four can also be awaited, by
 /// value or by reference, on any executor.

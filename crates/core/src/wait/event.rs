@@ -14,6 +14,20 @@ use crate::{Error, Result};
 /// A point in a stream's work. Wait for it through [`Wait`], or with `.await`.
 ///
 /// An event is made by recording it, and is never recorded again.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager, Wait};
+///
+/// let manager = anyaccel::manager()?;
+/// let stream = manager.default_stream(manager.assigned_device()?)?;
+/// let start = stream.record_timed()?;
+/// let zeros = Buffer::<u8>::zeroed(1 << 20, &stream)?;
+/// let end = stream.record_timed()?;
+///
+/// end.wait()?;
+/// println!("zeroing {zeros:?} took {:?}", end.elapsed_since(&start)?);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Event {
     pub(crate) at: Use,
