@@ -120,7 +120,14 @@ pub struct Member {
     pub device: &'static dyn DeviceDriver,
 }
 
+impl std::fmt::Debug for Member {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Member").field("rank", &self.rank).finish_non_exhaustive()
+    }
+}
+
 /// A communicator to be formed.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Plan {
     /// What [`CollectiveDriver::new_id`] gave, unless a user has damaged it: check its length.

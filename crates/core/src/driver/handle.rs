@@ -128,6 +128,16 @@ pub struct Launch<'a> {
     pub(crate) body: Option<&'a Arc<ErasedBody>>,
 }
 
+impl std::fmt::Debug for Launch<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Launch")
+            .field("name", &self.name)
+            .field("blocks", &self.blocks)
+            .field("threads", &self.threads)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Launch<'_> {
     /// The kernel's Rust body with a copy of the arguments, for a backend whose memory the host can address.
     pub fn host_body(&self) -> Option<HostBody> {
@@ -151,6 +161,12 @@ pub struct HostBody {
     body: Arc<ErasedBody>,
     values: Vec<Vec<u8>>,
     params: Vec<Param>,
+}
+
+impl std::fmt::Debug for HostBody {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("HostBody").field("name", &self.name).finish_non_exhaustive()
+    }
 }
 
 impl HostBody {
