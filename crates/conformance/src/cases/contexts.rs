@@ -183,7 +183,7 @@ fn device_is_set_by_handle_index_or_name(rig: &Rig) -> Verdict {
     let ways: [&dyn Fn() -> anyaccel_core::Result<()>; 4] = [
         &|| manager.set_device(rig.device),
         &|| manager.set_device(index),
-        &|| manager.set_device(&index.to_string()),
+        &|| manager.set_device(index.to_string()),
         &|| manager.set_device(&name),
     ];
     for set in ways {
@@ -191,7 +191,7 @@ fn device_is_set_by_handle_index_or_name(rig: &Rig) -> Verdict {
         manager.set_device("none")?;
         manager.set_device(None::<Device>)?;
         refused!(manager.set_device(u32::MAX), NoDevice);
-        refused!(manager.set_device(&format!("{manager}:-1")), DeviceName);
+        refused!(manager.set_device(format!("{manager}:-1")), DeviceName);
         ensure_eq!(manager.current_device()?, first);
         set()?;
         ensure_eq!(manager.current_device()?, rig.device);
