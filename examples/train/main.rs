@@ -98,7 +98,12 @@ fn read_text(file: Option<PathBuf>) -> Result<Vec<u8>, String> {
 
 fn main() -> ExitCode {
     // Shows anyaccel's warnings, such as a card that had to be skipped.
-    tracing_subscriber::fmt().without_time().with_target(false).with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_ansi(false)
+        .without_time()
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .init();
     match train(Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -39,6 +39,7 @@ enum Command {
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_max_level(tracing::Level::WARN)
         .with_writer(io::stderr)
         .log_internal_errors(false)
