@@ -102,7 +102,7 @@ fn emptying_the_cache_waits_for_dropped_buffers(rig: &Rig) -> Verdict {
         data.fill(1, &a)?;
         let _gate = rig.hold_briefly(reader)?;
         seen.copy_from(data.slice(..LEN)?, reader)?;
-        let read = reader.record()?;
+        let read = seen.ready_event()?;
         drop(data);
         rig.device.empty_cache()?;
         ensure!(read.is_complete()?);
