@@ -13,31 +13,25 @@
 //! - **Errors name their cause.** Destructors never panic, and after a fatal fault every call names that fault.
 
 mod collective;
+mod config;
 mod device;
 pub mod driver;
 mod error;
-mod fork;
 mod graph;
+mod job;
 mod kernel;
-mod launcher;
 mod manager;
 mod memory;
 mod order;
-mod physical_id;
-mod registry;
-mod selector;
-mod settings;
-mod store;
+mod process;
 mod stream;
-mod sync;
-mod table;
 mod trace;
 mod transfer;
 mod wait;
-mod worker;
 
 pub use bytemuck::Pod;
 pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Number};
+pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
 pub use driver::{
     Availability, Capabilities, DeviceInfo, MemoryInfo, PhysicalId, RawEvent, RawStream, Reduction,
@@ -45,13 +39,10 @@ pub use driver::{
 pub use error::{Error, Result};
 pub use graph::Graph;
 pub use half::{bf16, f16};
+pub use job::{Launcher, Rank};
 pub use kernel::{Arg, Args, Body, Grid, Kernel, Program};
-pub use launcher::{Launcher, Rank};
-pub use manager::{DeviceChoice, DeviceManager};
+pub use manager::{DeviceChoice, DeviceManager, Requirements};
 pub use memory::{Buffer, MemoryStats, PinnedBuffer, Returned, View, ViewMut};
-pub use registry::Requirements;
-pub use selector::Selector;
-pub use settings::Settings;
 pub use stream::{Context, NamedRange, Place, Priority, Stream};
 pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
 pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
@@ -61,6 +52,6 @@ pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
 pub mod __private {
     pub use inventory;
 
-    pub use crate::registry::{Registration, choose, find};
-    pub use crate::worker::Worker;
+    pub use crate::manager::{Registration, choose, find};
+    pub use crate::process::Worker;
 }

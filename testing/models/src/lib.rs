@@ -6,15 +6,17 @@ mod lease;
 #[path = "../../../crates/core/src/order/progress.rs"]
 mod progress;
 
-mod sync {
-    pub(crate) use loom::sync::atomic::{AtomicU64, Ordering};
+mod process {
+    pub(crate) mod sync {
+        pub(crate) use loom::sync::atomic::{AtomicU64, Ordering};
+    }
 }
 
 use lease::Lease;
 use loom::sync::Arc;
 use loom::thread::spawn;
+use process::sync::{AtomicU64, Ordering::Relaxed};
 use progress::{Latest, Progress};
-use sync::{AtomicU64, Ordering::Relaxed};
 
 #[test]
 fn an_event_never_claims_work_that_is_not_yet_queued() {

@@ -18,7 +18,7 @@ pub struct CollectiveGroup<'a> {
 
 /// An operation with its arguments, other than buffers.
 #[derive(Clone, Copy)]
-struct Request(Operation, Reduction, u32);
+struct Spec(Operation, Reduction, u32);
 
 const NO_REDUCTION: Reduction = Reduction::Sum;
 
@@ -33,7 +33,7 @@ impl<'a> CollectiveGroup<'a> {
         data: impl Into<ViewMut<'a, T>>,
         reduction: Reduction,
     ) -> Result<()> {
-        self.in_place(Request(Operation::AllReduce, reduction, 0), data.into())
+        self.in_place(Spec(Operation::AllReduce, reduction, 0), data.into())
     }
 
     /// Adds [`Communicator::reduce`].
@@ -43,7 +43,7 @@ impl<'a> CollectiveGroup<'a> {
         reduction: Reduction,
         root: impl Into<Rank>,
     ) -> Result<()> {
-        self.in_place(Request(Operation::Reduce, reduction, root.into().get()), data.into())
+        self.in_place(Spec(Operation::Reduce, reduction, root.into().get()), data.into())
     }
 
     /// Adds [`Communicator::broadcast`].
@@ -52,7 +52,7 @@ impl<'a> CollectiveGroup<'a> {
         data: impl Into<ViewMut<'a, T>>,
         root: impl Into<Rank>,
     ) -> Result<()> {
-        self.in_place(Request(Operation::Broadcast, NO_REDUCTION, root.into().get()), data.into())
+        self.in_place(Spec(Operation::Broadcast, NO_REDUCTION, root.into().get()), data.into())
     }
 
     /// Adds [`Communicator::all_gather`].
@@ -63,7 +63,7 @@ impl<'a> CollectiveGroup<'a> {
     ) -> Result<()> {
         let (input, output) = (input.into(), output.into());
         Error::same_length(self.for_all_ranks(input.len), output.len)?;
-        self.between(Request(Operation::AllGather, NO_REDUCTION, 0), input.len, input, output)
+        self.between(Spec(Operation::AllGather, NO_REDUCTION, 0), input.len, input, output)
     }
 
     /// Adds [`Communicator::reduce_scatter`].
@@ -75,7 +75,7 @@ impl<'a> CollectiveGroup<'a> {
     ) -> Result<()> {
         let (input, output) = (input.into(), output.into());
         Error::same_length(self.for_all_ranks(output.len), input.len)?;
-        self.between(Request(Operation::ReduceScatter, reduction, 0), output.len, input, output)
+        self.between(Spec(Operation::ReduceScatter, reduction, 0), output.len, input, output)
     }
 
     /// Adds [`Communicator::all_to_all`].
@@ -92,13 +92,13 @@ impl<'a> CollectiveGroup<'a> {
                 input.len
             )));
         }
-        self.between(Request(Operation::AllToAll, NO_REDUCTION, 0), input.len / size, input, output)
+        self.between(Spec(Operation::AllToAll, NO_REDUCTION, 0), input.len / size, input, output)
     }
 
     /// Adds [`Communicator::send`].
     pub fn send<T: Number>(&mut self, data: impl Into<View<'a, T>>, to: impl Into<Rank>) -> Result<()> {
-        let (data, request) = (data.into(), Request(Operation::Send, NO_REDUCTION, to.into().get()));
-        self.add::<T, 1>(request, data.len, [data.address; 2], [Access::Read(data.tracker)])
+        let (data, spec) = (data.into(), Spec(Operation::Send, NO_REDUCTION, to.into().get()));
+        self.add::<T, 1>(spec, data.len, [data.address; 2], [Access::Read(data.tracker)])
     }
 
     /// Adds [`Communicator::receive`].
@@ -107,37 +107,37 @@ impl<'a> CollectiveGroup<'a> {
         data: impl Into<ViewMut<'a, T>>,
         from: impl Into<Rank>,
     ) -> Result<()> {
-        self.in_place(Request(Operation::Receive, NO_REDUCTION, from.into().get()), data.into())
+        self.in_place(Spec(Operation::Receive, NO_REDUCTION, from.into().get()), data.into())
     }
 
     fn for_all_ranks(&self, len: usize) -> usize {
         len.saturating_mul(self.communicator.size() as usize)
     }
 
-    fn in_place<T: Number>(&mut self, request: Request, data: ViewMut<'a, T>) -> Result<()> {
+    fn in_place<T: Number>(&mut self, spec: Spec, data: ViewMut<'a, T>) -> Result<()> {
         let (count, address) = (data.len, data.address);
-        let access = match (request.0, request.2 == self.communicator.rank().get()) {
+        let access = match (spec.0, spec.2 == self.communicator.rank().get()) {
             (Operation::Broadcast, true) | (Operation::Reduce, false) => Access::Read(data.tracker),
             (Operation::Broadcast | Operation::Receive, _) => data.into_overwrite(),
             _ => Access::Write(data.tracker),
         };
-        self.add::<T, 1>(request, count, [address; 2], [access])
+        self.add::<T, 1>(spec, count, [address; 2], [access])
     }
 
     fn between<T: Number>(
         &mut self,
-        request: Request,
+        spec: Spec,
         count: usize,
         input: View<'a, T>,
         output: ViewMut<'a, T>,
     ) -> Result<()> {
         let addresses = [input.address, output.address];
-        self.add::<T, 2>(request, count, addresses, [Access::Read(input.tracker), output.into_overwrite()])
+        self.add::<T, 2>(spec, count, addresses, [Access::Read(input.tracker), output.into_overwrite()])
     }
 
     fn add<T: Number, const N: usize>(
         &mut self,
-        Request(operation, reduction, other): Request,
+        Spec(operation, reduction, other): Spec,
         count: usize,
         [input, output]: [u64; 2],
         accesses: [Access<'a>; N],

@@ -10,8 +10,8 @@ use super::watchdog::Watchdog;
 use super::world::{GRACE, Local, World};
 use crate::device::OpenDevice;
 use crate::driver::{CollectiveDriver, Connection, Failure, Kind, Member, Plan};
-use crate::launcher::Variables;
-use crate::store::{self, Lifeline, Notice, Seat, Venue};
+use crate::job::Variables;
+use crate::job::rendezvous::{self, Endpoint, Monitor, Notice, Participant};
 use crate::stream::capture;
 use crate::{Device, DeviceManager, Error, Launcher, Priority, Rank, Result};
 
@@ -77,7 +77,7 @@ impl CommunicatorOptions {
         let joining = self.begin(&[device], job.rank.get(), job.world_size)?;
         let engine = engine(joining.open)?;
         joining.open.call(|_| engine.load(true, joining.open.settings))?;
-        let seat = Seat {
+        let participant = Participant {
             rank: job.rank.get(),
             size: job.world_size,
             terms: format!(
@@ -87,10 +87,15 @@ impl CommunicatorOptions {
             ),
             device: identity(device)?,
         };
-        let venue = Venue::of(&job, Variables::Process)?;
-        let (id, lifeline) =
-            store::meet(&venue, &seat, joining.timeout, || Ok(CommunicatorId::new(device)?.0))?;
-        joining.finish_one(id, Some(lifeline))
+        let endpoint = Endpoint::of(&job, Variables::Process)?;
+        let (id, monitor) =
+            rendezvous::meet(
+                &endpoint,
+                &participant,
+                joining.timeout,
+                || Ok(CommunicatorId::new(device)?.0),
+            )?;
+        joining.finish_one(id, Some(monitor))
     }
 
     /// As [`Communicator::for_devices`].
@@ -159,23 +164,23 @@ struct Joining {
 }
 
 impl Joining {
-    fn finish_one(self, id: Vec<u8>, lifeline: Option<Lifeline>) -> Result<Communicator> {
-        Ok(self.finish(id, lifeline)?.remove(0))
+    fn finish_one(self, id: Vec<u8>, monitor: Option<Monitor>) -> Result<Communicator> {
+        Ok(self.finish(id, monitor)?.remove(0))
     }
 
-    fn finish(self, id: Vec<u8>, mut lifeline: Option<Lifeline>) -> Result<Vec<Communicator>> {
+    fn finish(self, id: Vec<u8>, mut monitor: Option<Monitor>) -> Result<Vec<Communicator>> {
         let connection = match self.size {
             1 => Box::new(Solo(&*self.open.driver)),
-            _ => self.connect(id, &mut lifeline)?,
+            _ => self.connect(id, &mut monitor)?,
         };
         let members = 0..self.locals.len();
-        let world = World::new(self.size, self.locals, (self.timeout, self.checked), connection, lifeline);
+        let world = World::new(self.size, self.locals, (self.timeout, self.checked), connection, monitor);
         let watchdog = Arc::new(Watchdog::start(world)?);
         Ok(members.map(|member| Communicator::new(watchdog.clone(), member)).collect())
     }
 
     /// Has the engine connect on a thread of its own, so that one that cannot give up still meets the deadline.
-    fn connect(&self, id: Vec<u8>, lifeline: &mut Option<Lifeline>) -> Result<Box<dyn Connection>> {
+    fn connect(&self, id: Vec<u8>, monitor: &mut Option<Monitor>) -> Result<Box<dyn Connection>> {
         let (open, deadline) = (self.open, Instant::now() + self.timeout);
         let member = |local: &Local| Member { rank: local.rank, device: &*local.stream().open().driver };
         let members = self.locals.iter().map(member).collect();
@@ -183,7 +188,7 @@ impl Joining {
             id,
             size: self.size,
             members,
-            launched: lifeline.is_some(),
+            launched: monitor.is_some(),
             deadline,
             settings: open.settings,
         };
@@ -206,14 +211,14 @@ impl Joining {
                 Err(mpsc::RecvTimeoutError::Timeout) if Instant::now() < deadline + GRACE / 4 => {}
                 Err(_) => break format!("the ranks did not all connect within {:?}", self.timeout),
             }
-            match lifeline.as_mut().and_then(Lifeline::poll) {
+            match monitor.as_mut().and_then(Monitor::poll) {
                 None | Some(Notice::Left { .. }) => {}
                 Some(notice) => return Err(Error::Join { reason: notice.to_string() }),
             }
         };
         let own = Notice::Failed { rank: self.locals[0].rank, cause: reason.clone() };
         let first =
-            lifeline.as_mut().and_then(|lifeline| lifeline.announce(&own)).filter(|first| **first != own);
+            monitor.as_mut().and_then(|monitor| monitor.announce(&own)).filter(|first| **first != own);
         Err(Error::Join { reason: first.map_or(reason.clone(), |first| format!("{first}; here, {reason}")) })
     }
 }

@@ -11,7 +11,7 @@ use super::world::Calls;
 use crate::driver::{Call, Operation};
 use crate::{Error, Result};
 
-/// The calls of one operation or group, and their position on their rank's timeline.
+/// The calls of one operation or group, and their position on their rank's sequence.
 pub(super) struct Held {
     pub(super) position: u64,
     pub(super) calls: Calls,

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::agreement::is_pairwise;
 use super::world::{Ended, GRACE, Unfinished, World};
-use crate::store::{Notice, name_ranks};
+use crate::job::rendezvous::{Notice, name_ranks};
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(20);
@@ -81,8 +81,8 @@ impl Watch {
             Err(Error::Aborted { cause }) => Notice::Failed { rank, cause: cause.clone() },
             Err(error) => Notice::Failed { rank, cause: error.to_string() },
         };
-        if let Some(lifeline) = &world.lifeline {
-            lifeline.lock().announce(&notice);
+        if let Some(monitor) = &world.monitor {
+            monitor.lock().announce(&notice);
         }
         let _ = report.send(());
         match outcome {
@@ -109,8 +109,8 @@ impl Watch {
     }
 
     fn listen(&mut self) -> Result<()> {
-        if let (None, Some(lifeline)) = (&self.heard, &self.world.lifeline) {
-            self.heard = lifeline.lock().poll().map(|notice| (notice.clone(), Instant::now()));
+        if let (None, Some(monitor)) = (&self.heard, &self.world.monitor) {
+            self.heard = monitor.lock().poll().map(|notice| (notice.clone(), Instant::now()));
         }
         match &self.heard {
             Some((Notice::Left { rank, collectives }, _)) => {
@@ -178,7 +178,7 @@ impl Watch {
 /// Stops the engine, and then releases whoever waits for work that was never launched.
 fn abort(world: &World, error: &Error) {
     tracing::warn!(rank = world.locals[0].rank, %error, "aborting a communicator");
-    if world.lifeline.is_some() {
+    if world.monitor.is_some() {
         thread::sleep(WARNING);
     }
     let stopped = world.connection.abort();

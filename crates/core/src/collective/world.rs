@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 use super::agreement::{self, Signature, is_pairwise};
 use super::schedule::{Held, Schedule};
 use crate::driver::{Call, Connection, DriverError};
+use crate::job::rendezvous::{Monitor, Notice};
 use crate::order::{Access, Use, thread_token};
-use crate::store::{Lifeline, Notice};
 use crate::stream::{Promises, capture};
 use crate::trace::Span;
 use crate::{Error, Event, Result, Stream};
@@ -29,7 +29,7 @@ pub(super) struct World {
     pub(super) timeout: Duration,
     checked: bool,
     pub(super) connection: Box<dyn Connection>,
-    pub(super) lifeline: Option<Mutex<Lifeline>>,
+    pub(super) monitor: Option<Mutex<Monitor>>,
     /// Its lock is held during a launch.
     pub(super) schedule: Mutex<Result<Schedule, Ended>>,
     failure: OnceLock<Error>,
@@ -100,14 +100,14 @@ impl World {
         locals: Vec<Local>,
         (timeout, checked): (Duration, bool),
         connection: Box<dyn Connection>,
-        lifeline: Option<Lifeline>,
+        monitor: Option<Monitor>,
     ) -> Self {
         Self {
             size,
             timeout,
             checked,
             connection,
-            lifeline: lifeline.map(Mutex::new),
+            monitor: monitor.map(Mutex::new),
             schedule: Mutex::new(Ok(Schedule::new(locals.len()))),
             locals,
             failure: OnceLock::new(),
@@ -195,8 +195,8 @@ impl World {
         each(Promises::prepare)?;
         let calls: Calls = calls.iter().filter(|call| call.count > 0).copied().collect();
         let name = if let [call] = &calls[..] { call.operation.name() } else { "collectives" };
-        let timelines = positions.iter().map(|&(member, _)| self.locals[member].promises.stream().timeline());
-        let spans: Vec<_> = timelines.filter_map(|timeline| Span::work(timeline, name).ok()?).collect();
+        let sequences = positions.iter().map(|&(member, _)| self.locals[member].promises.stream().sequence());
+        let spans: Vec<_> = sequences.filter_map(|sequence| Span::work(sequence, name).ok()?).collect();
         // SAFETY: the calls' extents lie in buffers that are ordered at these positions, and so stay allocated
         // until the work has run. The schedule's lock keeps other launches out.
         let launched = if calls.is_empty() { Ok(()) } else { unsafe { self.connection.launch(&calls) } };
@@ -221,7 +221,7 @@ impl World {
     pub(super) fn blame(&self, error: &DriverError) -> Error {
         let start = Instant::now();
         let cause = loop {
-            match self.lifeline.as_ref().map(|lifeline| lifeline.lock().poll().cloned()) {
+            match self.monitor.as_ref().map(|monitor| monitor.lock().poll().cloned()) {
                 Some(Some(notice)) => break format!("{notice}; here, {error}"),
                 Some(None) if start.elapsed() < GRACE.min(self.timeout) => std::thread::sleep(GRACE / 100),
                 _ => break error.to_string(),

@@ -5,12 +5,13 @@ use std::hash::{Hash, Hasher};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::assign;
 use crate::driver::{
     Capabilities, DeviceDriver, DeviceInfo, DeviceTraits, Driver, DriverError, DriverResult, Failure,
 };
-use crate::table::{Lazy, Table};
-use crate::{Error, PhysicalId, Result, Settings, fork};
+use crate::job::assign;
+use crate::process::fork;
+use crate::process::{Lazy, Table};
+use crate::{Error, PhysicalId, Result, Settings};
 
 /// A [`Driver`] with everything that core builds on it. It is itself a [`DeviceManager`](crate::DeviceManager).
 #[derive(Clone, Copy)]

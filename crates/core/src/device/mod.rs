@@ -1,6 +1,5 @@
-//! Backends, their devices, and which device is meant for a rank.
+//! Backends and their devices.
 
-mod assign;
 mod backend;
 
 pub(crate) use backend::OpenDevice;

@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use crate::physical_id::PhysicalId;
-use crate::selector::Kind;
+use crate::config::Kind;
+use crate::config::PhysicalId;
 
 /// What a backend can do. Known without loading its library.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -30,5 +30,5 @@ pub use library::{Library, Search};
 pub use pci::PciCard;
 pub use watch::MaskWatch;
 
-pub use crate::physical_id::PhysicalId;
-pub use crate::selector::Kind;
+pub use crate::config::Kind;
+pub use crate::config::PhysicalId;

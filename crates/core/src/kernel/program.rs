@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::device::OpenDevice;
 use crate::driver::{Code, KernelDriver, RawModule};
-use crate::table::{Lazy, Table};
+use crate::process::{Lazy, Table};
 use crate::{Error, Result};
 
 /// GPU code with one or more `extern "C" __global__` kernels.

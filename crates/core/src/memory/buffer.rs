@@ -83,14 +83,14 @@ impl<T: Pod> Buffer<T> {
         place.into().with(|stream| {
             stream.open().check()?;
             if bytes == 0 {
-                return Ok(Self::assemble(0, len, Tracker::new(stream.timeline(), 0), Memory::None));
+                return Ok(Self::assemble(0, len, Tracker::new(stream.sequence(), 0), Memory::None));
             }
             let cache = Cache::of(stream);
             let (block, position) = cache.allocate(bytes)?;
             Ok(Self::assemble(
                 block.address,
                 len,
-                Tracker::new(stream.timeline(), position),
+                Tracker::new(stream.sequence(), position),
                 Memory::Block(block, cache),
             ))
         })
@@ -114,7 +114,7 @@ impl<T: Pod> Buffer<T> {
         if end.is_none() || (address == 0 && len > 0) || !address.is_multiple_of(align_of::<T>() as u64) {
             return Err(Error::invalid(format!("{address:#x} is not the address of {len} aligned elements")));
         }
-        let tracker = Tracker::new(stream.timeline(), stream.timeline().advance().position);
+        let tracker = Tracker::new(stream.sequence(), stream.sequence().advance().position);
         Ok(Self::assemble(address, len, tracker, Memory::Foreign(Box::new(Mutex::new(owner)))))
     }
 

@@ -12,9 +12,9 @@ use spin::mutex::SpinMutex;
 
 use super::heap::{Block, Heap, segment_size};
 use crate::device::OpenDevice;
-use crate::order::{Timeline, Use, Uses};
+use crate::order::{Sequence, Use, Uses};
+use crate::process::Table;
 use crate::stream::Stream;
-use crate::table::Table;
 use crate::{Error, Result};
 
 const BLOCK_UNIT: usize = 512;
@@ -23,7 +23,7 @@ const GLANCE: usize = 8;
 
 #[repr(align(128))]
 pub(crate) struct Cache {
-    home: &'static Timeline,
+    home: &'static Sequence,
     arena: &'static Arena,
     /// Never held across a driver call or a wait. Unlocking it is a plain store, which halves an allocation's atomics.
     state: SpinMutex<State, spin::Yield>,
@@ -43,7 +43,7 @@ impl Cache {
     #[inline]
     pub(crate) fn of(stream: &Stream) -> &'static Self {
         static CACHES: Table<&'static Cache> = Table::new();
-        let home = stream.timeline();
+        let home = stream.sequence();
         CACHES.get_or_init(home.id, || {
             let arena = Arena::of(home.open);
             let cache = Box::leak(Box::new(Self { home, arena, state: SpinMutex::default() }));
@@ -154,11 +154,11 @@ pub(super) fn outlast(at: Use) -> Result<bool> {
     unless_lost(at, at.wait().map(|()| true))
 }
 
-/// Learns which of `uses` have run, asking each timeline only up to its first that has not.
+/// Learns which of `uses` have run, asking each sequence only up to its first that has not.
 pub(super) fn poll(uses: Vec<Use>) -> Result<()> {
     let mut behind = Uses::new();
     for at in uses {
-        if !behind.iter().any(|known| known.is_on(at.timeline) && known.position <= at.position)
+        if !behind.iter().any(|known| known.is_on(at.sequence) && known.position <= at.position)
             && !unless_lost(at, at.is_done())?
         {
             behind.push(at);
@@ -205,7 +205,7 @@ impl Arena {
         total.into_iter().chain(self.open.settings.memory_limit).min().unwrap_or(u64::MAX)
     }
 
-    fn allocate(&self, size: usize, home: &Timeline) -> Result<Option<(Block, u64)>> {
+    fn allocate(&self, size: usize, home: &Sequence) -> Result<Option<(Block, u64)>> {
         if size as u64 > self.limit() {
             return Ok(None);
         }
@@ -244,7 +244,7 @@ impl Arena {
     }
 
     /// Empties every stream's bins into the heap, and learns what streams other than `asker` have finished.
-    fn gather(&self, asker: Option<&Timeline>) -> Result<()> {
+    fn gather(&self, asker: Option<&Sequence>) -> Result<()> {
         for cache in self.caches() {
             cache.collect(usize::MAX)?;
             let bins = std::mem::take(&mut cache.state.lock().bins);

@@ -30,7 +30,7 @@ struct Free {
 
 impl Free {
     fn owner(&self) -> u32 {
-        self.busy.map_or(IDLE, |at| at.timeline.id)
+        self.busy.map_or(IDLE, |at| at.sequence.id)
     }
 }
 
@@ -54,12 +54,12 @@ impl Heap {
         self.cut(Free { block: Block { address, size: segment_size, segment: address }, busy: None }, size)
     }
 
-    /// The best fit that is idle or busy on `timeline` alone, with the position of its last use there.
-    pub(super) fn take(&mut self, size: usize, timeline: u32) -> Option<(Block, u64)> {
+    /// The best fit that is idle or busy on `sequence` alone, with the position of its last use there.
+    pub(super) fn take(&mut self, size: usize, sequence: u32) -> Option<(Block, u64)> {
         let small = size <= SMALL;
         let best =
             |owner| self.fits.range((owner, small, size, 0)..=(owner, small, usize::MAX, u64::MAX)).next();
-        let &(.., address) = [timeline, IDLE].into_iter().filter_map(best).min_by_key(|fit| fit.2)?;
+        let &(.., address) = [sequence, IDLE].into_iter().filter_map(best).min_by_key(|fit| fit.2)?;
         let free = self.remove(address)?;
         let position = free.busy.map_or(0, |at| at.position);
         Some((self.cut(free, size), position))
@@ -83,7 +83,7 @@ impl Heap {
             let still = |free: &Free| free.busy.filter(|at| !at.is_known_done());
             let joins = |free: &&Free| {
                 free.block.segment == block.segment
-                    && still(free).zip(busy).is_none_or(|(a, b)| a.is_on(b.timeline))
+                    && still(free).zip(busy).is_none_or(|(a, b)| a.is_on(b.sequence))
             };
             let address = before.into_iter().chain(after).find(joins).map(|free| free.block.address);
             let Some(neighbour) = address.and_then(|address| self.remove(address)) else { break };
@@ -100,10 +100,10 @@ impl Heap {
             .filter_map(|&(.., address)| Some((address, self.free[&address].busy?)))
     }
 
-    /// The work that free blocks are waiting for, earliest first within each timeline.
+    /// The work that free blocks are waiting for, earliest first within each sequence.
     pub(super) fn awaited(&self) -> Vec<Use> {
         let mut uses: Vec<_> = self.busy().map(|(_, at)| at).collect();
-        uses.sort_unstable_by_key(|at| (at.timeline.id, at.position));
+        uses.sort_unstable_by_key(|at| (at.sequence.id, at.position));
         uses
     }
 

@@ -63,7 +63,7 @@ pub struct PinnedBuffer<T> {
 impl<T: Pod> PinnedBuffer<T> {
     /// Takes `len` elements from the pool of `device`. They hold unspecified but initialized bytes.
     pub fn new(len: usize, device: Device) -> Result<Self> {
-        let (bytes, home) = (bytes_of::<T>(len)?, Pools::of(device)?.default_stream().timeline());
+        let (bytes, home) = (bytes_of::<T>(len)?, Pools::of(device)?.default_stream().sequence());
         let block = (bytes > 0).then(|| PinnedPool::of(home.open).allocate(bytes)).transpose()?;
         Ok(Self { block, len, tracker: Tracker::new(home, 0), elements: std::marker::PhantomData })
     }

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use crate::device::OpenDevice;
 use crate::order::{Use, Uses};
-use crate::table::Table;
-use crate::worker::Worker;
+use crate::process::Table;
+use crate::process::Worker;
 use crate::{Error, Result};
 
 /// Initialized pinned memory. Dropping it leaks it.

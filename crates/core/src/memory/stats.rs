@@ -7,8 +7,8 @@ use super::pinned_pool::PinnedPool;
 use crate::Result;
 use crate::device::Device;
 use crate::driver::MemoryInfo;
+use crate::process::Table;
 use crate::stream::capture;
-use crate::table::Table;
 
 /// By device, the pinned memory that stages copies.
 pub(crate) static STAGING_BYTES: Table<AtomicU64> = Table::new();

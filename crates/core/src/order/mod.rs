@@ -1,10 +1,10 @@
-//! Who must wait for whom: positions on timelines, and what each buffer remembers of them.
+//! Who must wait for whom: positions on sequences, and what each buffer remembers of them.
 
 mod progress;
 mod promise;
-mod timeline;
+mod sequence;
 mod tracker;
 
 pub(crate) use promise::{Ledger, thread_token};
-pub(crate) use timeline::{Mark, Timeline, Use, Uses, keep_latest};
+pub(crate) use sequence::{Fence, Sequence, Use, Uses, keep_latest};
 pub(crate) use tracker::{Access, Shared, Tracker};

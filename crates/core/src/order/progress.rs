@@ -1,8 +1,8 @@
 //! The counters that order work without a lock.
 
-use crate::sync::{AtomicU64, Ordering};
+use crate::process::sync::{AtomicU64, Ordering};
 
-/// How many operations a timeline has queued, and how many are known to have run.
+/// How many operations a sequence has queued, and how many are known to have run.
 ///
 /// An operation takes its position *after* its driver call, and an event reads the count *before* it is
 /// recorded. So an event never claims work that is not yet queued, and no lock is held across the driver.

@@ -1,4 +1,4 @@
-//! What a timeline of promised work knows beyond an ordinary one.
+//! What a sequence of promised work knows beyond an ordinary one.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};

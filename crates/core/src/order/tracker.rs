@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::progress::Latest;
-use super::timeline::{Timeline, Use, Uses, keep_latest};
+use super::sequence::{Sequence, Use, Uses, keep_latest};
 use crate::Result;
 use crate::device::Device;
 
@@ -17,11 +17,11 @@ const HEAT: u64 = 32;
 
 /// A buffer's last write, and its last read on each stream. Writes need `&mut`, so they take no lock.
 pub(crate) struct Tracker {
-    pub(crate) home: &'static Timeline,
+    pub(crate) home: &'static Sequence,
     write: Option<Use>,
     home_read: Latest,
     other_reads: Mutex<Uses>,
-    /// The last user's timeline id plus one, shifted above the remaining heat. Only a hint.
+    /// The last user's sequence id plus one, shifted above the remaining heat. Only a hint.
     crossing: AtomicU64,
     /// Promised work that the contents came from, and that may yet be given up.
     doubts: Vec<Use>,
@@ -32,7 +32,7 @@ pub(crate) struct Tracker {
 impl Tracker {
     /// For memory that was last used at `position` of `home`.
     #[inline]
-    pub(crate) fn new(home: &'static Timeline, position: u64) -> Self {
+    pub(crate) fn new(home: &'static Sequence, position: u64) -> Self {
         Self {
             home,
             write: (position > 0).then(|| home.at(position)),
@@ -135,10 +135,10 @@ impl Tracker {
         self.other_reads.get_mut().clear();
     }
 
-    /// Notes a use on `timeline`, and says whether an event should follow it.
+    /// Notes a use on `sequence`, and says whether an event should follow it.
     #[inline]
-    fn is_hot_on(&self, timeline: &Timeline) -> bool {
-        let user = as_user(timeline);
+    fn is_hot_on(&self, sequence: &Sequence) -> bool {
+        let user = as_user(sequence);
         let old = self.crossing.load(Ordering::Relaxed);
         if old == user {
             return false;
@@ -155,10 +155,10 @@ impl Tracker {
     }
 }
 
-/// A tracker's `crossing` when `timeline` was its last user and no heat remains.
+/// A tracker's `crossing` when `sequence` was its last user and no heat remains.
 #[inline]
-fn as_user(timeline: &Timeline) -> u64 {
-    (u64::from(timeline.id) + 1) << 8
+fn as_user(sequence: &Sequence) -> u64 {
+    (u64::from(sequence.id) + 1) << 8
 }
 
 /// The tracker of a captured buffer. It keeps the memory of a dropped buffer until the last graph is gone.
@@ -235,10 +235,10 @@ impl Access<'_> {
         };
     }
 
-    /// Whether work on `timeline` has nothing to wait for, inherit or record, so that
+    /// Whether work on `sequence` has nothing to wait for, inherit or record, so that
     /// [`note_local`](Self::note_local) is all that it needs.
     #[inline(always)]
-    pub(crate) fn is_local_to(&mut self, timeline: &Timeline) -> bool {
+    pub(crate) fn is_local_to(&mut self, sequence: &Sequence) -> bool {
         let (unread, tracker) = match self {
             Self::None => return true,
             Self::Read(tracker) => (true, *tracker),
@@ -247,9 +247,9 @@ impl Access<'_> {
             }
         };
         unread
-            && std::ptr::eq(tracker.home, timeline)
-            && tracker.crossing.load(Ordering::Relaxed) == as_user(timeline)
-            && tracker.write.is_none_or(|write| write.is_on(timeline))
+            && std::ptr::eq(tracker.home, sequence)
+            && tracker.crossing.load(Ordering::Relaxed) == as_user(sequence)
+            && tracker.write.is_none_or(|write| write.is_on(sequence))
             && tracker.doubts.is_empty()
             && tracker.shared().is_none()
     }
@@ -298,12 +298,12 @@ impl Access<'_> {
         })
     }
 
-    /// Adds what work on `timeline` must wait for to `waits`, and what may yet spoil its inputs to `doubts`.
+    /// Adds what work on `sequence` must wait for to `waits`, and what may yet spoil its inputs to `doubts`.
     #[inline]
-    pub(crate) fn depend(&mut self, timeline: &Timeline, waits: &mut Uses, doubts: &mut Uses) -> Result<()> {
+    pub(crate) fn depend(&mut self, sequence: &Sequence, waits: &mut Uses, doubts: &mut Uses) -> Result<()> {
         self.resolve(|access| {
             let mut need = |at: Use| {
-                if !at.is_on(timeline) && !at.is_known_done() {
+                if !at.is_on(sequence) && !at.is_known_done() {
                     keep_latest(waits, at);
                 }
             };
@@ -329,7 +329,7 @@ impl Access<'_> {
     /// Notes the operation, which is at `at`, or has already run if that is `None`. Its outputs inherit
     /// `doubts`. Returns whether an event should follow it.
     #[inline]
-    pub(crate) fn note(&mut self, timeline: &Timeline, at: Option<Use>, doubts: &[Use]) -> bool {
+    pub(crate) fn note(&mut self, sequence: &Sequence, at: Option<Use>, doubts: &[Use]) -> bool {
         self.resolve(|access| {
             match access {
                 Access::None => {}
@@ -342,7 +342,7 @@ impl Access<'_> {
                     }
                 }
             }
-            access.tracker().is_some_and(|tracker| tracker.is_hot_on(timeline))
+            access.tracker().is_some_and(|tracker| tracker.is_hot_on(sequence))
         })
     }
 }

@@ -14,7 +14,7 @@ use super::submit::Work;
 use crate::device::OpenDevice;
 use crate::driver::{GraphDriver, RawEvent, RawGraph, RawStream};
 use crate::order::{Access, Shared, Tracker};
-use crate::table::Table;
+use crate::process::Table;
 use crate::{Error, Result};
 
 thread_local! {

@@ -12,8 +12,8 @@ use super::lease::Lease;
 use super::priority::Priority;
 use crate::device::{Device, OpenDevice};
 use crate::driver::{RawEvent, RawStream};
-use crate::order::Timeline;
-use crate::table::Table;
+use crate::order::Sequence;
+use crate::process::Table;
 use crate::{Error, Result};
 
 /// An ordered queue of work on one device. Clones are the same stream.
@@ -37,7 +37,7 @@ pub struct Stream(pub(crate) &'static Queue);
 
 /// A stream's state. It outlives its handles: a recycled stream keeps its count and its cache.
 pub(crate) struct Queue {
-    pub(crate) timeline: Timeline,
+    pub(crate) sequence: Sequence,
     pub(super) role: Role,
     pub(super) priority: i32,
     pub(super) lease: Lease,
@@ -57,31 +57,31 @@ pub(super) enum Role {
 
 #[derive(Default)]
 pub(super) struct Waits {
-    /// The timeline that this stream last waited for, and up to which position.
+    /// The sequence that this stream last waited for, and up to which position.
     latest: (u32, u64),
-    /// The same for the timelines before that one.
+    /// The same for the sequences before that one.
     earlier: FxHashMap<u32, u64>,
     /// The event through which it waits for other streams of its device.
     pub(super) scratch: Option<RawEvent>,
 }
 
 impl Waits {
-    /// The position of `timeline` that this stream has already waited for.
+    /// The position of `sequence` that this stream has already waited for.
     #[inline]
-    pub(super) fn past(&self, timeline: u32) -> u64 {
-        if self.latest.0 == timeline {
+    pub(super) fn past(&self, sequence: u32) -> u64 {
+        if self.latest.0 == sequence {
             self.latest.1
         } else {
-            self.earlier.get(&timeline).copied().unwrap_or(0)
+            self.earlier.get(&sequence).copied().unwrap_or(0)
         }
     }
 
     #[inline]
-    pub(super) fn note(&mut self, timeline: u32, position: u64) {
-        if self.latest.0 != timeline {
+    pub(super) fn note(&mut self, sequence: u32, position: u64) {
+        if self.latest.0 != sequence {
             self.earlier.insert(self.latest.0, self.latest.1);
         }
-        self.latest = (timeline, position.max(self.past(timeline)));
+        self.latest = (sequence, position.max(self.past(sequence)));
     }
 }
 
@@ -97,10 +97,10 @@ impl Queue {
         priority: i32,
         role: Role,
     ) -> &'static Self {
-        let timeline = Timeline::new(open, raw, None);
-        let queue = Self { timeline, role, priority, lease: Lease::default(), waits: SpinMutex::default() };
+        let sequence = Sequence::new(open, raw, None);
+        let queue = Self { sequence, role, priority, lease: Lease::default(), waits: SpinMutex::default() };
         let queue: &'static Self = Box::leak(Box::new(queue));
-        QUEUES.get_or_init(queue.timeline.id, || queue)
+        QUEUES.get_or_init(queue.sequence.id, || queue)
     }
 
     #[inline]
@@ -130,12 +130,12 @@ impl Stream {
     /// The vendor's handle. To use buffers in foreign work, see [`lend`](Self::lend).
     #[inline]
     pub fn raw(&self) -> RawStream {
-        self.0.timeline.raw()
+        self.0.sequence.raw()
     }
 
     /// Packs it into an integer for [`from_bits`](Self::from_bits), within this process. The integer does not keep it alive.
     pub fn to_bits(&self) -> u64 {
-        (u64::from(self.0.lease.number()) << 32 | u64::from(self.0.timeline.id + 1)).wrapping_mul(SCRAMBLE.0)
+        (u64::from(self.0.lease.number()) << 32 | u64::from(self.0.sequence.id + 1)).wrapping_mul(SCRAMBLE.0)
     }
 
     /// The stream that was packed. Fails for an invented id, and once an exclusive or foreign stream's last handle is gone.
@@ -148,12 +148,12 @@ impl Stream {
 
     #[inline]
     pub(crate) fn open(&self) -> &'static OpenDevice {
-        self.0.timeline.open
+        self.0.sequence.open
     }
 
     #[inline]
-    pub(crate) fn timeline(&self) -> &'static Timeline {
-        &self.0.timeline
+    pub(crate) fn sequence(&self) -> &'static Sequence {
+        &self.0.sequence
     }
 }
 
@@ -184,7 +184,7 @@ impl Stream {
             Role::Default | Role::Pooled => {}
             Role::Exclusive(unleased) => unleased.lock().push_back(self.0),
             Role::Foreign(unleased) => {
-                self.timeline().retire();
+                self.sequence().retire();
                 unleased.lock().push_back(self.0);
             }
         }
@@ -240,7 +240,7 @@ impl Eq for Stream {}
 
 impl Hash for Stream {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.timeline.id.hash(state);
+        self.0.sequence.id.hash(state);
     }
 }
 
@@ -252,7 +252,7 @@ impl fmt::Display for Stream {
             Role::Exclusive(_) => "exclusive",
             Role::Foreign(_) => "foreign",
         };
-        write!(f, "{} {role} stream {} (priority {})", self.device(), self.0.timeline.id, self.0.priority)
+        write!(f, "{} {role} stream {} (priority {})", self.device(), self.0.sequence.id, self.0.priority)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Counting the handles of a stream that is recycled.
 
-use crate::sync::{AtomicU64, Ordering};
+use crate::process::sync::{AtomicU64, Ordering};
 
 /// The number of the current lease, above the count of its handles. One word holds both, so that
 /// joining by number can never revive a lease that has ended or land in a later one.

@@ -10,7 +10,7 @@ use super::priority::Priority;
 use crate::Result;
 use crate::device::{Device, OpenDevice};
 use crate::driver::RawStream;
-use crate::table::{Lazy, Table};
+use crate::process::{Lazy, Table};
 
 pub(crate) struct Pools {
     open: &'static OpenDevice,
@@ -110,8 +110,8 @@ impl Pools {
     pub(crate) fn synchronize(&self) -> Result<()> {
         capture::refuse("synchronizing a device")?;
         self.queues().into_iter().try_for_each(|queue| match (queue.role, queue.join(queue.lease.number())) {
-            (Role::Foreign(_), None) => queue.timeline.tail().wait(),
-            (_, _held) => queue.timeline.synchronize(),
+            (Role::Foreign(_), None) => queue.sequence.tail().wait(),
+            (_, _held) => queue.sequence.synchronize(),
         })
     }
 }
@@ -126,7 +126,7 @@ impl Stream {
     pub unsafe fn adopt(device: Device, raw: RawStream) -> Result<Self> {
         let pools = Pools::of(device)?;
         let mut all = pools.all.lock();
-        let mut same = all.iter().filter(|queue| queue.timeline.raw() == raw);
+        let mut same = all.iter().filter(|queue| queue.sequence.raw() == raw);
         if let Some(known) = same.find_map(|queue| queue.join(queue.lease.number())) {
             return Ok(known);
         }
@@ -137,10 +137,10 @@ impl Stream {
         let priority = pools.open.call(|driver| unsafe { driver.inspect_stream(raw) })?;
         let mut unleased = pools.foreign.lock();
         let idle = |queue: &'static Queue| {
-            queue.priority == priority && queue.timeline.tail().is_done().unwrap_or(false)
+            queue.priority == priority && queue.sequence.tail().is_done().unwrap_or(false)
         };
         let recycled = unleased.iter().position(|queue| idle(queue)).and_then(|index| unleased.remove(index));
-        let queue = recycled.inspect(|queue| queue.timeline.revive(raw)).unwrap_or_else(|| {
+        let queue = recycled.inspect(|queue| queue.sequence.revive(raw)).unwrap_or_else(|| {
             let queue = Queue::leak(pools.open, raw, priority, Role::Foreign(&pools.foreign));
             all.push(queue);
             queue

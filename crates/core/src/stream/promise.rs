@@ -8,25 +8,25 @@ use parking_lot::Mutex;
 
 use super::handle::{Role, Stream};
 use super::submit::in_turn;
-use crate::order::{Access, Ledger, Mark, Timeline, Uses, keep_latest};
+use crate::order::{Access, Fence, Ledger, Sequence, Uses, keep_latest};
 use crate::wait::Event;
 use crate::{Error, Result};
 
-/// A timeline of its own over a real stream. Its owner issues one position at a time, and keeps them in order.
+/// A sequence of its own over a real stream. Its owner issues one position at a time, and keeps them in order.
 ///
 /// Whoever needs an issued position blocks until it is kept, so the owner must keep it or [wind up](Self::wind_up).
 pub(crate) struct Promises {
     stream: Stream,
-    timeline: &'static Timeline,
+    sequence: &'static Sequence,
     /// What each position must wait for. A wait that was queued at once would hold up earlier positions.
-    waits: Mutex<VecDeque<(u64, Arc<Mark>)>>,
+    waits: Mutex<VecDeque<(u64, Arc<Fence>)>>,
 }
 
 impl Promises {
     pub(crate) fn new(stream: Stream) -> Self {
-        let timeline =
-            Box::leak(Box::new(Timeline::new(stream.open(), stream.raw(), Some(Ledger::default()))));
-        Self { stream, timeline, waits: Mutex::default() }
+        let sequence =
+            Box::leak(Box::new(Sequence::new(stream.open(), stream.raw(), Some(Ledger::default()))));
+        Self { stream, sequence, waits: Mutex::default() }
     }
 
     pub(crate) fn stream(&self) -> &Stream {
@@ -39,16 +39,16 @@ impl Promises {
             let (mut earlier, mut doubts) = (Uses::new(), Uses::new());
             accesses
                 .iter_mut()
-                .try_for_each(|access| access.depend(self.timeline, &mut earlier, &mut doubts))?;
-            let position = self.timeline.progress.queued() + 1;
-            for at in earlier.into_iter().filter(|at| !at.is_on(self.stream.timeline())) {
-                let mark = at.cover()?;
-                self.waits.lock().extend(mark.map(|mark| (position, mark)));
+                .try_for_each(|access| access.depend(self.sequence, &mut earlier, &mut doubts))?;
+            let position = self.sequence.progress.queued() + 1;
+            for at in earlier.into_iter().filter(|at| !at.is_on(self.stream.sequence())) {
+                let fence = at.cover()?;
+                self.waits.lock().extend(fence.map(|fence| (position, fence)));
             }
-            let at = self.timeline.advance();
+            let at = self.sequence.advance();
             keep_latest(&mut doubts, at);
             for access in accesses {
-                access.note(self.timeline, Some(at), &doubts);
+                access.note(self.sequence, Some(at), &doubts);
             }
             Ok(Event::new(at, None))
         })
@@ -58,11 +58,11 @@ impl Promises {
     pub(crate) fn prepare(&self, position: u64) -> Result<()> {
         if matches!(self.stream.0.role, Role::Default) {
             // Others use this stream. Whoever needs their work must not have to wait for a peer as well.
-            self.stream.timeline().tail().cover()?;
+            self.stream.sequence().tail().cover()?;
         }
         let mut waits = self.waits.lock();
-        while let Some((_, mark)) = waits.front().filter(|(needed_by, _)| *needed_by <= position) {
-            self.stream.wait_for(mark.at, || Ok(Some(mark.clone())))?;
+        while let Some((_, fence)) = waits.front().filter(|(needed_by, _)| *needed_by <= position) {
+            self.stream.wait_for(fence.at, || Ok(Some(fence.clone())))?;
             waits.pop_front();
         }
         Ok(())
@@ -70,21 +70,21 @@ impl Promises {
 
     /// Says that the work up to `position` is now on the stream.
     pub(crate) fn keep(&self, position: u64) -> Result<()> {
-        self.stream.timeline().advance();
-        self.timeline.record_as(Some(position), false)?;
+        self.stream.sequence().advance();
+        self.sequence.record_as(Some(position), false)?;
         self.ledger(|ledger| ledger.keep(position));
         Ok(())
     }
 
     /// Fails every position that has not been seen to complete. Call it before stopping the engine.
     pub(crate) fn fail(&self, error: Error) {
-        self.ledger(|ledger| ledger.fail_from(self.timeline.progress.done() + 1, error));
+        self.ledger(|ledger| ledger.fail_from(self.sequence.progress.done() + 1, error));
     }
 
     /// After [`fail`](Self::fail), ends the waiting for positions that were never kept. Their memory is reused
     /// only if the engine has `stopped`, so that none of their work can still be queued.
     pub(crate) fn wind_up(&self, stopped: bool) {
-        let last = self.timeline.progress.queued();
+        let last = self.sequence.progress.queued();
         // A write stands for the uses that it follows, even if it never runs.
         if !stopped || self.prepare(last).and_then(|()| self.keep(last)).is_err() {
             self.ledger(Ledger::abandon);
@@ -101,6 +101,6 @@ impl Promises {
     }
 
     fn ledger<R: Default>(&self, visit: impl FnOnce(&Ledger) -> R) -> R {
-        self.timeline.ledger.as_ref().map(visit).unwrap_or_default()
+        self.sequence.ledger.as_ref().map(visit).unwrap_or_default()
     }
 }

@@ -21,7 +21,7 @@ impl Stream {
     pub fn range(&self, name: &str) -> Result<NamedRange> {
         let open = self.open();
         open.check()?;
-        let span = if capture::is_active() { None } else { Span::range(self.timeline(), name)? };
+        let span = if capture::is_active() { None } else { Span::range(self.sequence(), name)? };
         let name = CString::new(name.replace('\0', " ")).unwrap_or_default();
         let vendor = self.device().manager().driver().begin_range(&name, open.settings);
         Ok(NamedRange { stream: self.clone(), span, vendor })

@@ -8,7 +8,7 @@ use super::capture;
 use super::handle::Stream;
 use crate::Result;
 use crate::driver::RawStream;
-use crate::order::{Access, Mark, Shared, Tracker, Use, Uses};
+use crate::order::{Access, Fence, Shared, Tracker, Use, Uses};
 use crate::trace;
 use crate::wait::Event;
 
@@ -47,16 +47,16 @@ impl Stream {
         call: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
         self.open().check()?;
-        let timeline = self.timeline();
+        let sequence = self.sequence();
         let usual = matches!(work, Work::Device(_) | Work::Uncaptured(_))
             && !capture::is_active()
-            && accesses.iter_mut().all(|access| access.is_local_to(timeline));
+            && accesses.iter_mut().all(|access| access.is_local_to(sequence));
         if !usual {
             return self.submit_in_order(work, accesses, call);
         }
-        let result = trace::span(timeline, work.name(), || call(self.raw()));
+        let result = trace::span(sequence, work.name(), || call(self.raw()));
         // A call that failed may still have queued something, so it counts.
-        let at = timeline.advance();
+        let at = sequence.advance();
         accesses.iter_mut().for_each(|access| access.note_local(at));
         result
     }
@@ -73,24 +73,24 @@ impl Stream {
             return capture::submit(self, work, accesses, call);
         }
         in_turn(accesses, |accesses| {
-            let mut doubts = self.wait_for_accesses(accesses, self.timeline())?;
-            let mut result = trace::span(self.timeline(), work.name(), || call(self.raw()));
+            let mut doubts = self.wait_for_accesses(accesses, self.sequence())?;
+            let mut result = trace::span(self.sequence(), work.name(), || call(self.raw()));
             if matches!(work, Work::Foreign) {
                 result = self.catch_up(accesses, &mut doubts).and(result);
             }
             // A call that failed may still have queued something, so it counts.
             let finished = matches!(work, Work::Blocking(_)) && result.is_ok();
-            let at = (!finished).then(|| self.timeline().advance());
+            let at = (!finished).then(|| self.sequence().advance());
             let mut record = matches!(work, Work::Transfer(_));
             for access in accesses {
                 if result.is_err() {
                     access.keep_contents(&mut doubts);
                 }
-                record |= access.note(self.timeline(), at, &doubts);
+                record |= access.note(self.sequence(), at, &doubts);
             }
             if record && !finished {
                 // Without it, a later wait only covers more than it needs to.
-                let _ = self.timeline().record(false);
+                let _ = self.sequence().record(false);
             }
             result
         })
@@ -100,7 +100,7 @@ impl Stream {
     /// A write stands for all earlier uses, so it must wait for those too, or else not count as a write.
     fn catch_up(&self, accesses: &mut [Access<'_>], doubts: &mut Uses) -> Result<()> {
         if accesses.iter().filter_map(Access::tracker).any(|tracker| tracker.shared().is_some()) {
-            let waited = self.wait_for_accesses(accesses, self.timeline());
+            let waited = self.wait_for_accesses(accesses, self.sequence());
             *doubts = waited.inspect_err(|_| accesses.iter_mut().for_each(Access::demote_if_captured))?;
         }
         Ok(())
@@ -111,7 +111,7 @@ impl Stream {
     pub(super) fn wait_for_accesses(
         &self,
         accesses: &mut [Access<'_>],
-        own: &crate::order::Timeline,
+        own: &crate::order::Sequence,
     ) -> Result<Uses> {
         let (mut waits, mut doubts) = (Uses::new(), Uses::new());
         for access in accesses {
@@ -123,18 +123,18 @@ impl Stream {
         Ok(doubts)
     }
 
-    pub(super) fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Mark>>>) -> Result<()> {
-        let id = at.timeline.id;
-        if at.is_on(self.timeline()) || self.0.waits.lock().past(id) >= at.position.max(1) {
+    pub(super) fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Fence>>>) -> Result<()> {
+        let id = at.sequence.id;
+        if at.is_on(self.sequence()) || self.0.waits.lock().past(id) >= at.position.max(1) {
             return Ok(());
         }
-        let Some(mark) = cover()? else { return Ok(()) };
-        trace::waited(self.timeline(), mark.at, || {
-            // SAFETY: we hold the stream, and `mark` keeps the recorded event, which is of this backend.
-            self.open().call(|driver| unsafe { driver.wait_event(self.raw(), mark.raw) })
+        let Some(fence) = cover()? else { return Ok(()) };
+        trace::waited(self.sequence(), fence.at, || {
+            // SAFETY: we hold the stream, and `fence` keeps the recorded event, which is of this backend.
+            self.open().call(|driver| unsafe { driver.wait_event(self.raw(), fence.raw) })
         })?;
-        self.timeline().advance();
-        self.0.waits.lock().note(id, mark.at.position);
+        self.sequence().advance();
+        self.0.waits.lock().note(id, fence.at.position);
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl Stream {
         capture::refuse("waiting for an event")?;
         self.device().manager().own("the event", event.device())?;
         self.open().check()?;
-        self.wait_for(event.at, || event.mark())
+        self.wait_for(event.at, || event.fence())
     }
 
     /// Makes this stream wait for the work queued on `other` so far. The host does not block.
@@ -164,14 +164,14 @@ impl Stream {
             Some(event) => event,
             None => *waits.scratch.insert(open.call(|driver| driver.create_event(false))?),
         };
-        let (position, ordered) = other.timeline().progress.covered_by(|| {
+        let (position, ordered) = other.sequence().progress.covered_by(|| {
             // SAFETY: we hold both streams, and the lock keeps other threads from recording the event.
             open.call(|driver| unsafe { driver.order_streams(other.raw(), self.raw(), scratch) })
         });
         ordered?;
         // The wait is work too: until it has run, the stream must not pass for idle.
-        self.timeline().advance();
-        waits.note(other.timeline().id, position);
+        self.sequence().advance();
+        waits.note(other.sequence().id, position);
         Ok(())
     }
 
@@ -189,20 +189,20 @@ impl Stream {
         capture::refuse("recording an event")?;
         self.open().check()?;
         // Foreign work may have been queued through the raw handle; this position stands for it.
-        self.timeline().advance();
-        self.timeline().record(timed).map(|mark| Event::new(mark.at, Some(mark)))
+        self.sequence().advance();
+        self.sequence().record(timed).map(|fence| Event::new(fence.at, Some(fence)))
     }
 
     /// Whether all work on the stream has run. Never blocks.
     pub fn query(&self) -> Result<bool> {
         capture::refuse("querying a stream")?;
-        self.timeline().query()
+        self.sequence().query()
     }
 
     /// Blocks until the work queued so far has run.
     pub fn synchronize(&self) -> Result<()> {
         capture::refuse("synchronizing a stream")?;
-        self.timeline().synchronize()
+        self.sequence().synchronize()
     }
 }
 

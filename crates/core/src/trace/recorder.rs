@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 use super::file::{TraceFile, Track};
 use crate::device::OpenDevice;
 use crate::driver::RawStream;
-use crate::order::{Mark, Timeline, Use};
-use crate::table::{Lazy, Table};
-use crate::worker::Worker;
-use crate::{Error, Launcher, Result, fork};
+use crate::order::{Fence, Sequence, Use};
+use crate::process::Worker;
+use crate::process::fork;
+use crate::process::{Lazy, Table};
+use crate::{Error, Launcher, Result};
 
 /// Operations that are not written yet. Beyond this, new ones are only counted.
 const MOST_PENDING: usize = 1 << 16;
@@ -33,34 +34,34 @@ enum Sort {
 /// A stretch of a stream that has begun.
 pub(crate) struct Span {
     recorder: &'static Recorder,
-    start: Arc<Mark>,
+    start: Arc<Fence>,
     name: String,
     sort: Sort,
 }
 
-/// Runs `call`, which queues work on `timeline`, and shows that work as `name`.
+/// Runs `call`, which queues work on `sequence`, and shows that work as `name`.
 #[inline]
 pub(crate) fn span<R>(
-    timeline: &'static Timeline,
+    sequence: &'static Sequence,
     name: &str,
     call: impl FnOnce() -> Result<R>,
 ) -> Result<R> {
-    around(timeline, name, Sort::Work, call)
+    around(sequence, name, Sort::Work, call)
 }
 
-/// Runs `call`, which makes `timeline` wait for `source`.
+/// Runs `call`, which makes `sequence` wait for `source`.
 #[inline]
 pub(crate) fn waited<R>(
-    timeline: &'static Timeline,
+    sequence: &'static Sequence,
     source: Use,
     call: impl FnOnce() -> Result<R>,
 ) -> Result<R> {
-    around(timeline, "wait", Sort::Wait(source), call)
+    around(sequence, "wait", Sort::Wait(source), call)
 }
 
 #[inline]
 fn around<R>(
-    timeline: &'static Timeline,
+    sequence: &'static Sequence,
     name: &str,
     sort: Sort,
     call: impl FnOnce() -> Result<R>,
@@ -68,60 +69,60 @@ fn around<R>(
     #[cold]
     #[inline(never)]
     fn traced<R>(
-        timeline: &'static Timeline,
+        sequence: &'static Sequence,
         name: &str,
         sort: Sort,
         call: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
-        let span = Span::open(timeline, name, sort)?;
+        let span = Span::open(sequence, name, sort)?;
         let result = call();
         span.into_iter().for_each(Span::end);
         result
     }
-    if timeline.open.settings.trace.is_none() { call() } else { traced(timeline, name, sort, call) }
+    if sequence.open.settings.trace.is_none() { call() } else { traced(sequence, name, sort, call) }
 }
 
 impl Span {
     /// Begins a user's range, if tracing is on.
-    pub(crate) fn range(timeline: &'static Timeline, name: &str) -> Result<Option<Self>> {
-        Self::open(timeline, name, Sort::Range)
+    pub(crate) fn range(sequence: &'static Sequence, name: &str) -> Result<Option<Self>> {
+        Self::open(sequence, name, Sort::Range)
     }
 
     /// Begins work that one call queues on several streams, if tracing is on.
-    pub(crate) fn work(timeline: &'static Timeline, name: &str) -> Result<Option<Self>> {
-        Self::open(timeline, name, Sort::Work)
+    pub(crate) fn work(sequence: &'static Sequence, name: &str) -> Result<Option<Self>> {
+        Self::open(sequence, name, Sort::Work)
     }
 
     #[inline]
-    fn open(timeline: &'static Timeline, name: &str, sort: Sort) -> Result<Option<Self>> {
-        timeline
+    fn open(sequence: &'static Sequence, name: &str, sort: Sort) -> Result<Option<Self>> {
+        sequence
             .open
             .settings
             .trace
             .as_deref()
-            .map(|path| Self::begin(timeline, path, name, sort))
+            .map(|path| Self::begin(sequence, path, name, sort))
             .transpose()
     }
 
     #[cold]
-    fn begin(timeline: &'static Timeline, path: &Path, name: &str, sort: Sort) -> Result<Self> {
+    fn begin(sequence: &'static Sequence, path: &Path, name: &str, sort: Sort) -> Result<Self> {
         let recorder = Recorder::start(path)?;
-        recorder.origin(timeline.open)?;
+        recorder.origin(sequence.open)?;
         Ok(Self {
             recorder,
             name: name.chars().take(LONGEST_NAME).collect(),
             sort,
-            start: timeline.record(true)?,
+            start: sequence.record(true)?,
         })
     }
 
     #[cold]
     pub(crate) fn end(self) {
-        let (recorder, timeline) = (self.recorder, self.start.at.timeline);
-        if timeline.open.is_forked() {
+        let (recorder, sequence) = (self.recorder, self.start.at.sequence);
+        if sequence.open.is_forked() {
             return;
         }
-        let end = timeline.record(true);
+        let end = sequence.record(true);
         let mut pending = recorder.pending.lock();
         match end {
             Ok(end) if pending.spans.len() < MOST_PENDING => pending.spans.push_back((self, end)),
@@ -143,11 +144,11 @@ struct Recorder {
 }
 
 /// A complete event and its time in microseconds.
-type Anchor = (Arc<Mark>, f64);
+type Anchor = (Arc<Fence>, f64);
 
 #[derive(Default)]
 struct Pending {
-    spans: VecDeque<(Span, Arc<Mark>)>,
+    spans: VecDeque<(Span, Arc<Fence>)>,
     missing: u64,
     writing: bool,
 }
@@ -231,9 +232,9 @@ impl Recorder {
                 .streams
                 .then(|| open.call(|driver| driver.create_stream(0)));
             let raw = own.transpose()?.unwrap_or_else(|| open.driver.default_stream());
-            let mark = Box::leak(Box::new(Timeline::new(open, raw, None))).record(true)?;
-            mark.synchronize()?;
-            Ok((mark, self.began.elapsed().as_secs_f64() * 1e6))
+            let fence = Box::leak(Box::new(Sequence::new(open, raw, None))).record(true)?;
+            fence.synchronize()?;
+            Ok((fence, self.began.elapsed().as_secs_f64() * 1e6))
         })
     }
 
@@ -270,20 +271,20 @@ impl Recorder {
         emptied
     }
 
-    fn write(&self, Writer { file, rows }: &mut Writer, span: &Span, end: &Arc<Mark>) -> Result<()> {
-        let (timeline, is_range) = (end.at.timeline, matches!(span.sort, Sort::Range));
-        let (open, origin) = (timeline.open, self.origin(timeline.open)?);
-        let key = |timeline: &Timeline, ranges| (timeline.open.device.id(), timeline.raw(), ranges);
-        let row = rows.entry(key(timeline, is_range)).or_insert_with(|| {
+    fn write(&self, Writer { file, rows }: &mut Writer, span: &Span, end: &Arc<Fence>) -> Result<()> {
+        let (sequence, is_range) = (end.at.sequence, matches!(span.sort, Sort::Range));
+        let (open, origin) = (sequence.open, self.origin(sequence.open)?);
+        let key = |sequence: &Sequence, ranges| (sequence.open.device.id(), sequence.raw(), ranges);
+        let row = rows.entry(key(sequence, is_range)).or_insert_with(|| {
             // Perfetto shows the number after the name, and sorts by it.
             let track =
-                Track { process: open.device.id() + 1, thread: 100 + 2 * timeline.id + u32::from(is_range) };
+                Track { process: open.device.id() + 1, thread: 100 + 2 * sequence.id + u32::from(is_range) };
             let stream =
-                if timeline.raw() == open.driver.default_stream() { "default stream" } else { "stream" };
+                if sequence.raw() == open.driver.default_stream() { "default stream" } else { "stream" };
             file.name(track, &open.device.to_string(), if is_range { "ranges" } else { stream });
             Row { track, anchor: origin.clone(), last_end: 0.0, recent: VecDeque::new() }
         });
-        let between = |from: &Mark, to: &Mark| {
+        let between = |from: &Fence, to: &Fence| {
             // SAFETY: both events are timed, complete, of this device, and alive.
             open.call(|driver| unsafe { driver.elapsed(from.raw, to.raw) })
                 .map(|time| time.as_secs_f64() * 1e6)
@@ -308,11 +309,11 @@ impl Recorder {
         };
         file.slice(track, category, &span.name, start, finish);
         if let Sort::Wait(source) = span.sort
-            && let Some(from) = rows.get(&key(source.timeline, false))
+            && let Some(from) = rows.get(&key(source.sequence, false))
             && let Some(&(_, moment)) = from
                 .recent
                 .iter()
-                .rfind(|&&(before, _)| source.timeline.ledger.is_some() || before < source.position)
+                .rfind(|&&(before, _)| source.sequence.ledger.is_some() || before < source.position)
         {
             file.arrow((from.track, moment.min(finish - 0.003)), (track, finish - 0.002));
         }

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::staging::{self, Request};
+use super::staging::{self, HostCopy};
 use crate::driver::CopyKind;
 use crate::memory::{PinnedBuffer, View, ViewMut};
 use crate::order::Access;
@@ -32,10 +32,11 @@ pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream
             return Ok(());
         }
     }
-    let request = Request { kind: CopyKind::Upload, host: src.as_ptr().cast_mut(), device: address, bytes };
+    let transfer = HostCopy { kind: CopyKind::Upload, host: src.as_ptr().cast_mut(), device: address, bytes };
     // SAFETY: both ranges are borrowed until this returns, and an upload only reads the host's.
-    stream
-        .submit(Work::Blocking(UPLOAD), &mut [dst.overwrite()], |_| unsafe { copy_borrowed(request, stream) })
+    stream.submit(Work::Blocking(UPLOAD), &mut [dst.overwrite()], |_| unsafe {
+        copy_borrowed(transfer, stream)
+    })
 }
 
 pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream) -> Result<()> {
@@ -43,7 +44,7 @@ pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream)
     if src.bytes() == 0 {
         return stream.open().check();
     }
-    let request = Request {
+    let transfer = HostCopy {
         kind: CopyKind::Download,
         host: dst.as_mut_ptr().cast(),
         device: src.address,
@@ -51,7 +52,7 @@ pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream)
     };
     // SAFETY: both ranges are borrowed until this returns, and any bytes are valid plain data.
     stream.submit(Work::Blocking(DOWNLOAD), &mut [Access::Read(src.tracker)], |_| unsafe {
-        copy_borrowed(request, stream)
+        copy_borrowed(transfer, stream)
     })?;
     src.tracker.verdict()
 }
@@ -60,23 +61,23 @@ pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream)
 ///
 /// # Safety
 /// Both ranges must be valid for the copy until this returns.
-unsafe fn copy_borrowed(request: Request, stream: &Stream) -> Result<()> {
-    let (timeline, open) = (stream.timeline(), stream.open());
+unsafe fn copy_borrowed(transfer: HostCopy, stream: &Stream) -> Result<()> {
+    let (sequence, open) = (stream.sequence(), stream.open());
     // Wait here, holding nothing. Waiting in the driver or with a staging slot would hold up other streams' copies.
-    if !timeline.tail().is_known_done() {
-        timeline.synchronize()?;
+    if !sequence.tail().is_known_done() {
+        sequence.synchronize()?;
     }
     // A driver overlaps the two halves of an upload better than those of a download, so staging pays later.
-    let share = if request.kind == CopyKind::Upload { 1 } else { 4 };
-    if request.bytes > open.traits.direct_copy_limit / share {
+    let share = if transfer.kind == CopyKind::Upload { 1 } else { 4 };
+    if transfer.bytes > open.traits.direct_copy_limit / share {
         // SAFETY: passed on to the caller.
-        return unsafe { staging::copy(request, timeline) };
+        return unsafe { staging::copy(transfer, sequence) };
     }
-    let (dst, src) = request.ends(request.host, 0);
+    let (dst, src) = transfer.ends(transfer.host, 0);
     // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
     let queued =
-        open.call(|driver| unsafe { driver.copy(timeline.raw(), request.kind, dst, src, request.bytes) });
-    queued.and(timeline.drain())
+        open.call(|driver| unsafe { driver.copy(sequence.raw(), transfer.kind, dst, src, transfer.bytes) });
+    queued.and(sequence.drain())
 }
 
 pub(super) fn upload_pinned<T: Pod>(
@@ -84,8 +85,8 @@ pub(super) fn upload_pinned<T: Pod>(
     src: &PinnedBuffer<T>,
     stream: &Stream,
 ) -> Result<()> {
-    let request = pinned(CopyKind::Upload, View::from(&dst), src)?;
-    copy_pinned(request, UPLOAD, [dst.overwrite(), Access::Read(&src.tracker)], stream)
+    let transfer = pinned(CopyKind::Upload, View::from(&dst), src)?;
+    copy_pinned(transfer, UPLOAD, [dst.overwrite(), Access::Read(&src.tracker)], stream)
 }
 
 pub(super) fn download_pinned<T: Pod>(
@@ -93,28 +94,28 @@ pub(super) fn download_pinned<T: Pod>(
     dst: &mut PinnedBuffer<T>,
     stream: &Stream,
 ) -> Result<()> {
-    let request = pinned(CopyKind::Download, src, dst)?;
-    copy_pinned(request, DOWNLOAD, [Access::Replace(&mut dst.tracker), Access::Read(src.tracker)], stream)
+    let transfer = pinned(CopyKind::Download, src, dst)?;
+    copy_pinned(transfer, DOWNLOAD, [Access::Replace(&mut dst.tracker), Access::Read(src.tracker)], stream)
 }
 
-fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: &PinnedBuffer<T>) -> Result<Request> {
+fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: &PinnedBuffer<T>) -> Result<HostCopy> {
     device.device().manager().own("the pinned buffer", host.tracker.device())?;
     Error::same_length(device.len, host.len())?;
-    Ok(Request { kind, host: host.raw().cast(), device: device.address, bytes: device.bytes() })
+    Ok(HostCopy { kind, host: host.raw().cast(), device: device.address, bytes: device.bytes() })
 }
 
 fn copy_pinned(
-    request: Request,
+    transfer: HostCopy,
     what: &'static str,
     mut accesses: [Access<'_>; 2],
     stream: &Stream,
 ) -> Result<()> {
-    if request.bytes == 0 {
+    if transfer.bytes == 0 {
         return stream.open().check();
     }
-    let (dst, src) = request.ends(request.host, 0);
+    let (dst, src) = transfer.ends(transfer.host, 0);
     stream.submit(Work::Transfer(what), &mut accesses, |raw| {
         // SAFETY: both ranges are in buffers whose trackers keep them allocated and untouched until the copy has run.
-        stream.open().call(|driver| unsafe { driver.copy(raw, request.kind, dst, src, request.bytes) })
+        stream.open().call(|driver| unsafe { driver.copy(raw, transfer.kind, dst, src, transfer.bytes) })
     })
 }

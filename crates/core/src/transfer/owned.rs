@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 
 use crate::device::Device;
 use crate::memory::{Buffer, Returned};
+use crate::process::Table;
+use crate::process::Worker;
 use crate::stream::{Stream, capture};
-use crate::table::Table;
 use crate::wait::{Completion, CompletionFuture, Request, Wait};
-use crate::worker::Worker;
 use crate::{Error, Result};
 
 /// A copy that is running in the background. Awaiting it gives back the buffer and the host data, and never
@@ -58,7 +58,7 @@ impl<P: Send + 'static> Transfer<P> {
         let started = Stream::or_current(stream, device, |stream| {
             capture::refuse("a copy of host memory")?;
             stream.open().check()?;
-            let worker = WORKERS.get_or_init(stream.timeline().id, || Worker::new("anyaccel-transfer"));
+            let worker = WORKERS.get_or_init(stream.sequence().id, || Worker::new("anyaccel-transfer"));
             let (request, parts, stream) = (request.clone(), parts.clone(), stream.clone());
             worker.run(move || {
                 let copied = catch_unwind(AssertUnwindSafe(|| {

@@ -6,9 +6,9 @@ use super::{device, host};
 use crate::device::Device;
 use crate::memory::{Buffer, View, ViewMut};
 use crate::order::Access;
+use crate::process::{Lazy, Table};
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream, Work, capture, context};
-use crate::table::{Lazy, Table};
 use crate::{Error, Result};
 
 /// How much ordinary memory a copy through the host takes at a time.

@@ -97,7 +97,7 @@ impl<D> Line<D> {
                 let uploaded = batch.upload(stream)?;
                 arrays = arrays.max((cache.counts().1 - before) as usize);
                 // Mark it ready, so that its readers do not wait for later batches.
-                stream.timeline().tail().cover().map(|_| uploaded)
+                stream.sequence().tail().cover().map(|_| uploaded)
             });
             self.publish(|state| state.ready.push_back(uploaded));
         }

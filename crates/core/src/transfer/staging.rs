@@ -8,10 +8,11 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use crate::device::OpenDevice;
 use crate::driver::{CopyKind, RawEvent};
 use crate::memory::{PinnedBlock, STAGING_BYTES};
-use crate::order::Timeline;
-use crate::table::Table;
-use crate::worker::Worker;
-use crate::{Error, Launcher, Result, fork};
+use crate::order::Sequence;
+use crate::process::Table;
+use crate::process::Worker;
+use crate::process::fork;
+use crate::{Error, Launcher, Result};
 
 /// Larger chunks leave the link idle for longer at both ends of a copy; smaller ones crowd the driver with calls.
 const SLOT: usize = 2 << 20;
@@ -27,14 +28,14 @@ const BYPASS_CACHES: usize = 16 << 20;
 
 /// One copy between the host and a device.
 #[derive(Clone, Copy)]
-pub(super) struct Request {
+pub(super) struct HostCopy {
     pub(super) kind: CopyKind,
     pub(super) host: *mut u8,
     pub(super) device: u64,
     pub(super) bytes: usize,
 }
 
-impl Request {
+impl HostCopy {
     /// Destination and source, for a copy between `host` and the device's range at `offset`.
     pub(super) fn ends(&self, host: *mut u8, offset: usize) -> (u64, u64) {
         let (host, device) = (host.expose_provenance() as u64, self.device + offset as u64);
@@ -43,8 +44,8 @@ impl Request {
 }
 
 struct Job {
-    request: Request,
-    timeline: &'static Timeline,
+    transfer: HostCopy,
+    sequence: &'static Sequence,
     chunk: usize,
     next: AtomicUsize,
     failure: Mutex<Option<Error>>,
@@ -61,13 +62,13 @@ unsafe impl Sync for Job {}
 ///
 /// # Safety
 /// Both ranges must be valid for the copy until this returns.
-pub(super) unsafe fn copy(request: Request, timeline: &'static Timeline) -> Result<()> {
+pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Result<()> {
     static HELPERS: Table<[Worker; MOST_LANES - 1]> = Table::new();
-    let open = timeline.open;
-    let threads = thread_limit(open).min(request.bytes / BYTES_PER_THREAD).max(1);
-    let chunk = (request.bytes / (threads * 4)).next_multiple_of(4096).clamp(SMALLEST_CHUNK, SLOT);
+    let open = sequence.open;
+    let threads = thread_limit(open).min(transfer.bytes / BYTES_PER_THREAD).max(1);
+    let chunk = (transfer.bytes / (threads * 4)).next_multiple_of(4096).clamp(SMALLEST_CHUNK, SLOT);
     let (next, failure) = (AtomicUsize::new(0), Mutex::default());
-    let job = Arc::new(Job { request, timeline, chunk, next, failure, open: RwLock::new(true) });
+    let job = Arc::new(Job { transfer, sequence, chunk, next, failure, open: RwLock::new(true) });
 
     let lanes = Lanes::of(open);
     let lane = lanes.take();
@@ -117,41 +118,41 @@ fn machine_cores() -> Option<usize> {
 
 impl Job {
     fn has_chunks(&self) -> bool {
-        self.next.load(Ordering::Relaxed) < self.request.bytes
+        self.next.load(Ordering::Relaxed) < self.transfer.bytes
     }
 
     fn work(&self, mut lane: Lane) -> Lane {
         if let Err(error) = self.pump(&mut lane) {
-            self.next.fetch_max(self.request.bytes, Ordering::Relaxed);
+            self.next.fetch_max(self.transfer.bytes, Ordering::Relaxed);
             self.failure.lock().get_or_insert(error);
             // The slots may be reused only once their copies have stopped. If this fails, the device is lost.
-            let _ = self.timeline.drain();
+            let _ = self.sequence.drain();
         }
         lane
     }
 
     /// Takes chunks until none is left. While the device copies one slot, this thread copies the other.
     fn pump(&self, lane: &mut Lane) -> Result<()> {
-        let (open, request) = (self.timeline.open, self.request);
+        let (open, transfer) = (self.sequence.open, self.transfer);
         let mut in_flight = [None; 2];
         for turn in [0, 1].into_iter().cycle() {
             if let Some(chunk) = in_flight[turn].take() {
                 self.finish(lane.slot(turn, open)?, chunk)?;
             }
             let offset = self.next.fetch_add(self.chunk, Ordering::Relaxed);
-            if offset >= request.bytes {
+            if offset >= transfer.bytes {
                 return in_flight[1 - turn]
                     .map_or(Ok(()), |chunk| self.finish(lane.slot(1 - turn, open)?, chunk));
             }
-            let (bytes, (slot, event)) = (self.chunk.min(request.bytes - offset), lane.slot(turn, open)?);
-            let (dst, src) = request.ends(slot, offset);
+            let (bytes, (slot, event)) = (self.chunk.min(transfer.bytes - offset), lane.slot(turn, open)?);
+            let (dst, src) = transfer.ends(slot, offset);
             // SAFETY: this thread alone has the chunk, which is within both ranges, and the slot, which is idle.
             open.call(|driver| unsafe {
-                if request.kind == CopyKind::Upload {
-                    slot.copy_from_nonoverlapping(request.host.add(offset), bytes);
+                if transfer.kind == CopyKind::Upload {
+                    slot.copy_from_nonoverlapping(transfer.host.add(offset), bytes);
                 }
-                driver.copy(self.timeline.raw(), request.kind, dst, src, bytes)?;
-                driver.record_event(event, self.timeline.raw())
+                driver.copy(self.sequence.raw(), transfer.kind, dst, src, bytes)?;
+                driver.record_event(event, self.sequence.raw())
             })?;
             in_flight[turn] = Some((offset, bytes));
         }
@@ -160,16 +161,16 @@ impl Job {
 
     fn finish(&self, (slot, event): (*mut u8, RawEvent), (offset, bytes): (usize, usize)) -> Result<()> {
         // SAFETY: the event is the lane's own, and was recorded behind the chunk's copy.
-        self.timeline.open.call(|driver| unsafe { driver.synchronize_event(event) })?;
-        if self.request.kind == CopyKind::Download {
+        self.sequence.open.call(|driver| unsafe { driver.synchronize_event(event) })?;
+        if self.transfer.kind == CopyKind::Download {
             // SAFETY: the device has filled the slot, and this thread alone has the chunk of the host range.
             let (dst, src) = unsafe {
                 (
-                    std::slice::from_raw_parts_mut(self.request.host.add(offset), bytes),
+                    std::slice::from_raw_parts_mut(self.transfer.host.add(offset), bytes),
                     std::slice::from_raw_parts(slot, bytes),
                 )
             };
-            if self.request.bytes >= BYPASS_CACHES {
+            if self.transfer.bytes >= BYPASS_CACHES {
                 copy_past_caches(dst, src)
             } else {
                 dst.copy_from_slice(src)

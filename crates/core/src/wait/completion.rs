@@ -10,7 +10,7 @@ use enum_dispatch::enum_dispatch;
 use parking_lot::Mutex;
 
 use super::event::Event;
-use super::group::{Group, Sequence};
+use super::group::{Group, Members};
 use super::request::{Request, Round};
 use super::watcher::run_callback;
 use crate::{Error, Result};
@@ -54,7 +54,7 @@ pub(crate) trait Pending {
 pub(crate) enum Kind {
     Event(Event),
     Round(Round),
-    Sequence(Sequence),
+    Members(Members),
 }
 
 /// The work that something had outstanding at one moment. Work added later is not part of it.

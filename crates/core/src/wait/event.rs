@@ -8,7 +8,7 @@ use super::completion::{Completion, Kind, Notify, Pending, Wait};
 use super::watcher::{self, Backoff};
 use crate::device::Device;
 use crate::driver::RawEvent;
-use crate::order::{Mark, Use};
+use crate::order::{Fence, Use};
 use crate::{Error, Result};
 
 /// A point in a stream's work. Wait for it through [`Wait`], or with `.await`.
@@ -32,22 +32,22 @@ use crate::{Error, Result};
 pub struct Event {
     pub(crate) at: Use,
     /// `None` for work that had already run, or that is promised and not yet queued.
-    mark: Option<Arc<Mark>>,
+    fence: Option<Arc<Fence>>,
 }
 
 impl Event {
-    pub(crate) fn new(at: Use, mark: Option<Arc<Mark>>) -> Self {
-        Self { at, mark }
+    pub(crate) fn new(at: Use, fence: Option<Arc<Fence>>) -> Self {
+        Self { at, fence }
     }
 
     /// The event of an operation that is already queued or promised. Never blocks.
     pub(crate) fn covering(at: Use) -> Result<Self> {
-        Ok(Self::new(at, if at.timeline.ledger.is_some() { None } else { at.cover()? }))
+        Ok(Self::new(at, if at.sequence.ledger.is_some() { None } else { at.cover()? }))
     }
 
     /// The device whose stream it was recorded on.
     pub fn device(&self) -> Device {
-        self.at.timeline.open.device
+        self.at.sequence.open.device
     }
 
     /// The vendor's handle, valid while this event lives; do not record it.
@@ -55,7 +55,7 @@ impl Event {
     /// `None` for work that had already run, and for a collective, finished or not. To order foreign work behind
     /// any event, give it to [`Stream::wait_event`](crate::Stream::wait_event) and use that stream.
     pub fn raw(&self) -> Option<RawEvent> {
-        self.mark.as_ref().map(|mark| mark.raw)
+        self.fence.as_ref().map(|fence| fence.raw)
     }
 
     /// The device time from `start` to this event; zero if this one came first.
@@ -65,29 +65,29 @@ impl Event {
         self.device().own("the start event", start.device())?;
         let (start, end) = (start.timing()?, self.timing()?);
         // SAFETY: both events are timed, complete, of this device, and alive.
-        self.at.timeline.open.call(|driver| unsafe { driver.elapsed(start, end) })
+        self.at.sequence.open.call(|driver| unsafe { driver.elapsed(start, end) })
     }
 
     fn timing(&self) -> Result<RawEvent> {
-        match &self.mark {
-            Some(mark) if mark.timed && mark.query()? => Ok(mark.raw),
-            Some(mark) if mark.timed => {
+        match &self.fence {
+            Some(fence) if fence.timed && fence.query()? => Ok(fence.raw),
+            Some(fence) if fence.timed => {
                 Err(Error::invalid("elapsed time needs complete events; wait for both first"))
             }
             _ => Err(Error::invalid("elapsed time needs events from `record_timed`")),
         }
     }
 
-    pub(crate) fn mark(&self) -> Result<Option<Arc<Mark>>> {
-        self.mark.clone().map_or_else(|| self.at.cover(), |mark| Ok(Some(mark)))
+    pub(crate) fn fence(&self) -> Result<Option<Arc<Fence>>> {
+        self.fence.clone().map_or_else(|| self.at.cover(), |fence| Ok(Some(fence)))
     }
 }
 
 impl Pending for Event {
     fn poll(&self) -> Result<bool> {
-        self.at.timeline.open.check()?;
-        let complete = match &self.mark {
-            Some(mark) if mark.timed || !self.at.is_known_done() => mark.query()?,
+        self.at.sequence.open.check()?;
+        let complete = match &self.fence {
+            Some(fence) if fence.timed || !self.at.is_known_done() => fence.query()?,
             _ => self.at.is_done()?,
         };
         self.at.verdict().map(|()| complete)
@@ -95,8 +95,8 @@ impl Pending for Event {
 
     fn block(&self, deadline: Option<Instant>) -> Result<bool> {
         let Some(deadline) = deadline else {
-            self.at.timeline.open.check()?;
-            self.mark()?.map_or(Ok(()), |mark| mark.synchronize())?;
+            self.at.sequence.open.check()?;
+            self.fence()?.map_or(Ok(()), |fence| fence.synchronize())?;
             return self.at.verdict().map(|()| true);
         };
         // No driver has a wait with a deadline.

@@ -29,7 +29,7 @@ impl Group {
     pub fn push(&self, work: &(impl Wait + ?Sized)) {
         match work.completion() {
             // Kept flat, so that groups that take over from each other do not nest without end.
-            Completion(Kind::Sequence(members)) => self.drained().extend(members.0.iter().cloned()),
+            Completion(Kind::Members(members)) => self.drained().extend(members.0.iter().cloned()),
             single => self.drained().push_back(single),
         }
     }
@@ -52,7 +52,7 @@ impl Wait for Group {
     fn completion(&self) -> Completion {
         let mut members = self.0.lock();
         members.retain(|member| !member.0.has_succeeded());
-        Completion(Kind::Sequence(Sequence(members.iter().cloned().collect())))
+        Completion(Kind::Members(Members(members.iter().cloned().collect())))
     }
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn drop_after(uses: &[Use], value: impl Send + 'static) {
     }
     let events = uses.iter().map(|&at| Event::new(at, None).completion()).collect();
     let (uses, value) = (uses.to_vec(), ManuallyDrop::new(value));
-    Completion(Kind::Sequence(Sequence(events))).on_complete(move |outcome| {
+    Completion(Kind::Members(Members(events))).on_complete(move |outcome| {
         // The error may be of a single call, or of work that was given up and is still winding down.
         if outcome.is_ok() || uses.iter().all(|at| at.wait().is_ok()) {
             drop(ManuallyDrop::into_inner(value));
@@ -72,9 +72,9 @@ pub(crate) fn drop_after(uses: &[Use], value: impl Send + 'static) {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Sequence(Arc<[Completion]>);
+pub(crate) struct Members(Arc<[Completion]>);
 
-impl Sequence {
+impl Members {
     fn each(&self, finished: impl Fn(&Kind) -> Result<bool>) -> Result<bool> {
         let mut so_far = Ok(true);
         for member in self.0.iter() {
@@ -102,7 +102,7 @@ impl Sequence {
     }
 }
 
-impl Pending for Sequence {
+impl Pending for Members {
     fn poll(&self) -> Result<bool> {
         self.each(Kind::poll)
     }

@@ -7,8 +7,8 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex};
 
 use super::completion::{Completion, Kind, Notify, Pending, Wait};
-use super::group::Sequence;
-use crate::worker::Worker;
+use super::group::Members;
+use crate::process::Worker;
 use crate::{Error, Result};
 
 /// Host work that someone marks pending and later completes, such as a push to a parameter server.
@@ -90,7 +90,7 @@ impl Wait for Request {
     fn completion(&self) -> Completion {
         Completion(match self.0.latest.lock().clone() {
             Some(outcome) => Kind::Round(Round { outcome, foreign: self.0.foreign.clone() }),
-            None => Kind::Sequence(Sequence::default()),
+            None => Kind::Members(Members::default()),
         })
     }
 }

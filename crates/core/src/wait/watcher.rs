@@ -10,9 +10,9 @@ use parking_lot::{Condvar, Mutex};
 
 use super::completion::{Notify, Pending};
 use super::event::Event;
-use crate::fork;
-use crate::table::Table;
-use crate::worker::Worker;
+use crate::process::Table;
+use crate::process::Worker;
+use crate::process::fork;
 
 /// Pauses that grow with the time already waited, so that they add about an eighth to it, and at most 1 ms.
 pub(crate) struct Backoff(Instant);
@@ -34,7 +34,7 @@ struct Watcher {
     callbacks: Worker,
 }
 
-/// Timeline, position, and order of arrival.
+/// Sequence, position, and order of arrival.
 type Key = (u32, u64, u64);
 
 #[derive(Default)]
@@ -75,7 +75,7 @@ pub(super) fn watch(event: Event, notify: Notify) {
         watched.polling = true;
     }
     watched.arrivals += 1;
-    let key = (event.at.timeline.id, event.at.position, watched.arrivals);
+    let key = (event.at.sequence.id, event.at.position, watched.arrivals);
     watched.events.insert(key, (event, notify));
     watcher.arrived.notify_one();
     watched.survivors = watched.survivors.min(watched.events.len());
@@ -109,7 +109,7 @@ impl Watcher {
         }
     }
 
-    /// Polls each timeline's events in order, up to the first that is not complete.
+    /// Polls each sequence's events in order, up to the first that is not complete.
     fn sweep(&self) -> bool {
         let (mut from, mut progressed) = ((0, 0, 0), false);
         loop {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockRef, TcpKeepalive};
 
-use super::wire::{LONGEST_VALUE, MAGIC, MOST_KEYS, NOT_READY, READY, Request};
+use super::wire::{Command, LONGEST_VALUE, MAGIC, MOST_KEYS, NOT_READY, READY};
 
 /// Keys are given whole, with the `/` that PyTorch's client puts before each.
 pub(super) struct Client {
@@ -35,23 +35,23 @@ impl Client {
         socket.set_write_timeout(Some(patience))?;
         let mut client = Self { socket, patience };
         let nonce = fastrand::u32(..);
-        client.send([Request::Validate(MAGIC), Request::Ping(nonce)])?;
+        client.send([Command::Validate(MAGIC), Command::Ping(nonce)])?;
         if client.array()? == nonce.to_ne_bytes() { Ok(client) } else { Err(not_a_store()) }
     }
 
     pub(super) fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.send([Request::Set(key.as_bytes(), value)])
+        self.send([Command::Set(key.as_bytes(), value)])
     }
 
     /// Sets a key unless it has a value, and gives the value that it then has.
     pub(super) fn set_once(&mut self, key: &str, desired: &[u8]) -> io::Result<Vec<u8>> {
-        self.send([Request::CompareAndSet { key: key.as_bytes(), expected: &[], desired }])?;
+        self.send([Command::CompareAndSet { key: key.as_bytes(), expected: &[], desired }])?;
         self.blob()
     }
 
     /// The value of a key that exists.
     pub(super) fn get(&mut self, key: &str) -> io::Result<Vec<u8>> {
-        self.send([Request::Get(key.as_bytes())])?;
+        self.send([Command::Get(key.as_bytes())])?;
         self.blob()
     }
 
@@ -61,7 +61,7 @@ impl Client {
         for keys in keys.chunks(MOST_KEYS) {
             let present = self.check_each(keys)?;
             let existing = keys.iter().zip(&present).filter(|(_, present)| **present);
-            self.send(existing.map(|(key, _)| Request::Get(key.as_bytes())))?;
+            self.send(existing.map(|(key, _)| Command::Get(key.as_bytes())))?;
             for present in present {
                 values.push(present.then(|| self.blob()).transpose()?);
             }
@@ -73,7 +73,7 @@ impl Client {
     pub(super) fn check_each(&mut self, keys: &[String]) -> io::Result<Vec<bool>> {
         let mut replies = vec![0; keys.len()];
         for (keys, replies) in keys.chunks(MOST_KEYS).zip(replies.chunks_mut(MOST_KEYS)) {
-            self.send(keys.iter().map(|key| Request::Check(vec![key.as_bytes()])))?;
+            self.send(keys.iter().map(|key| Command::Check(vec![key.as_bytes()])))?;
             self.read(replies, self.patience)?;
         }
         Ok(replies.into_iter().map(|reply| reply == READY).collect())
@@ -96,7 +96,7 @@ impl Client {
     }
 
     pub(super) fn start_waiting(&mut self, keys: &[String]) -> io::Result<()> {
-        self.send([Request::Wait(keys.iter().map(String::as_bytes).collect())])
+        self.send([Command::Wait(keys.iter().map(String::as_bytes).collect())])
     }
 
     /// Whether the wait that was started has ended. It does not block.
@@ -112,7 +112,7 @@ impl Client {
 
     /// Ends the wait that was started, and tells whether its keys came meanwhile.
     pub(super) fn cancel_wait(&mut self) -> io::Result<bool> {
-        self.send([Request::CancelWait])?;
+        self.send([Command::CancelWait])?;
         let came = self.array()? == [READY];
         if came {
             self.array::<1>()?;
@@ -120,7 +120,7 @@ impl Client {
         Ok(came)
     }
 
-    pub(super) fn send<'a>(&mut self, requests: impl IntoIterator<Item = Request<'a>>) -> io::Result<()> {
+    pub(super) fn send<'a>(&mut self, requests: impl IntoIterator<Item = Command<'a>>) -> io::Result<()> {
         let mut bytes = Vec::new();
         requests.into_iter().for_each(|request| request.encode(&mut bytes));
         self.socket.write_all(&bytes)

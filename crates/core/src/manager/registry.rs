@@ -146,6 +146,6 @@ fn unknown_backend(backends: &[Backend], name: &str) -> Error {
 }
 
 fn warn_once(backend: Backend, error: &Error) {
-    static WARNED: crate::table::Table<()> = crate::table::Table::new();
+    static WARNED: crate::process::Table<()> = crate::process::Table::new();
     WARNED.get_or_init(backend.id(), || tracing::warn!("{error}; trying the next backend"));
 }

@@ -1,10 +1,10 @@
 //! What the program that started this process says about the job.
 
-mod job;
+mod detect;
 mod rank;
 mod slurm;
 mod variables;
 
-pub use job::Launcher;
+pub use detect::Launcher;
 pub use rank::Rank;
 pub(crate) use variables::Variables;

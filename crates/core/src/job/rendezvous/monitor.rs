@@ -57,7 +57,7 @@ impl std::fmt::Display for Notice {
     }
 }
 
-pub(crate) struct Lifeline {
+pub(crate) struct Monitor {
     /// Waits for `key`. It is closed once there is nothing more to hear, and before the host.
     store: Option<Client>,
     _host: Option<Host>,
@@ -66,7 +66,7 @@ pub(crate) struct Lifeline {
     heard: Option<Notice>,
 }
 
-impl Lifeline {
+impl Monitor {
     /// What a host is to do when the connection of `rank` ends.
     pub(super) fn will(key: &str, rank: u32) -> Vec<u8> {
         format!("{key}\n{}", Notice::Died { rank }.encode()).into_bytes()

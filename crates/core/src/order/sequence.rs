@@ -1,4 +1,4 @@
-//! A stream's sequence of operations, and the events that mark places in it.
+//! A stream's sequence of operations, and the events that fence places in it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,28 +13,28 @@ use crate::Result;
 use crate::device::OpenDevice;
 use crate::driver::{DriverError, Failure, RawEvent, RawStream};
 
-/// After this many new marks, those that have completed are let go.
+/// After this many new fences, those that have completed are let go.
 const TRIM_EVERY: usize = 32;
-/// Past this many, the oldest marks are let go unfinished: a later one covers their work too.
-const MOST_MARKS: usize = 1024;
+/// Past this many, the oldest fences are let go unfinished: a later one covers their work too.
+const MOST_FENCES: usize = 1024;
 
 #[repr(align(128))]
-pub(crate) struct Timeline {
+pub(crate) struct Sequence {
     pub(crate) progress: Progress,
     pub(crate) id: u32,
     pub(crate) open: &'static OpenDevice,
     raw: AtomicUsize,
-    /// Set when positions are promised before their work is queued. Only the owner then records marks.
+    /// Set when positions are promised before their work is queued. Only the owner then records fences.
     pub(crate) ledger: Option<Ledger>,
     /// In order of position.
-    marks: Mutex<VecDeque<Arc<Mark>>>,
+    fences: Mutex<VecDeque<Arc<Fence>>>,
     /// Events to record again: untimed, timed.
     spare: Mutex<[Vec<RawEvent>; 2]>,
-    /// Whether the user may have destroyed the raw stream. A mark then covers all its work.
+    /// Whether the user may have destroyed the raw stream. A fence then covers all its work.
     retired: RwLock<bool>,
 }
 
-impl Timeline {
+impl Sequence {
     pub(crate) fn new(open: &'static OpenDevice, raw: RawStream, ledger: Option<Ledger>) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Self {
@@ -43,7 +43,7 @@ impl Timeline {
             open,
             raw: AtomicUsize::new(raw.0),
             ledger,
-            marks: Mutex::default(),
+            fences: Mutex::default(),
             spare: Mutex::default(),
             retired: RwLock::new(false),
         }
@@ -62,7 +62,7 @@ impl Timeline {
 
     #[inline]
     pub(crate) fn at(&'static self, position: u64) -> Use {
-        Use { timeline: self, position }
+        Use { sequence: self, position }
     }
 
     /// The last operation queued.
@@ -71,45 +71,46 @@ impl Timeline {
     }
 
     /// Records an event behind all that is queued.
-    pub(crate) fn record(&'static self, timed: bool) -> Result<Arc<Mark>> {
+    pub(crate) fn record(&'static self, timed: bool) -> Result<Arc<Fence>> {
         self.record_as(None, timed)
     }
 
     /// Records an event that stands for `position`, or for all that is queued.
-    pub(crate) fn record_as(&'static self, position: Option<u64>, timed: bool) -> Result<Arc<Mark>> {
+    pub(crate) fn record_as(&'static self, position: Option<u64>, timed: bool) -> Result<Arc<Fence>> {
         let spare = self.spare.lock()[usize::from(timed)].pop();
         let raw = spare.map_or_else(|| self.open.call(|driver| driver.create_event(timed)), Ok)?;
         let (queued, recorded) = self.progress.covered_by(|| {
             // SAFETY: the event is ours alone, and the stream is held by the caller or not yet retired.
             self.open.call(|driver| unsafe { driver.record_event(raw, self.raw()) })
         });
-        let mark = Arc::new(Mark { at: self.at(position.unwrap_or(queued)), raw, timed });
+        let fence = Arc::new(Fence { at: self.at(position.unwrap_or(queued)), raw, timed });
         recorded?;
-        self.remember(&mark);
-        Ok(mark)
+        self.remember(&fence);
+        Ok(fence)
     }
 
-    fn remember(&self, mark: &Arc<Mark>) {
-        let mut marks = self.marks.lock();
-        let place = marks.partition_point(|known| known.at.position <= mark.at.position);
-        marks.insert(place, mark.clone());
+    fn remember(&self, fence: &Arc<Fence>) {
+        let mut fences = self.fences.lock();
+        let place = fences.partition_point(|known| known.at.position <= fence.at.position);
+        fences.insert(place, fence.clone());
         let done = self.progress.done();
-        while marks.len() > MOST_MARKS || marks.front().is_some_and(|first| first.at.position <= done) {
-            marks.pop_front();
+        while fences.len() > MOST_FENCES || fences.front().is_some_and(|first| first.at.position <= done) {
+            fences.pop_front();
         }
-        if marks.len() >= TRIM_EVERY && marks.len().is_multiple_of(TRIM_EVERY) && marks.len() < MOST_MARKS {
-            let probe = marks[TRIM_EVERY / 2].clone();
-            drop(marks);
+        if fences.len() >= TRIM_EVERY && fences.len().is_multiple_of(TRIM_EVERY) && fences.len() < MOST_FENCES
+        {
+            let probe = fences[TRIM_EVERY / 2].clone();
+            drop(fences);
             // Only to learn what is done. A fault is kept by the device and reported by the next call.
             let _ = probe.query();
-        } else if marks.len() == MOST_MARKS {
-            marks.drain(..TRIM_EVERY + 1);
+        } else if fences.len() == MOST_FENCES {
+            fences.drain(..TRIM_EVERY + 1);
         }
     }
 
-    fn earliest_mark(&self, position: u64) -> Option<Arc<Mark>> {
-        let marks = self.marks.lock();
-        marks.get(marks.partition_point(|known| known.at.position < position)).cloned()
+    fn earliest_fence(&self, position: u64) -> Option<Arc<Fence>> {
+        let fences = self.fences.lock();
+        fences.get(fences.partition_point(|known| known.at.position < position)).cloned()
     }
 
     /// Whether all work on the raw stream has run, foreign work too.
@@ -148,7 +149,7 @@ impl Timeline {
         *retired = true;
     }
 
-    /// Continues a retired timeline, whose work has all run, on another raw stream.
+    /// Continues a retired sequence, whose work has all run, on another raw stream.
     pub(crate) fn revive(&self, raw: RawStream) {
         let mut retired = self.retired.write();
         self.raw.store(raw.0, Ordering::Relaxed);
@@ -159,16 +160,16 @@ impl Timeline {
 /// One operation's place. Position 0 is before all work.
 #[derive(Clone, Copy)]
 pub(crate) struct Use {
-    pub(crate) timeline: &'static Timeline,
+    pub(crate) sequence: &'static Sequence,
     pub(crate) position: u64,
 }
 
-/// At most one use for each timeline.
+/// At most one use for each sequence.
 pub(crate) type Uses = SmallVec<[Use; 2]>;
 
-/// Adds `new`, or moves the use of its timeline forward.
+/// Adds `new`, or moves the use of its sequence forward.
 pub(crate) fn keep_latest(uses: &mut Uses, new: Use) {
-    match uses.iter_mut().find(|known| known.is_on(new.timeline)) {
+    match uses.iter_mut().find(|known| known.is_on(new.sequence)) {
         Some(known) => known.position = known.position.max(new.position),
         None => uses.push(new),
     }
@@ -176,42 +177,42 @@ pub(crate) fn keep_latest(uses: &mut Uses, new: Use) {
 
 impl Use {
     #[inline]
-    pub(crate) fn is_on(&self, timeline: &Timeline) -> bool {
-        std::ptr::eq(self.timeline, timeline)
+    pub(crate) fn is_on(&self, sequence: &Sequence) -> bool {
+        std::ptr::eq(self.sequence, sequence)
     }
 
     /// Whether it has been seen to complete. Calls no driver.
     #[inline]
     pub(crate) fn is_known_done(&self) -> bool {
-        self.timeline.progress.done() >= self.position
+        self.sequence.progress.done() >= self.position
     }
 
     /// The error of promised work that was given up.
     pub(crate) fn verdict(&self) -> Result<()> {
-        self.timeline.ledger.as_ref().map_or(Ok(()), |ledger| ledger.verdict(self.position))
+        self.sequence.ledger.as_ref().map_or(Ok(()), |ledger| ledger.verdict(self.position))
     }
 
     /// Whether it may never be seen to complete, as its device has a fault or it was given up.
     pub(crate) fn is_lost(&self) -> bool {
-        self.timeline.open.check().is_err() || self.verdict().is_err()
+        self.sequence.open.check().is_err() || self.verdict().is_err()
     }
 
     /// The earliest event that covers it, recorded now if there is none; `None` if it has run.
     /// For promised work this blocks until that is queued or given up.
-    pub(crate) fn cover(self) -> Result<Option<Arc<Mark>>> {
-        let Self { timeline, position } = self;
-        timeline.ledger.as_ref().map_or(Ok(()), |ledger| ledger.settle(position))?;
-        let retired = timeline.retired.read();
+    pub(crate) fn cover(self) -> Result<Option<Arc<Fence>>> {
+        let Self { sequence, position } = self;
+        sequence.ledger.as_ref().map_or(Ok(()), |ledger| ledger.settle(position))?;
+        let retired = sequence.retired.read();
         // Marks are let go once they are done, so look for one before looking at the count.
-        let mark = timeline.earliest_mark(position);
-        if timeline.at(position).is_known_done() {
+        let fence = sequence.earliest_fence(position);
+        if sequence.at(position).is_known_done() {
             Ok(None)
-        } else if mark.is_some() {
-            Ok(mark)
+        } else if fence.is_some() {
+            Ok(fence)
         } else if *retired {
-            timeline.open.check().map(|()| None)
+            sequence.open.check().map(|()| None)
         } else {
-            timeline.record_as(timeline.ledger.is_some().then_some(position), false).map(Some)
+            sequence.record_as(sequence.ledger.is_some().then_some(position), false).map(Some)
         }
     }
 
@@ -220,57 +221,57 @@ impl Use {
         if self.is_known_done() {
             return Ok(true);
         }
-        if self.timeline.ledger.as_ref().is_some_and(|ledger| !ledger.is_kept(self.position)) {
+        if self.sequence.ledger.as_ref().is_some_and(|ledger| !ledger.is_kept(self.position)) {
             return Ok(false);
         }
-        self.cover()?.map_or(Ok(true), |mark| mark.query())
+        self.cover()?.map_or(Ok(true), |fence| fence.query())
     }
 
     /// Blocks until it has run.
     pub(crate) fn wait(self) -> Result<()> {
-        self.cover()?.map_or(Ok(()), |mark| mark.synchronize())
+        self.cover()?.map_or(Ok(()), |fence| fence.synchronize())
     }
 }
 
 /// A recorded event. Its raw handle is recorded again only after the last reference is gone.
-pub(crate) struct Mark {
+pub(crate) struct Fence {
     pub(crate) at: Use,
     pub(crate) raw: RawEvent,
     pub(crate) timed: bool,
 }
 
-impl Mark {
+impl Fence {
     pub(crate) fn query(&self) -> Result<bool> {
         // SAFETY: the event is recorded and lives as long as `self`.
-        let complete = self.at.timeline.open.call(|driver| unsafe { driver.query_event(self.raw) })?;
+        let complete = self.at.sequence.open.call(|driver| unsafe { driver.query_event(self.raw) })?;
         if complete {
-            self.at.timeline.progress.reach(self.at.position);
+            self.at.sequence.progress.reach(self.at.position);
         }
         Ok(complete)
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is recorded and lives as long as `self`.
-        self.at.timeline.open.call(|driver| unsafe { driver.synchronize_event(self.raw) })?;
-        self.at.timeline.progress.reach(self.at.position);
+        self.at.sequence.open.call(|driver| unsafe { driver.synchronize_event(self.raw) })?;
+        self.at.sequence.progress.reach(self.at.position);
         Ok(())
     }
 }
 
-impl Drop for Mark {
+impl Drop for Fence {
     fn drop(&mut self) {
-        let timeline = self.at.timeline;
-        if timeline.open.is_forked() {
+        let sequence = self.at.sequence;
+        if sequence.open.is_forked() {
             return;
         }
-        let mut spares = timeline.spare.lock();
+        let mut spares = sequence.spare.lock();
         let spare = &mut spares[usize::from(self.timed)];
-        if spare.len() < MOST_MARKS {
+        if spare.len() < MOST_FENCES {
             spare.push(self.raw);
         } else {
             drop(spares);
             // SAFETY: this was the last reference to the event.
-            let _ = timeline.open.call(|driver| unsafe { driver.destroy_event(self.raw) });
+            let _ = sequence.open.call(|driver| unsafe { driver.destroy_event(self.raw) });
         }
     }
 }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use super::client::Client;
 use super::host::{Host, SPARE_CONNECTIONS, WILL};
 use super::table::MOST_BYTES;
-use super::wire::{LONGEST_KEY, LONGEST_VALUE, Request};
+use super::wire::{Command, LONGEST_KEY, LONGEST_VALUE};
 use super::*;
-use crate::launcher::Variables;
+use crate::job::Variables;
 use crate::{Launcher, Result};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -26,25 +26,25 @@ fn free_address() -> SocketAddr {
     addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
-fn venue(address: SocketAddr) -> Venue {
-    Venue { host: address.ip().to_string(), port: address.port(), provided: false, prefix: "/test".into() }
+fn endpoint(address: SocketAddr) -> Endpoint {
+    Endpoint { host: address.ip().to_string(), port: address.port(), provided: false, prefix: "/test".into() }
 }
 
-fn seat(rank: u32, size: u32) -> Seat {
-    Seat { rank, size, terms: "cuda".into(), device: format!("GPU-{rank}") }
+fn participant(rank: u32, size: u32) -> Participant {
+    Participant { rank, size, terms: "cuda".into(), device: format!("GPU-{rank}") }
 }
 
-fn seats(size: u32) -> Vec<Seat> {
-    (0..size).map(|rank| seat(rank, size)).collect()
+fn seats(size: u32) -> Vec<Participant> {
+    (0..size).map(|rank| participant(rank, size)).collect()
 }
 
-type Outcome = Result<(Vec<u8>, Lifeline)>;
+type Outcome = Result<(Vec<u8>, Monitor)>;
 
-fn meet_all(address: SocketAddr, seats: &[Seat], timeout: Duration, id: &[u8]) -> Vec<Outcome> {
-    let venue = &venue(address);
+fn meet_all(address: SocketAddr, seats: &[Participant], timeout: Duration, id: &[u8]) -> Vec<Outcome> {
+    let endpoint = &endpoint(address);
     thread::scope(|scope| {
-        let start = |seat| {
-            let rank = move || meet(venue, seat, timeout, || Ok(id.into()));
+        let start = |participant| {
+            let rank = move || meet(endpoint, participant, timeout, || Ok(id.into()));
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, rank).unwrap()
         };
         let ranks: Vec<_> = seats.iter().map(start).collect();
@@ -53,9 +53,9 @@ fn meet_all(address: SocketAddr, seats: &[Seat], timeout: Duration, id: &[u8]) -
 }
 
 /// Checks that every rank got `id`. Rank 0 comes last, so that its host has nobody to linger for.
-fn lifelines(outcomes: Vec<Outcome>, id: &[u8]) -> Vec<Lifeline> {
+fn lifelines(outcomes: Vec<Outcome>, id: &[u8]) -> Vec<Monitor> {
     let met = outcomes.into_iter().rev().map(Result::unwrap);
-    met.inspect(|(got, _)| assert_eq!(got, id)).map(|(_, lifeline)| lifeline).collect()
+    met.inspect(|(got, _)| assert_eq!(got, id)).map(|(_, monitor)| monitor).collect()
 }
 
 fn assert_all_say(outcomes: Vec<Outcome>, text: &str) {
@@ -65,12 +65,12 @@ fn assert_all_say(outcomes: Vec<Outcome>, text: &str) {
     }
 }
 
-fn hear(lifeline: &mut Lifeline) -> Notice {
+fn hear(monitor: &mut Monitor) -> Notice {
     let start = Instant::now();
-    while lifeline.poll().is_none() && start.elapsed() < LONG {
+    while monitor.poll().is_none() && start.elapsed() < LONG {
         thread::sleep(Duration::from_millis(1));
     }
-    lifeline.poll().unwrap().clone()
+    monitor.poll().unwrap().clone()
 }
 
 fn is_closed(socket: &mut TcpStream) -> bool {
@@ -108,7 +108,7 @@ fn no_rank_reads_an_old_id_from_a_store_that_outlives_the_job() {
 
 #[test]
 fn ranks_that_never_arrive_are_named_to_every_other() {
-    let some = [seat(0, 5), seat(1, 5), seat(3, 5)];
+    let some = [participant(0, 5), participant(1, 5), participant(3, 5)];
     assert_all_say(meet_all(free_address(), &some, SHORT, b""), "ranks 2 and 4 did not arrive");
     assert_all_say(meet_all(free_address(), &seats(3)[1..], SHORT, b""), "rank 0 did not answer");
 
@@ -133,7 +133,7 @@ fn ranks_on_one_device_or_with_other_terms_are_named_to_all() {
 fn a_port_that_another_program_holds_is_named() {
     let other = TcpListener::bind(free_address()).unwrap();
     assert_all_say(
-        meet_all(other.local_addr().unwrap(), &[seat(0, 2)], SHORT, b""),
+        meet_all(other.local_addr().unwrap(), &[participant(0, 2)], SHORT, b""),
         "MASTER_PORT to a free port",
     );
 }
@@ -160,7 +160,7 @@ fn survivors_hear_which_rank_went_first() {
 fn a_meeting_outlives_stray_and_silent_clients_and_then_ends_them() {
     let address = free_address();
     thread::scope(|scope| {
-        let leader = scope.spawn(|| meet_all(address, &[seat(0, 2)], LONG, b"id"));
+        let leader = scope.spawn(|| meet_all(address, &[participant(0, 2)], LONG, b"id"));
         let announced = |mut spy: Client| spy.wait(&["/test/round/".into()], Instant::now() + LONG);
         while Client::connect(address, LONG).and_then(announced).is_err() {
             thread::yield_now();
@@ -175,7 +175,7 @@ fn a_meeting_outlives_stray_and_silent_clients_and_then_ends_them() {
         assert!(is_closed(&mut silent[0]), "the oldest makes room");
         connect().write_all(&[0, 0xce]).unwrap();
 
-        let follower = lifelines(meet_all(address, &[seat(1, 2)], LONG, b""), b"id");
+        let follower = lifelines(meet_all(address, &[participant(1, 2)], LONG, b""), b"id");
         let _leader = lifelines(leader.join().unwrap(), b"id");
         assert!(silent.iter_mut().all(is_closed));
         drop(follower);
@@ -195,7 +195,7 @@ fn a_client_past_a_limit_is_dropped_and_the_others_go_on() {
     assert!(connect().set_once(&format!("{key}k"), b"").is_err());
     assert!(connect().set_once("long", &[&value[..], b"v"].concat()).is_err());
     let mut deaf = connect();
-    assert!((0..100_000).any(|_| deaf.send([Request::Get(key.as_bytes())]).is_err()));
+    assert!((0..100_000).any(|_| deaf.send([Command::Get(key.as_bytes())]).is_err()));
     let mut greedy = connect();
     assert!((0..MOST_BYTES / LONGEST_VALUE).any(|n| greedy.set_once(&n.to_string(), &value).is_err()));
     assert_eq!(good.get(&key).unwrap(), value);
@@ -246,19 +246,19 @@ fn ranks_meet_under_torchrun_and_get_a_new_id_after_a_restart() {
     let job = Launcher::detect().unwrap().expect("torchrun started this");
     let (rank, attempt) = (job.rank.get(), job.restart_count(Variables::Process).unwrap());
     // A change of membership leaves the count as it was, so the meeting must not depend on it.
-    let venue = Venue { prefix: "/test".into(), ..Venue::of(&job, Variables::Process).unwrap() };
-    assert!(venue.provided);
+    let endpoint = Endpoint { prefix: "/test".into(), ..Endpoint::of(&job, Variables::Process).unwrap() };
+    assert!(endpoint.provided);
     if rank == 0 && attempt > 0 {
         thread::sleep(SHORT);
     }
-    let (id, mut lifeline) =
-        meet(&venue, &seat(rank, job.world_size), LONG, || Ok(vec![attempt as u8])).unwrap();
+    let (id, mut monitor) =
+        meet(&endpoint, &participant(rank, job.world_size), LONG, || Ok(vec![attempt as u8])).unwrap();
     assert_eq!(id, [attempt as u8]);
     let notice = Notice::Failed { rank: 1, cause: format!("attempt {attempt}") };
     if rank == 1 {
-        lifeline.announce(&notice);
+        monitor.announce(&notice);
     }
-    assert_eq!(hear(&mut lifeline), notice);
+    assert_eq!(hear(&mut monitor), notice);
     println!("rank {rank} met in attempt {attempt}");
     if rank == 1 && attempt == 0 {
         std::process::exit(1);

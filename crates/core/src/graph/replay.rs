@@ -1,4 +1,4 @@
-//! Capturing a step once and replaying it with one call.
+//! A captured step, and replaying it.
 
 use crate::Result;
 use crate::device::{Device, OpenDevice};
@@ -53,7 +53,7 @@ impl Graph {
             Ok(Self {
                 executable: Executable { open, graphs, raw },
                 buffers,
-                replays: Tracker::new(stream.timeline(), 0),
+                replays: Tracker::new(stream.sequence(), 0),
             })
         })
     }

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 
 use super::client::Client;
 use super::host::{Host, WILL};
-use super::{Lifeline, Venue};
+use super::{Endpoint, Monitor};
 use crate::{Error, Result};
 
 /// A rank, as the others are told of it.
 #[derive(Debug, Clone)]
-pub(crate) struct Seat {
+pub(crate) struct Participant {
     pub(crate) rank: u32,
     pub(crate) size: u32,
     /// What all ranks must have in common, on one line.
@@ -28,33 +28,36 @@ pub(crate) struct Seat {
 
 /// Meets the other ranks, and gives the id that rank 0 made with `new_id`.
 pub(crate) fn meet(
-    venue: &Venue,
-    seat: &Seat,
+    endpoint: &Endpoint,
+    participant: &Participant,
     timeout: Duration,
     new_id: impl Fn() -> Result<Vec<u8>>,
-) -> Result<(Vec<u8>, Lifeline)> {
+) -> Result<(Vec<u8>, Monitor)> {
     let deadline = Instant::now() + timeout;
-    let mut meeting = Meeting { venue, seat, timeout, deadline, ticket: random(), host: None };
+    let mut meeting = Meeting { endpoint, participant, timeout, deadline, ticket: random(), host: None };
     let mut pause = Duration::from_millis(2);
     loop {
         let attempt = meeting.connect().and_then(|mut store| {
-            let verdict =
-                if seat.rank == 0 { meeting.lead(&mut store, &new_id) } else { meeting.follow(&mut store) };
+            let verdict = if participant.rank == 0 {
+                meeting.lead(&mut store, &new_id)
+            } else {
+                meeting.follow(&mut store)
+            };
             Ok((verdict?, store))
         });
         let reason = match attempt {
             Ok((Ok(Welcome { round, hosted, id }), store)) => {
                 return Ok((
                     id,
-                    Lifeline::new(store, meeting.host.take(), hosted, meeting.key(&round, "gone")),
+                    Monitor::new(store, meeting.host.take(), hosted, meeting.key(&round, "gone")),
                 ));
             }
             Ok((Err(reason), _)) => reason,
             Err(Setback::Final(reason)) => reason,
             Err(Setback::Passing(error)) if Instant::now() >= deadline => {
-                let owner = if venue.provided { "the launcher" } else { "rank 0" };
+                let owner = if endpoint.provided { "the launcher" } else { "rank 0" };
                 format!(
-                    "{owner} did not answer at {venue} within {timeout:?} ({error}); check that it is running, \
+                    "{owner} did not answer at {endpoint} within {timeout:?} ({error}); check that it is running, \
                      and that MASTER_ADDR and MASTER_PORT lead to it from every node"
                 )
             }
@@ -95,8 +98,8 @@ const GUEST: u8 = b'G';
 const REFUSED: u8 = b'R';
 
 struct Meeting<'a> {
-    venue: &'a Venue,
-    seat: &'a Seat,
+    endpoint: &'a Endpoint,
+    participant: &'a Participant,
     timeout: Duration,
     deadline: Instant,
     ticket: String,
@@ -105,17 +108,17 @@ struct Meeting<'a> {
 
 impl Meeting<'_> {
     fn key(&self, round: &str, name: impl std::fmt::Display) -> String {
-        format!("{}/{round}/{name}", self.venue.prefix)
+        format!("{}/{round}/{name}", self.endpoint.prefix)
     }
 
     fn sign_in_keys(&self, round: &str) -> Vec<String> {
-        (1..self.seat.size).map(|rank| self.key(round, rank)).collect()
+        (1..self.participant.size).map(|rank| self.key(round, rank)).collect()
     }
 
     fn connect(&mut self) -> Result<Client, Setback> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         let patience = left.clamp(Duration::from_millis(500), Duration::from_secs(10));
-        let addresses = self.venue.resolve()?;
+        let addresses = self.endpoint.resolve()?;
         let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
         for &address in &addresses {
             match Client::connect(address, patience) {
@@ -123,11 +126,11 @@ impl Meeting<'_> {
                 Err(error) => failure = error,
             }
         }
-        if self.seat.rank != 0 || self.venue.provided || self.host.is_some() {
+        if self.participant.rank != 0 || self.endpoint.provided || self.host.is_some() {
             return Err(failure.into());
         }
         for &address in &addresses {
-            match Host::start(address, self.seat.size as usize) {
+            match Host::start(address, self.participant.size as usize) {
                 Ok(host) => {
                     self.host = Some(host);
                     return Ok(Client::connect(address, patience)?);
@@ -141,13 +144,13 @@ impl Meeting<'_> {
         Err(Setback::Final(format!(
             "rank 0 cannot listen at {} ({failure}); set MASTER_ADDR to an address of its node and \
              MASTER_PORT to a free port",
-            self.venue
+            self.endpoint
         )))
     }
 
     fn lead(&self, store: &mut Client, new_id: &dyn Fn() -> Result<Vec<u8>>) -> Result<Verdict, Setback> {
         let round = random();
-        store.set(WILL, &Lifeline::will(&self.key(&round, "gone"), 0))?;
+        store.set(WILL, &Monitor::will(&self.key(&round, "gone"), 0))?;
         store.set(&self.key("round", ""), round.as_bytes())?;
         let keys = self.sign_in_keys(&round);
         store.wait(&keys, self.deadline)?;
@@ -181,7 +184,7 @@ impl Meeting<'_> {
         if guests.iter().any(Option::is_none) {
             return Err(self.absence(guests.iter().map(Option::is_some)));
         }
-        let mut owners = HashMap::from([(self.seat.device.as_str(), 0)]);
+        let mut owners = HashMap::from([(self.participant.device.as_str(), 0)]);
         for (rank, Guest { device, .. }) in present().filter(|(_, guest)| !guest.device.is_empty()) {
             if let Some(first) = owners.insert(device, rank) {
                 return Err(format!(
@@ -195,7 +198,7 @@ impl Meeting<'_> {
     }
 
     fn terms(&self) -> String {
-        format!("world size {}, {}", self.seat.size, self.seat.terms)
+        format!("world size {}, {}", self.participant.size, self.participant.terms)
     }
 
     /// Names the ranks that are missing, given whether each from 1 up has signed in.
@@ -207,7 +210,7 @@ impl Meeting<'_> {
             Some(trouble) => format!("rank 0 could not accept a connection ({trouble}); raise its ulimit -n"),
             None => "check that every rank was started and can reach that address".into(),
         };
-        format!("{ranks} did not arrive at {} within {:?}; {advice}", self.venue, self.timeout)
+        format!("{ranks} did not arrive at {} within {:?}; {advice}", self.endpoint, self.timeout)
     }
 
     fn follow(&self, store: &mut Client) -> Result<Verdict, Setback> {
@@ -222,9 +225,9 @@ impl Meeting<'_> {
             let latest = String::from_utf8_lossy(&store.get(&announcement[0])?).into_owned();
             if latest != round {
                 round = latest;
-                store.set(WILL, &Lifeline::will(&self.key(&round, "gone"), self.seat.rank))?;
-                let entry = format!("{}\n{}\n{}", self.ticket, self.terms(), self.seat.device);
-                store.set(&self.key(&round, self.seat.rank), entry.as_bytes())?;
+                store.set(WILL, &Monitor::will(&self.key(&round, "gone"), self.participant.rank))?;
+                let entry = format!("{}\n{}\n{}", self.ticket, self.terms(), self.participant.device);
+                store.set(&self.key(&round, self.participant.rank), entry.as_bytes())?;
             }
             let mine = [self.key(&round, &self.ticket)];
             if store.wait(&mine, self.deadline.min(Instant::now() + pause))? {

@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::client::tune;
 use super::table::Table;
-use super::wire::{MAGIC, NOT_READY, READY, Request, Unparsed, put_blob};
+use super::wire::{Command, MAGIC, NOT_READY, READY, Unparsed, put_blob};
 
 /// Setting this key to `other key`, a line feed and `value` marks a connection as a rank's, and has the host
 /// set that other key when the connection ends. To PyTorch's store it is a key like any other.
@@ -208,7 +208,7 @@ impl Server {
         }
         let mut used = 0;
         loop {
-            match Request::parse(&input[used..]) {
+            match Command::parse(&input[used..]) {
                 Ok((request, length)) => {
                     used += length;
                     self.answer(id, request)?;
@@ -228,35 +228,35 @@ impl Server {
         Some(())
     }
 
-    fn answer(&mut self, id: usize, request: Request<'_>) -> Option<()> {
+    fn answer(&mut self, id: usize, request: Command<'_>) -> Option<()> {
         let (client, table) = (self.clients.get_mut(&id)?, &mut self.table);
         let output = &mut client.output;
         match request {
-            Request::Validate(MAGIC) => client.validated = true,
-            Request::Validate(_) => return None,
+            Command::Validate(MAGIC) => client.validated = true,
+            Command::Validate(_) => return None,
             _ if !client.validated => return None,
-            Request::Set(key, will) if key == WILL.as_bytes() => {
+            Command::Set(key, will) if key == WILL.as_bytes() => {
                 client.will = will.to_vec();
                 self.strangers.remove(&id);
             }
-            Request::Set(key, value) => table.set(key, value)?,
-            Request::CompareAndSet { key, expected, desired } => {
+            Command::Set(key, value) => table.set(key, value)?,
+            Command::CompareAndSet { key, expected, desired } => {
                 if table.get(key).unwrap_or_default() == expected {
                     table.set(key, desired)?;
                 }
                 put_blob(output, table.get(key).unwrap_or(expected));
             }
-            Request::Get(key) => put_blob(output, table.get(key).unwrap_or_default()),
-            Request::Add(key, amount) => output.extend(table.add(key, amount)?.to_ne_bytes()),
-            Request::Check(keys) => {
+            Command::Get(key) => put_blob(output, table.get(key).unwrap_or_default()),
+            Command::Add(key, amount) => output.extend(table.add(key, amount)?.to_ne_bytes()),
+            Command::Check(keys) => {
                 output.push(if keys.iter().all(|key| table.get(key).is_some()) { READY } else { NOT_READY });
             }
-            Request::Wait(keys) => table.wait(id, &keys),
-            Request::CancelWait => {
+            Command::Wait(keys) => table.wait(id, &keys),
+            Command::CancelWait => {
                 table.cancel(id);
                 output.push(NOT_READY);
             }
-            Request::Ping(nonce) => output.extend(nonce.to_ne_bytes()),
+            Command::Ping(nonce) => output.extend(nonce.to_ne_bytes()),
         }
         (output.len() <= MOST_UNREAD).then_some(())
     }

@@ -12,7 +12,7 @@ pub(super) const READY: u8 = 0;
 pub(super) const NOT_READY: u8 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Request<'a> {
+pub(super) enum Command<'a> {
     Validate(u32),
     Set(&'a [u8], &'a [u8]),
     CompareAndSet { key: &'a [u8], expected: &'a [u8], desired: &'a [u8] },
@@ -33,7 +33,7 @@ pub(super) enum Unparsed {
     Refused,
 }
 
-impl<'a> Request<'a> {
+impl<'a> Command<'a> {
     /// The first request in `bytes`, and its length.
     pub(super) fn parse(bytes: &'a [u8]) -> Result<(Self, usize), Unparsed> {
         let mut input = Input(bytes);
@@ -119,7 +119,7 @@ mod tests {
 
     use super::*;
 
-    fn encoded(request: &Request<'_>) -> Vec<u8> {
+    fn encoded(request: &Command<'_>) -> Vec<u8> {
         let mut bytes = Vec::new();
         request.encode(&mut bytes);
         bytes
@@ -136,22 +136,22 @@ mod tests {
         ) {
             let blobs: Vec<&[u8]> = blobs.iter().map(Vec::as_slice).collect();
             for request in [
-                Request::Validate(number as u32),
-                Request::Set(blobs[0], blobs[1]),
-                Request::CompareAndSet { key: blobs[0], expected: blobs[1], desired: blobs[2] },
-                Request::Get(blobs[0]),
-                Request::Add(blobs[0], number),
-                Request::Check(blobs.clone()),
-                Request::Wait(blobs[3..].to_vec()),
-                Request::CancelWait,
-                Request::Ping(number as u32),
+                Command::Validate(number as u32),
+                Command::Set(blobs[0], blobs[1]),
+                Command::CompareAndSet { key: blobs[0], expected: blobs[1], desired: blobs[2] },
+                Command::Get(blobs[0]),
+                Command::Add(blobs[0], number),
+                Command::Check(blobs.clone()),
+                Command::Wait(blobs[3..].to_vec()),
+                Command::CancelWait,
+                Command::Ping(number as u32),
             ] {
                 let bytes = encoded(&request);
                 for end in 0..bytes.len() {
-                    prop_assert_eq!(Request::parse(&bytes[..end]), Err(Unparsed::Truncated));
+                    prop_assert_eq!(Command::parse(&bytes[..end]), Err(Unparsed::Truncated));
                 }
                 let followed = [&bytes[..], &next].concat();
-                prop_assert_eq!(Request::parse(&followed), Ok((request, bytes.len())));
+                prop_assert_eq!(Command::parse(&followed), Ok((request, bytes.len())));
             }
         }
 
@@ -161,7 +161,7 @@ mod tests {
         ) {
             let set_with_empty_key = [1, 0, 0, 0, 0, 0, 0, 0, 0];
             for (start, limit) in [(&[3][..], LONGEST_KEY), (&set_with_empty_key, LONGEST_VALUE), (&[6], MOST_KEYS)] {
-                let parse = |length: u64| Request::parse(&[start, &length.to_ne_bytes()].concat()).map(drop);
+                let parse = |length: u64| Command::parse(&[start, &length.to_ne_bytes()].concat()).map(drop);
                 prop_assert_eq!(parse(limit as u64), Err(Unparsed::Truncated));
                 prop_assert_eq!(parse(excess.saturating_add(limit as u64)), Err(Unparsed::Refused));
             }
@@ -172,7 +172,7 @@ mod tests {
             bytes in vec(prop_oneof![8 => Just(0), 2 => 0..14u8, 1 => any::<u8>()], 0..64), opcode in 0..16u8,
         ) {
             let bytes = [&[opcode], &bytes[..]].concat();
-            if let Ok((request, length)) = Request::parse(&bytes) {
+            if let Ok((request, length)) = Command::parse(&bytes) {
                 prop_assert_eq!(encoded(&request), &bytes[..length]);
             }
         }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use crate::physical_id::PhysicalId;
-use crate::selector::Selector;
+use super::PhysicalId;
+use super::Selector;
 use crate::{Error, Result};
 
 /// The process's settings: the environment's, unless [`Settings::install`] came first.

@@ -3,12 +3,12 @@
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use crate::launcher::Variables;
+use crate::job::Variables;
 use crate::{Error, Launcher, Result};
 
 /// A job's meeting point.
 #[derive(Debug, Clone)]
-pub(crate) struct Venue {
+pub(crate) struct Endpoint {
     pub(super) host: String,
     pub(super) port: u16,
     /// Whether the launcher runs the store, so that rank 0 never does.
@@ -17,7 +17,7 @@ pub(crate) struct Venue {
     pub(super) prefix: String,
 }
 
-impl Venue {
+impl Endpoint {
     pub(crate) fn of(job: &Launcher, variables: Variables<'_>) -> Result<Self> {
         let on_one_node = job.local_world_size == Some(job.world_size);
         let host = match job.meeting_host(variables)? {
@@ -54,7 +54,7 @@ impl Venue {
     }
 }
 
-impl std::fmt::Display for Venue {
+impl std::fmt::Display for Endpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}:{}", self.host.escape_debug(), self.port)
     }
@@ -66,24 +66,24 @@ mod tests {
 
     const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4";
 
-    fn venue(more: &str) -> Result<Venue> {
+    fn endpoint(more: &str) -> Result<Endpoint> {
         let list = format!("{MPIRUN} {more}");
         let variables = Variables::Listed(&list);
-        Venue::of(&Launcher::from_variables(variables)?.unwrap(), variables)
+        Endpoint::of(&Launcher::from_variables(variables)?.unwrap(), variables)
     }
 
     #[test]
     fn mpirun_meets_on_loopback_on_one_node_and_otherwise_needs_an_address() {
-        assert_eq!(venue("").unwrap().to_string(), "127.0.0.1:29500");
-        let error = venue("OMPI_COMM_WORLD_LOCAL_SIZE=2").unwrap_err().to_string();
+        assert_eq!(endpoint("").unwrap().to_string(), "127.0.0.1:29500");
+        let error = endpoint("OMPI_COMM_WORLD_LOCAL_SIZE=2").unwrap_err().to_string();
         assert!(error.contains("MASTER_ADDR"), "{error}");
-        let given = venue("OMPI_COMM_WORLD_LOCAL_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=7").unwrap();
+        let given = endpoint("OMPI_COMM_WORLD_LOCAL_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=7").unwrap();
         assert_eq!(given.resolve().unwrap(), ["[::1]:7".parse().unwrap()]);
     }
 
     #[test]
     fn two_jobs_on_one_node_share_neither_port_nor_keys() {
-        let [first, second] = ["PMIX_NAMESPACE=1201", "PMIX_NAMESPACE=1202"].map(|id| venue(id).unwrap());
+        let [first, second] = ["PMIX_NAMESPACE=1201", "PMIX_NAMESPACE=1202"].map(|id| endpoint(id).unwrap());
         assert!(first.port != second.port && first.prefix != second.prefix);
     }
 }

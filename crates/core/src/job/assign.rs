@@ -3,7 +3,7 @@
 use std::sync::Once;
 
 use crate::driver::{DeviceInfo, Driver, Kind, PhysicalId};
-use crate::launcher::{Launcher, Variables};
+use crate::job::{Launcher, Variables};
 use crate::{Error, Result, Selector, Settings};
 
 const RAY_DEVICE: &str = "ACCELERATE_TORCH_DEVICE";
@@ -42,14 +42,14 @@ fn shown(driver: &dyn Driver, count: usize) -> String {
 }
 
 /// The error for `source`, which names an index at or beyond `count`.
-pub(super) fn no_such_index(driver: &dyn Driver, source: &str, count: usize) -> Error {
+pub(crate) fn no_such_index(driver: &dyn Driver, source: &str, count: usize) -> Error {
     Error::NoDevice {
         reason: format!("{source} names no device: {}; use an index below {count}", shown(driver, count)),
     }
 }
 
 /// The index of the one visible device with this id, or with a UUID that starts so.
-pub(super) fn position(
+pub(crate) fn position(
     driver: &dyn Driver,
     devices: &[DeviceInfo],
     id: &PhysicalId,

@@ -1,0 +1,9 @@
+//! What a user chooses: the settings, and the names by which devices are chosen.
+
+mod physical_id;
+mod selector;
+mod settings;
+
+pub use physical_id::PhysicalId;
+pub use selector::{Kind, Selector};
+pub use settings::Settings;

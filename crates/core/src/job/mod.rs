@@ -1,0 +1,8 @@
+//! This process's place in a job: what its launcher says, which devices are its own, and finding the other ranks.
+
+pub(crate) mod assign;
+mod launcher;
+pub(crate) mod rendezvous;
+
+pub(crate) use launcher::Variables;
+pub use launcher::{Launcher, Rank};

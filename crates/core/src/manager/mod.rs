@@ -1,0 +1,9 @@
+//! The [`DeviceManager`] trait, and choosing among the backends that implement it.
+
+mod choice;
+mod interface;
+mod registry;
+
+pub use choice::DeviceChoice;
+pub use interface::DeviceManager;
+pub use registry::{Registration, Requirements, choose, find};
