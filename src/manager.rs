@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use anyaccel_core::__private::{Registration, forward_manager};
 use anyaccel_core::{Backend, DeviceChoice, DeviceManager, Result};
 use enum_dispatch::enum_dispatch;
 
-/// `enum_dispatch` works only within one crate, so it forwards this one method and the rest follows from it.
+/// `enum_dispatch` works only within one crate, so it forwards this one method, and `variant!` the rest.
 #[enum_dispatch]
 trait Variant {
     fn shared(&self) -> Backend;
@@ -74,15 +75,33 @@ pub enum Manager {
 impl Manager {
     /// [`DeviceManager::set_device`] for a device, an index or a name. `None` and `"none"` change nothing.
     pub fn set_device(&self, choice: impl DeviceChoice) -> Result<()> {
-        self.backend().set_device(choice)
+        choice.resolve_by(self)?.map_or(Ok(()), |device| DeviceManager::set_device(self, device))
     }
 }
 
+macro_rules! variant {
+    ($this:ident, backend()) => {
+        $this.shared()
+    };
+    ($this:ident, $method:ident($($argument:ident),*)) => {
+        match $this {
+            #[cfg(feature = "cuda")]
+            Manager::Cuda(manager) => manager.$method($($argument),*),
+            #[cfg(feature = "hip")]
+            Manager::Hip(manager) => manager.$method($($argument),*),
+            #[cfg(feature = "hpu")]
+            Manager::Hpu(manager) => manager.$method($($argument),*),
+            Manager::Cpu(manager) => manager.$method($($argument),*),
+            Manager::Registered(backend) => {
+                Registration::with_manager_of(*backend, move |manager| manager.$method($($argument),*))
+            }
+        }
+    };
+}
+
+#[deny(clippy::missing_trait_methods)]
 impl DeviceManager for Manager {
-    #[inline]
-    fn backend(&self) -> Backend {
-        self.shared()
-    }
+    forward_manager!(variant);
 }
 
 impl PartialEq for Manager {
@@ -95,6 +114,6 @@ impl Eq for Manager {}
 
 impl fmt::Display for Manager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.backend(), f)
+        f.pad(self.name())
     }
 }

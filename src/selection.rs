@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use anyaccel_core::__private::{Registration, choose, find};
-use anyaccel_core::{Backend, Device, DeviceManager, Requirements, Result, Selector, Settings};
+use anyaccel_core::{Device, DeviceManager, Requirements, Result, Selector, Settings};
 
 use crate::Manager;
 
@@ -33,13 +33,13 @@ pub fn manager() -> Result<Manager> {
     if let Some(&chosen) = CHOSEN.get() {
         return Ok(chosen);
     }
-    let chosen = among(|backends| choose(backends, &Settings::current()?.device, Requirements::NONE))?;
+    let chosen = choose(&managers(), &Settings::current()?.device, Requirements::NONE)?;
     Ok(*CHOSEN.get_or_init(|| chosen))
 }
 
 /// The backend with this name, such as `"hpu"` or `"rocm"`, whether or not it is available.
 pub fn manager_for(name: &str) -> Result<Manager> {
-    among(|backends| find(backends, name))
+    find(&managers(), name)
 }
 
 /// The device that `name` selects, or with `None` the one that `ANYACCEL_DEVICE` does, among the backends that meet `needs`.
@@ -55,14 +55,5 @@ pub fn manager_for(name: &str) -> Result<Manager> {
 /// ```
 pub fn select_device(name: Option<&str>, needs: Requirements) -> Result<Device> {
     let selector: Selector = name.map_or_else(|| Ok(Settings::current()?.device.clone()), str::parse)?;
-    among(|backends| choose(backends, &selector, needs))?.find_device(&selector)
-}
-
-fn among(pick: impl FnOnce(&[Backend]) -> Result<Backend>) -> Result<Manager> {
-    let managers = managers();
-    let picked = pick(&managers.iter().map(Manager::backend).collect::<Vec<_>>())?;
-    Ok(managers
-        .into_iter()
-        .find(|manager| manager.backend() == picked)
-        .unwrap_or(Manager::Registered(picked)))
+    choose(&managers(), &selector, needs)?.find_device(&selector)
 }

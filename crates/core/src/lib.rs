@@ -52,6 +52,7 @@ pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
 pub mod __private {
     pub use inventory;
 
+    pub use crate::__forward_manager as forward_manager;
     pub use crate::manager::{Registration, choose, find};
     pub use crate::process::Worker;
 }

@@ -15,58 +15,64 @@ impl Backend {
 pub trait DeviceChoice {
     /// The device, or `None` for no change.
     fn resolve(self, manager: Backend) -> Result<Option<Device>>;
+
+    /// Like `resolve`, by the manager's own methods.
+    #[doc(hidden)]
+    fn resolve_by(self, manager: &dyn DeviceManager) -> Result<Option<Device>>
+    where
+        Self: Sized,
+    {
+        self.resolve(manager.backend())
+    }
+}
+
+macro_rules! resolve {
+    (|$choice:ident, $manager:pat_param| $device:expr) => {
+        fn resolve(self, manager: Backend) -> Result<Option<Device>> {
+            self.resolve_by(&manager)
+        }
+
+        fn resolve_by(self, $manager: &dyn DeviceManager) -> Result<Option<Device>> {
+            let $choice = self;
+            $device
+        }
+    };
 }
 
 impl DeviceChoice for Device {
-    fn resolve(self, _: Backend) -> Result<Option<Device>> {
-        Ok(Some(self))
-    }
+    resolve!(|device, _| Ok(Some(device)));
 }
 
 impl DeviceChoice for u32 {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        manager.device(self).map(Some)
-    }
+    resolve!(|index, manager| manager.device(index).map(Some));
 }
 
 impl DeviceChoice for &Selector {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        manager.find_device(self).map(Some)
-    }
+    resolve!(|selector, manager| manager.find_device(selector).map(Some));
 }
 
 impl DeviceChoice for Selector {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        (&self).resolve(manager)
-    }
+    resolve!(|selector, manager| (&selector).resolve_by(manager));
 }
 
 impl DeviceChoice for &str {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        match self.trim() {
-            none if none.eq_ignore_ascii_case("none") => Ok(None),
-            index if index.bytes().all(|byte| byte.is_ascii_digit()) => {
-                index.parse::<u32>().map_err(|_| Error::DeviceName { text: self.into() })?.resolve(manager)
-            }
-            _ => self.parse::<Selector>()?.resolve(manager),
+    resolve!(|text, manager| match text.trim() {
+        none if none.eq_ignore_ascii_case("none") => Ok(None),
+        index if index.bytes().all(|byte| byte.is_ascii_digit()) => {
+            index.parse::<u32>().map_err(|_| Error::DeviceName { text: text.into() })?.resolve_by(manager)
         }
-    }
+        _ => text.parse::<Selector>()?.resolve_by(manager),
+    });
 }
 
 impl DeviceChoice for &String {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        self.as_str().resolve(manager)
-    }
+    resolve!(|text, manager| text.as_str().resolve_by(manager));
 }
 
 impl DeviceChoice for String {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        self.as_str().resolve(manager)
-    }
+    resolve!(|text, manager| text.as_str().resolve_by(manager));
 }
 
 impl<C: DeviceChoice> DeviceChoice for Option<C> {
-    fn resolve(self, manager: Backend) -> Result<Option<Device>> {
-        self.map_or(Ok(None), |choice| choice.resolve(manager))
-    }
+    resolve!(|choice, manager| choice.map_or(Ok(None), |choice| choice.resolve_by(manager)));
 }

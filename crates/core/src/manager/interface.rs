@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use crate::device::{Backend, Device};
 use crate::driver::{Availability, Capabilities, Diagnosis};
@@ -13,7 +12,9 @@ use crate::{Error, PhysicalId, Result, Selector};
 /// Finds one backend's devices, and manages their streams and the thread's current ones.
 ///
 /// A manager is a cheap handle, usable as `&dyn DeviceManager`. To implement it, give [`backend`](Self::backend)
-/// and leave the rest.
+/// and leave the rest. A method that you do override also runs through `&`, `Box` and `Arc`, and through
+/// `anyaccel::Manager` once [registered](crate::register_backend). The [`Backend`] itself, which
+/// [`Device::manager`] gives, keeps the defaults, so an override can call them there.
 ///
 /// ```
 /// use anyaccel::{DeviceManager, Priority, Result, Stream};
@@ -199,29 +200,8 @@ impl DeviceManager for Backend {
     }
 }
 
-impl<M: DeviceManager + ?Sized> DeviceManager for &M {
-    #[inline]
-    fn backend(&self) -> Backend {
-        M::backend(self)
-    }
-}
-
-impl<M: DeviceManager + ?Sized> DeviceManager for Box<M> {
-    #[inline]
-    fn backend(&self) -> Backend {
-        M::backend(self)
-    }
-}
-
-impl<M: DeviceManager + ?Sized> DeviceManager for Arc<M> {
-    #[inline]
-    fn backend(&self) -> Backend {
-        M::backend(self)
-    }
-}
-
 impl fmt::Debug for dyn DeviceManager + '_ {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.backend(), f)
+        f.pad(self.name())
     }
 }

@@ -1,6 +1,7 @@
 //! The [`DeviceManager`] trait, and choosing among the backends that implement it.
 
 mod choice;
+mod forward;
 mod interface;
 mod registry;
 

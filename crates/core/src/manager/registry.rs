@@ -8,32 +8,52 @@ use crate::{DeviceManager, Error, Launcher, Result, Selector};
 #[derive(Debug)]
 pub struct Registration {
     order: i32,
-    backend: fn() -> Backend,
+    lend: Lend,
 }
+
+/// Calls its argument once, with the registered manager.
+type Lend = fn(&mut dyn FnMut(&dyn DeviceManager));
 
 inventory::collect!(Registration);
 
 impl Registration {
     /// `order` is its place in the order of choice.
-    pub const fn new(order: i32, backend: fn() -> Backend) -> Self {
-        Self { order, backend }
+    pub const fn new(order: i32, lend: Lend) -> Self {
+        Self { order, lend }
     }
 
     /// Every registered backend with its place in the order of choice, in no particular order.
     pub fn all() -> impl Iterator<Item = (i32, Backend)> {
-        inventory::iter::<Self>.into_iter().map(|entry| (entry.order, (entry.backend)()))
+        inventory::iter::<Self>
+            .into_iter()
+            .map(|entry| (entry.order, entry.with(|manager| manager.backend())))
+    }
+
+    /// Calls the manager that registered `backend`, or the backend itself if none did.
+    #[inline(never)]
+    pub fn with_manager_of<R>(backend: Backend, call: impl Fn(&dyn DeviceManager) -> R) -> R {
+        let entries = inventory::iter::<Self>.into_iter();
+        let own = entries.filter(|entry| entry.with(|manager| manager.backend() == backend));
+        own.min_by_key(|entry| entry.order).map_or_else(|| call(&backend), |entry| entry.with(&call))
+    }
+
+    fn with<R>(&self, call: impl Fn(&dyn DeviceManager) -> R) -> R {
+        let mut result = None;
+        (self.lend)(&mut |manager| result = Some(call(manager)));
+        result.expect("`register_backend!` lends its manager")
     }
 }
 
 /// Makes a manager known to `anyaccel::managers()` and to selection.
 ///
 /// `order` is its place in the order of choice, lowest first: CUDA is 100, HIP 200, HPU 300 and the CPU 1000.
+/// `manager` is evaluated at each use, so one with state of its own belongs in a `static`.
 /// A program that never names the crate must write `use the_crate as _;`, or the linker drops it.
 #[macro_export]
 macro_rules! register_backend {
     ($manager:expr, order = $order:expr) => {
         $crate::__private::inventory::submit! {
-            $crate::__private::Registration::new($order, || $crate::DeviceManager::backend(&$manager))
+            $crate::__private::Registration::new($order, |call| call(&$manager))
         }
     };
 }
@@ -78,22 +98,27 @@ impl std::ops::BitOr for Requirements {
     }
 }
 
-/// The first of `backends` that `selector` matches, that is available and that meets `needs`.
+/// The first of `managers` that `selector` matches, that is available and that meets `needs`.
 ///
 /// `anyaccel::select_device` is this over the backends of the build.
-pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) -> Result<Backend> {
+pub fn choose<M: DeviceManager + Copy>(
+    managers: &[M],
+    selector: &Selector,
+    needs: Requirements,
+) -> Result<M> {
     let mut reasons = Vec::new();
-    for &backend in
-        backends.iter().filter(|backend| selector.matches(backend.name(), backend.capabilities().kind))
+    for &manager in
+        managers.iter().filter(|manager| selector.matches(manager.name(), manager.capabilities().kind))
     {
+        let (backend, name) = (manager.backend(), manager.name());
         backend.refuse_forked()?;
         backend.settings()?;
-        let unavailable = |reason| Error::Unavailable { backend: backend.to_string(), reason };
-        let (error, has_card) = match (backend.availability(), needs.unmet(backend.capabilities())) {
-            (Availability::Available, None) => return Ok(backend),
+        let unavailable = |reason| Error::Unavailable { backend: name.into(), reason };
+        let (error, has_card) = match (manager.availability(), needs.unmet(manager.capabilities())) {
+            (Availability::Available, None) => return Ok(manager),
             (Availability::Available, Some(what)) => (
                 Error::Unsupported {
-                    backend: backend.to_string(),
+                    backend: name.into(),
                     what: format!("{what}, which this program needs"),
                 },
                 true,
@@ -103,9 +128,7 @@ pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) ->
         };
         // One rank that quietly fell back would stall or spoil the whole job.
         let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size > 1));
-        if selector.name() == backend.name()
-            || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?)
-        {
+        if selector.name() == name || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?) {
             return Err(error);
         }
         if has_card {
@@ -114,7 +137,7 @@ pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) ->
         reasons.push(error.to_string());
     }
     if reasons.is_empty() && !selector.is_class() {
-        return Err(unknown_backend(backends, selector.name()));
+        return Err(unknown_backend(managers, selector.name()));
     }
     let reason = if reasons.is_empty() {
         "this program was built with no such backend".into()
@@ -124,19 +147,19 @@ pub fn choose(backends: &[Backend], selector: &Selector, needs: Requirements) ->
     Err(Error::Unavailable { backend: selector.name().into(), reason })
 }
 
-/// The one of `backends` with this name or alias, available or not.
-pub fn find(backends: &[Backend], name: &str) -> Result<Backend> {
+/// The one of `managers` with this name or alias, available or not.
+pub fn find<M: DeviceManager + Copy>(managers: &[M], name: &str) -> Result<M> {
     let selector: Selector = name.parse()?;
     let found =
-        backends.iter().find(|backend| selector.index().is_none() && backend.name() == selector.name());
-    found.copied().ok_or_else(|| unknown_backend(backends, &selector.to_string()))
+        managers.iter().find(|manager| selector.index().is_none() && manager.name() == selector.name());
+    found.copied().ok_or_else(|| unknown_backend(managers, &selector.to_string()))
 }
 
-fn unknown_backend(backends: &[Backend], name: &str) -> Error {
+fn unknown_backend(managers: &[impl DeviceManager], name: &str) -> Error {
     let advice = if matches!(name, "cuda" | "hip" | "hpu") {
         format!("this program was built without anyaccel's cargo feature `{name}`")
     } else {
-        let known: Vec<_> = backends.iter().map(DeviceManager::name).collect();
+        let known: Vec<_> = managers.iter().map(DeviceManager::name).collect();
         format!(
             "this program has {}; a backend from another crate needs `use that_crate as _;`",
             known.join(", ")
