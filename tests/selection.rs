@@ -222,3 +222,10 @@ fn a_program_that_needs_kernels_passes_over_gaudi_with_a_warning() {
         assert!(matches!(select("hpu"), Err(Error::Unsupported { .. })));
     });
 }
+
+#[test]
+fn a_library_that_is_switched_off_is_not_loaded() {
+    let off = || Sim::cuda().env("ANYACCEL_CUDA_LIBRARY", "off");
+    selects(off(), "cpu:0");
+    refuses(off().env("ANYACCEL_DEVICE", "cuda"), &["ANYACCEL_CUDA_LIBRARY", "turns the library off"]);
+}

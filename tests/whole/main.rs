@@ -1,6 +1,6 @@
 //! The whole product, on the CPU and on simulated libraries.
 //!
-//! Tests that need more are ignored, and named by it: `with_a_compiler` run in CI, and `on_a_gpu` in `scripts/gpu`.
+//! Tests named `on_a_gpu` are ignored here, and run in `scripts/gpu`.
 
 #[cfg(all(target_os = "linux", feature = "cuda"))]
 mod calls;
@@ -13,5 +13,6 @@ mod memory;
 mod ordering;
 mod support;
 mod trace;
+mod trace_files;
 #[cfg(all(target_os = "linux", feature = "cuda"))]
 mod trainer;

@@ -6,4 +6,5 @@ mod settings;
 
 pub use physical_id::PhysicalId;
 pub use selector::{Kind, Selector};
+pub(crate) use settings::NOWHERE;
 pub use settings::Settings;

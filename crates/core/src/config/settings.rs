@@ -78,6 +78,8 @@ impl Default for Settings {
 
 static INSTALLED: OnceLock<Result<Settings>> = OnceLock::new();
 const MOST_CPU_DEVICES: u32 = 4096;
+/// What a path that is switched off becomes, where its field has no `None`.
+pub(crate) const NOWHERE: &str = "/dev/null";
 
 impl Settings {
     /// Reads the environment. An empty variable counts as unset.
@@ -148,14 +150,15 @@ impl Settings {
             "ANYACCEL_COPY_THREADS" => self.copy_threads = Some(number(text)?),
             "ANYACCEL_CPU_DEVICES" => self.cpu_devices = number(text)?,
             "ANYACCEL_CPU_DELAY_SEED" => self.cpu_delay_seed = Some(number(text)?),
-            "ANYACCEL_TRACE" => self.trace = Some(path()),
-            "ANYACCEL_SYSFS" => self.sysfs = path(),
+            "ANYACCEL_TRACE" => self.trace = switched(text, path, Some("anyaccel-trace.json".into()), None),
+            "ANYACCEL_SYSFS" => self.sysfs = switched(text, path, Self::default().sysfs, NOWHERE.into()),
             "ANYACCEL_COLLECTIVE_TIMEOUT" => self.collective_timeout = duration(text)?,
             "ANYACCEL_COLLECTIVE_CHECK" => self.collective_check = switch(text)?,
             "NCCL_USE_MULTISTREAM" => self.collective_multistream = switch(text)?,
             _ => {
                 let library = name.strip_prefix("ANYACCEL_").and_then(|n| n.strip_suffix("_LIBRARY"));
-                self.libraries.extend(library.map(|library| (library.to_owned(), path())));
+                let exact = switched(text, path, None, Some(NOWHERE.into()));
+                self.libraries.extend(library.map(str::to_owned).zip(exact));
             }
         }
         Ok(())
@@ -170,6 +173,15 @@ fn switch(text: &str) -> Parsed<bool> {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
         _ => Err("is not a switch; use 1 or 0"),
+    }
+}
+
+/// A path, unless the text is a switch or `none`: nobody means a file called `off`, and `./off` still names one.
+fn switched<T: From<PathBuf>>(text: &str, path: impl Fn() -> PathBuf, on: T, off: T) -> T {
+    match switch(text) {
+        Ok(true) => on,
+        Err(_) if !text.eq_ignore_ascii_case("none") => path().into(),
+        _ => off,
     }
 }
 
@@ -239,6 +251,21 @@ mod tests {
         assert_eq!(timeout, Duration::from_secs(120));
         let libraries = read("ANYACCEL_CUDA_LIBRARY", "/a/b.so ").unwrap().libraries;
         assert_eq!(libraries["CUDA"], PathBuf::from("/a/b.so"));
+    }
+
+    #[test]
+    fn a_switch_is_never_taken_for_a_path() {
+        for off in ["off", " OFF ", "0", "false", "No", "none"] {
+            assert_eq!(read("ANYACCEL_TRACE", off).unwrap().trace, None);
+            assert_eq!(read("ANYACCEL_SYSFS", off).unwrap().sysfs, PathBuf::from(NOWHERE));
+            assert_eq!(read("ANYACCEL_NVTX_LIBRARY", off).unwrap().libraries["NVTX"], PathBuf::from(NOWHERE));
+        }
+        for on in ["on", "1", "True", "yes"] {
+            assert_eq!(read("ANYACCEL_TRACE", on).unwrap().trace, Some("anyaccel-trace.json".into()));
+            assert_eq!(read("ANYACCEL_SYSFS", on).unwrap(), Settings::default());
+            assert_eq!(read("ANYACCEL_NVTX_LIBRARY", on).unwrap(), Settings::default());
+        }
+        assert_eq!(read("ANYACCEL_TRACE", "./off").unwrap().trace, Some("./off".into()));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::LibraryReport;
-use crate::Settings;
+use crate::config::{NOWHERE, Settings};
 
 /// Where to look for one vendor library.
 #[derive(Debug, Clone)]
@@ -15,7 +15,7 @@ pub struct Search {
 
 impl Search {
     /// Looks for `files` on the loader's path, in order: put versioned names first.
-    /// `ANYACCEL_<name>_LIBRARY` replaces the whole search.
+    /// `ANYACCEL_<name>_LIBRARY` replaces the whole search, or turns it off.
     pub fn new(name: &'static str, files: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { name, files: files.into_iter().map(Into::into).collect(), folders: Vec::new() }
     }
@@ -38,6 +38,10 @@ impl Search {
         mut accept: impl FnMut(&Library) -> Result<T, String>,
     ) -> (Option<T>, LibraryReport) {
         let mut report = LibraryReport { name: self.name.into(), ..LibraryReport::default() };
+        if settings.libraries.get(self.name).is_some_and(|exact| exact == Path::new(NOWHERE)) {
+            report.refused.push((format!("ANYACCEL_{}_LIBRARY", self.name), "turns the library off".into()));
+            return (None, report);
+        }
         for path in self.candidates(settings) {
             let shown = path.display().to_string();
             // SAFETY: the caller vouches for the names, and the user for an exact path.

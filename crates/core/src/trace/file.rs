@@ -3,7 +3,6 @@
 use std::fmt::{self, Write as _};
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::Path;
 
 /// A row of the timeline: a process is a device, and a thread is a stream.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -41,10 +40,9 @@ pub(super) struct TraceFile {
 }
 
 impl TraceFile {
-    pub(super) fn create(path: &Path) -> std::io::Result<Self> {
-        let mut out = BufWriter::new(File::create(path)?);
-        out.write_all(b"[\n")?;
-        Ok(Self { out: Some(out), arrows: 0 })
+    /// Continues a file that has its opening record.
+    pub(super) fn new(file: File) -> Self {
+        Self { out: Some(BufWriter::new(file)), arrows: 0 }
     }
 
     fn write(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) {

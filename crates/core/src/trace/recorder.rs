@@ -1,12 +1,13 @@
 //! Timing operations on their streams, and placing them on one clock.
 
 use std::collections::{HashMap, VecDeque};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::destination;
 use super::file::{TraceFile, Track};
 use crate::device::OpenDevice;
 use crate::driver::RawStream;
@@ -181,18 +182,6 @@ extern "C" fn finish() {
     }
 }
 
-/// In a job, each rank has a file of its own: `trace.rank3.json`.
-fn own_path(path: &Path) -> Result<PathBuf> {
-    let Some(launcher) = Launcher::detect()?.filter(|launcher| launcher.world_size > 1) else {
-        return Ok(path.into());
-    };
-    Ok(path.with_extension(format!(
-        "rank{}.{}",
-        launcher.rank,
-        path.extension().unwrap_or("json".as_ref()).display()
-    )))
-}
-
 impl Recorder {
     fn start(path: &Path) -> Result<&'static Self> {
         RECORDERS.at(fork::generation()).get_or_try(|| {
@@ -203,10 +192,9 @@ impl Recorder {
                     format!("cannot be written: {cause}"),
                 )
             };
-            let writer = Mutex::new(Writer {
-                file: TraceFile::create(&own_path(path)?).map_err(refuse)?,
-                rows: HashMap::new(),
-            });
+            let job = Launcher::detect()?.filter(|launcher| launcher.world_size > 1);
+            let file = destination::open(path, job.map(|launcher| launcher.rank)).map_err(refuse)?;
+            let writer = Mutex::new(Writer { file: TraceFile::new(file), rows: HashMap::new() });
             let worker = Worker::new("anyaccel-trace");
             Ok(Self {
                 began: Instant::now(),
