@@ -72,15 +72,13 @@ mod simulated {
         Suite::new(&manager_for(backend).unwrap()).gate(hold)
     }
 
-    #[test]
-    #[ignore = "needs a C++ compiler"]
+    #[anyaccel_harness::compiler_test]
     fn cuda_conforms_with_a_compiler() {
         let machine = Sim::cuda().devices(3).delays(1).env("LOCAL_RANK", "2");
         machine.run(|_| conforms(Suite::new(&manager_for("cuda").unwrap()), &[]));
     }
 
-    #[test]
-    #[ignore = "needs a C++ compiler"]
+    #[anyaccel_harness::compiler_test]
     fn hip_conforms_with_a_compiler() {
         Sim::hip().devices(2).delays(2).run(|_| conforms(Suite::new(&manager_for("hip").unwrap()), &[]));
     }

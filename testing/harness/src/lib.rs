@@ -14,6 +14,7 @@ mod control;
 mod files;
 mod sim;
 
+pub use anyaccel_attributes::compiler_test;
 pub use control::{Control, Gate, Live};
 pub use files::has_compiler;
 pub use sim::{Driver, Peer, Sim, Vendor};
