@@ -3,6 +3,7 @@
 
 mod failures;
 mod gaudi;
+mod memory;
 mod ordering;
 mod results;
 mod training;

@@ -5,12 +5,14 @@
 //! finished with can serve another.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use spin::mutex::SpinMutex;
 
 use super::heap::{Block, Heap, segment_size};
+use super::waiting::{LAST_WAIT, SHORT_WAIT, outlast, poll};
 use crate::device::OpenDevice;
 use crate::order::{Sequence, Use, Uses};
 use crate::process::Table;
@@ -107,13 +109,13 @@ impl Cache {
         Ok(())
     }
 
-    /// Blocks until at most `keep` frees are pending.
+    /// Blocks until at most `keep` frees are pending, apart from those that a held collective keeps so.
     pub(crate) fn settle(&self, keep: usize) -> Result<()> {
         let excess = self.state.lock().pending.len().saturating_sub(keep);
         if excess == 0 {
             return Ok(());
         }
-        self.awaited(excess).into_iter().try_for_each(|at| outlast(at).map(drop))?;
+        outlast(self.awaited(excess), SHORT_WAIT)?;
         self.collect(excess)
     }
 
@@ -142,29 +144,6 @@ impl State {
     fn bin(&mut self, block: Block, position: u64) {
         self.bins.entry(block.size).or_default().push((block, position));
     }
-}
-
-/// Work that is lost keeps its own memory for good, and must not fail those who want other memory.
-fn unless_lost(at: Use, done: Result<bool>) -> Result<bool> {
-    done.or_else(|error| if at.is_lost() { Ok(false) } else { Err(error) })
-}
-
-/// Blocks until `at` has run, or returns `false` if it is lost.
-pub(super) fn outlast(at: Use) -> Result<bool> {
-    unless_lost(at, at.wait().map(|()| true))
-}
-
-/// Learns which of `uses` have run, asking each sequence only up to its first that has not.
-pub(super) fn poll(uses: Vec<Use>) -> Result<()> {
-    let mut behind = Uses::new();
-    for at in uses {
-        if !behind.iter().any(|known| known.is_on(at.sequence) && known.position <= at.position)
-            && !unless_lost(at, at.is_done())?
-        {
-            behind.push(at);
-        }
-    }
-    Ok(())
 }
 
 /// All of one device's memory.
@@ -220,7 +199,7 @@ impl Arena {
         if let Some(block) = self.grow(&self.resizing.lock(), segment_size(size), size)? {
             return Ok(Some((block, 0)));
         }
-        self.wait_for_frees()?;
+        self.wait_for_frees(LAST_WAIT)?;
         let resizing = self.resizing.lock();
         if let Some(found) = take() {
             return Ok(Some(found));
@@ -260,11 +239,11 @@ impl Arena {
         Ok(())
     }
 
-    fn wait_for_frees(&self) -> Result<()> {
-        self.caches().into_iter().try_for_each(|cache| cache.settle(0))?;
+    fn wait_for_frees(&self, patience: Duration) -> Result<()> {
+        outlast(self.caches().into_iter().flat_map(|cache| cache.awaited(usize::MAX)), patience)?;
         self.gather(None)?;
         let awaited = self.heap.lock().awaited();
-        awaited.into_iter().try_for_each(|at| outlast(at).map(drop))?;
+        outlast(awaited, patience)?;
         self.heap.lock().refresh();
         self.open.check()
     }
@@ -284,7 +263,7 @@ impl Arena {
 
     /// Waits for the work on dropped buffers, and gives all unused segments back to the driver.
     pub(super) fn empty(&self) -> Result<()> {
-        self.wait_for_frees()?;
+        self.wait_for_frees(SHORT_WAIT)?;
         self.shrink(&self.resizing.lock())
     }
 

@@ -8,6 +8,7 @@ mod pinned_pool;
 mod returned;
 mod stats;
 mod view;
+mod waiting;
 
 pub use buffer::Buffer;
 pub(crate) use cache::Cache;

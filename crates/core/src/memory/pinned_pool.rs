@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::waiting::{SHORT_WAIT, outlast, poll};
 use crate::device::OpenDevice;
 use crate::order::{Use, Uses};
 use crate::process::Table;
@@ -92,14 +93,14 @@ impl PinnedPool {
         if let Some(block) = idle() {
             return Ok(block);
         }
-        let awaited = self
+        let awaited: Vec<_> = self
             .unused
             .lock()
             .blocks
             .range(fitting.clone())
             .flat_map(|(_, (_, uses))| uses.clone())
             .collect();
-        super::cache::poll(awaited)?;
+        poll(awaited)?;
         if let Some(block) = idle() {
             return Ok(block);
         }
@@ -132,7 +133,7 @@ impl PinnedPool {
             let largest = unused.blocks.keys().next_back().copied().filter(|_| unused.bytes > bytes);
             let Some((block, uses)) = largest.and_then(|key| unused.remove(key)) else { return Ok(()) };
             drop(unused);
-            let idle = uses.iter().try_fold(true, |idle, &at| Ok(idle && super::cache::outlast(at)?));
+            let idle = outlast(uses.iter().copied(), SHORT_WAIT);
             if matches!(idle, Ok(false)) {
                 self.open.check()?;
                 continue;
