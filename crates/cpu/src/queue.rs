@@ -128,6 +128,11 @@ impl Queue {
         self.counts.lock().queued
     }
 
+    /// Whether all of its jobs have run, so that work done on the caller's thread now is in order too.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.delays.is_none() && self.has_run(self.queued()).unwrap_or(false)
+    }
+
     pub(crate) fn has_run(&self, jobs: u64) -> DriverResult<bool> {
         let finished = self.counts.lock().done >= jobs;
         self.health.check().map(|()| finished)

@@ -1,5 +1,6 @@
 //! One rank of a check across processes. The first argument names the check; the scripts start the ranks.
 
+mod disagreement;
 mod results;
 mod timing;
 mod trouble;
@@ -27,6 +28,7 @@ fn run(check: &str) -> Result<()> {
         "first-dies" => trouble::die(&world, 0, 5),
         "last-leaves" => trouble::leave(&world),
         "mismatch" => trouble::mismatch(&world),
+        "disagreements" => disagreement::provoke(&world),
         "stall-and-rebuild" => trouble::stall_and_rebuild(world),
         "restart" => trouble::restart(&world),
         _ => Err(Error::host(format!("no check is called {check:?}"))),

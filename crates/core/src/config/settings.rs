@@ -40,6 +40,8 @@ pub struct Settings {
     pub cpu_devices: u32,
     /// `ANYACCEL_CPU_DELAY_SEED`: delays the CPU backend's work at random, from this seed.
     pub cpu_delay_seed: Option<u64>,
+    /// `ANYACCEL_CPU_MPI`: whether the CPU ranks of a job use MPI even where they would not need to.
+    pub cpu_mpi: bool,
     /// `ANYACCEL_TRACE`: the file that receives a timeline.
     pub trace: Option<PathBuf>,
     /// `ANYACCEL_COLLECTIVE_TIMEOUT`: the deadline for joining a job and for each collective.
@@ -66,6 +68,7 @@ impl Default for Settings {
             copy_threads: None,
             cpu_devices: 1,
             cpu_delay_seed: None,
+            cpu_mpi: false,
             trace: None,
             collective_timeout: Duration::from_secs(600),
             collective_check: false,
@@ -150,6 +153,7 @@ impl Settings {
             "ANYACCEL_COPY_THREADS" => self.copy_threads = Some(number(text)?),
             "ANYACCEL_CPU_DEVICES" => self.cpu_devices = number(text)?,
             "ANYACCEL_CPU_DELAY_SEED" => self.cpu_delay_seed = Some(number(text)?),
+            "ANYACCEL_CPU_MPI" => self.cpu_mpi = switch(text)?,
             "ANYACCEL_TRACE" => self.trace = switched(text, path, Some("anyaccel-trace.json".into()), None),
             "ANYACCEL_SYSFS" => self.sysfs = switched(text, path, Self::default().sysfs, NOWHERE.into()),
             "ANYACCEL_COLLECTIVE_TIMEOUT" => self.collective_timeout = duration(text)?,

@@ -1,79 +1,115 @@
-//! Reductions over raw bytes. Types of fewer than 32 bits are combined as wider ones, and rounded once.
+//! Reductions over raw memory. Types of fewer than 32 bits are combined as wider ones, and rounded once.
 
 use anyaccel_core::driver::{DataType, Reduction};
 use anyaccel_core::{bf16, f16};
 
-/// The bytes of what `change` makes of each element.
-macro_rules! convert {
-    ($bytes:expr, $from:ty, $change:expr) => {{
-        let elements = $bytes.chunks_exact(size_of::<$from>()).map(bytemuck::pod_read_unaligned::<$from>);
-        bytemuck::cast_slice(&elements.map($change).collect::<Vec<_>>()).to_vec()
-    }};
+/// Elements that are combined at once, in vector registers.
+const BLOCK: usize = 16;
+
+/// A type in which elements are combined.
+trait Wide: Copy {
+    fn add(self, other: Self) -> Self;
+    fn multiply(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+    fn most(self, other: Self) -> Self;
+    fn divide(self, ranks: usize) -> Self;
 }
 
-/// The elements in the type in which they are combined, and that type.
-pub(super) fn widen(data_type: DataType, bytes: &[u8]) -> (DataType, Vec<u8>) {
-    match data_type {
-        DataType::I8 => (DataType::I32, convert!(bytes, i8, i32::from)),
-        DataType::U8 => (DataType::U32, convert!(bytes, u8, u32::from)),
-        DataType::I16 => (DataType::I32, convert!(bytes, i16, i32::from)),
-        DataType::U16 => (DataType::U32, convert!(bytes, u16, u32::from)),
-        DataType::F16 => (DataType::F32, convert!(bytes, f16, f32::from)),
-        DataType::Bf16 => (DataType::F32, convert!(bytes, bf16, f32::from)),
-        wide => (wide, bytes.to_vec()),
-    }
-}
-
-/// Turns the combined elements of `ranks` ranks back into `data_type`, dividing them for an average.
-pub(super) fn finish(data_type: DataType, reduction: Reduction, ranks: u32, wide: Vec<u8>) -> Vec<u8> {
-    let divisor = if reduction == Reduction::Average { ranks } else { 1 };
-    match data_type {
-        DataType::I8 => convert!(wide, i32, |x| (x / divisor as i32) as i8),
-        DataType::U8 => convert!(wide, u32, |x| (x / divisor) as u8),
-        DataType::I16 => convert!(wide, i32, |x| (x / divisor as i32) as i16),
-        DataType::U16 => convert!(wide, u32, |x| (x / divisor) as u16),
-        DataType::F16 => convert!(wide, f32, |x| f16::from_f32(x / divisor as f32)),
-        DataType::Bf16 => convert!(wide, f32, |x| bf16::from_f32(x / divisor as f32)),
-        _ if divisor == 1 => wide,
-        DataType::I32 => convert!(wide, i32, |x| x / divisor as i32),
-        DataType::U32 => convert!(wide, u32, |x| x / divisor),
-        DataType::I64 => convert!(wide, i64, |x| x / i64::from(divisor)),
-        DataType::U64 => convert!(wide, u64, |x| x / u64::from(divisor)),
-        DataType::F32 => convert!(wide, f32, |x| x / divisor as f32),
-        _ => convert!(wide, f64, |x| x / f64::from(divisor)),
-    }
-}
-
-/// Combines the ranks' parts in order, so that every rank gets the same bits.
-pub(super) fn reduce(data_type: DataType, reduction: Reduction, parts: &[&[u8]]) -> Vec<u8> {
-    let (wide, mut total) = widen(data_type, parts[0]);
-    for part in &parts[1..] {
-        let part = widen(data_type, part).1;
-        macro_rules! combine {
-            ($number:ty, $add:expr, $multiply:expr) => {
-                match reduction {
-                    Reduction::Product => fold::<$number>(&mut total, &part, $multiply),
-                    Reduction::Min => fold(&mut total, &part, <$number>::min),
-                    Reduction::Max => fold(&mut total, &part, <$number>::max),
-                    _ => fold::<$number>(&mut total, &part, $add),
-                }
-            };
+macro_rules! wide {
+    ($add:path, $multiply:path: $($number:ty),*) => {$(
+        impl Wide for $number {
+            fn add(self, other: Self) -> Self { $add(self, other) }
+            fn multiply(self, other: Self) -> Self { $multiply(self, other) }
+            fn least(self, other: Self) -> Self { self.min(other) }
+            fn most(self, other: Self) -> Self { self.max(other) }
+            fn divide(self, ranks: usize) -> Self { self / ranks as Self }
         }
-        match wide {
-            DataType::I32 => combine!(i32, i32::wrapping_add, i32::wrapping_mul),
-            DataType::U32 => combine!(u32, u32::wrapping_add, u32::wrapping_mul),
-            DataType::I64 => combine!(i64, i64::wrapping_add, i64::wrapping_mul),
-            DataType::U64 => combine!(u64, u64::wrapping_add, u64::wrapping_mul),
-            DataType::F32 => combine!(f32, |a, b| a + b, |a, b| a * b),
-            _ => combine!(f64, |a, b| a + b, |a, b| a * b),
+    )*};
+}
+
+wide!(Self::wrapping_add, Self::wrapping_mul: i32, u32, i64, u64);
+wide!(std::ops::Add::add, std::ops::Mul::mul: f32, f64);
+
+/// Combines `bytes` bytes of each of the ranks' `parts` in order, so that every rank gets the same bits.
+///
+/// # Safety
+/// The parts must be readable and `output` writable for `bytes`. A part is `output`, or does not overlap it.
+pub(super) unsafe fn reduce(
+    (data_type, reduction): (DataType, Reduction),
+    parts: &[*const u8],
+    output: *mut u8,
+    bytes: usize,
+) {
+    let job = Job { parts, output, count: bytes / data_type.size() };
+    // SAFETY: passed on to the caller. Each type has the size of its name.
+    unsafe {
+        match data_type {
+            DataType::I8 => job.by::<i8, i32>(reduction, |x| x as i8),
+            DataType::U8 => job.by::<u8, u32>(reduction, |x| x as u8),
+            DataType::I16 => job.by::<i16, i32>(reduction, |x| x as i16),
+            DataType::U16 => job.by::<u16, u32>(reduction, |x| x as u16),
+            DataType::F16 => job.by(reduction, f16::from_f32),
+            DataType::Bf16 => job.by(reduction, bf16::from_f32),
+            DataType::I32 => job.by(reduction, |x: i32| x),
+            DataType::U32 => job.by(reduction, |x: u32| x),
+            DataType::I64 => job.by(reduction, |x: i64| x),
+            DataType::U64 => job.by(reduction, |x: u64| x),
+            DataType::F32 => job.by(reduction, |x: f32| x),
+            _ => job.by(reduction, |x: f64| x),
         }
     }
-    finish(data_type, reduction, parts.len() as u32, total)
 }
 
-fn fold<T: bytemuck::Pod>(total: &mut [u8], part: &[u8], combine: impl Fn(T, T) -> T) {
-    for (total, part) in total.chunks_exact_mut(size_of::<T>()).zip(part.chunks_exact(size_of::<T>())) {
-        let combined = combine(bytemuck::pod_read_unaligned(total), bytemuck::pod_read_unaligned(part));
-        total.copy_from_slice(bytemuck::bytes_of(&combined));
+/// The arguments of [`reduce`]. Its methods have the same conditions.
+struct Job<'a> {
+    parts: &'a [*const u8],
+    output: *mut u8,
+    count: usize,
+}
+
+impl Job<'_> {
+    unsafe fn by<T: Copy, W: Wide + From<T>>(&self, reduction: Reduction, narrow: impl Fn(W) -> T + Copy) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match reduction {
+                Reduction::Product => self.fold(W::multiply, narrow),
+                Reduction::Min => self.fold(W::least, narrow),
+                Reduction::Max => self.fold(W::most, narrow),
+                Reduction::Average => self.fold(W::add, |sum: W| narrow(sum.divide(self.parts.len()))),
+                _ => self.fold(W::add, narrow),
+            }
+        }
     }
+
+    unsafe fn fold<T: Copy, W: Wide + From<T>>(&self, combine: impl Fn(W, W) -> W, finish: impl Fn(W) -> T) {
+        let (parts, output, whole) = (self.parts, self.output, self.count - self.count % BLOCK);
+        // SAFETY: both loops stay below `count`.
+        unsafe {
+            (0..whole)
+                .step_by(BLOCK)
+                .for_each(|at| block::<_, _, BLOCK>(parts, output, at, &combine, &finish));
+            (whole..self.count).for_each(|at| block::<_, _, 1>(parts, output, at, &combine, &finish));
+        }
+    }
+}
+
+/// Combines `N` elements from index `at` on. It reads all parts before it writes.
+#[inline(always)]
+unsafe fn block<T: Copy, W: Wide + From<T>, const N: usize>(
+    parts: &[*const u8],
+    output: *mut u8,
+    at: usize,
+    combine: &impl Fn(W, W) -> W,
+    finish: &impl Fn(W) -> T,
+) {
+    // SAFETY: the caller vouches for the range, and any bits are a number.
+    let read = |part: *const u8| unsafe { part.cast::<T>().add(at).cast::<[T; N]>().read_unaligned() };
+    let mut total = read(parts[0]).map(W::from);
+    for &part in &parts[1..] {
+        for (total, element) in total.iter_mut().zip(read(part)) {
+            *total = combine(*total, element.into());
+        }
+    }
+    // SAFETY: the caller vouches for the range.
+    unsafe { output.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(total.map(finish)) }
 }
