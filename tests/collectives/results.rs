@@ -139,6 +139,13 @@ fn a_communicator_that_cannot_be_formed_says_why() {
         assert_fails(Communicator::with_id(devices()[0], &id, 0, 2), "not made by this backend");
         assert_fails(Communicator::with_id(devices()[0], &id, 2, 2), "rank 2 of 2");
     });
-    let several_processes = cpu(1).env("RANK", "0").env("WORLD_SIZE", "2").env("LOCAL_RANK", "0");
-    several_processes.run(|_| assert_fails(Communicator::join(devices()[0]), "mpirun"));
+    cpu(1).run(|_| {
+        let id = CommunicatorId::from_bytes(
+            [CommunicatorId::new(devices()[0]).unwrap().as_bytes(), b"?"].concat(),
+        );
+        assert_fails(Communicator::with_id(devices()[0], &id, 1, 2), "across machines CPU ranks need MPI");
+    });
+    let by_mpi = cpu(1).env("RANK", "0").env("WORLD_SIZE", "2").env("ANYACCEL_CPU_MPI", "1");
+    let without = by_mpi.env("ANYACCEL_MPI_LIBRARY", "/absent.so");
+    without.run(|_| assert_fails(Communicator::join(devices()[0]), "set ANYACCEL_MPI_LIBRARY"));
 }

@@ -23,6 +23,7 @@ fn run(check: &str) -> Result<()> {
     match check {
         "results" => results::print(&world),
         "timing" => timing::print(&world),
+        "timing-on-the-host" => timing::print_on_the_host(&world),
         "last-dies" => trouble::die(&world, world.size() - 1, 5),
         "last-dies-unconnected" => trouble::die(&world, world.size() - 1, 0),
         "first-dies" => trouble::die(&world, 0, 5),

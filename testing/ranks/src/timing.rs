@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyaccel::{Buffer, Communicator, DeviceManager, Reduction, Result};
+use anyaccel::{Buffer, Communicator, DeviceManager, Reduction, Result, Wait};
 
 const ROUNDS: usize = 7;
 
@@ -29,6 +29,37 @@ pub fn print(world: &Communicator) -> Result<()> {
         });
         if world.rank().get() == 0 {
             println!("time {bytes} {whole:.1} {host:.1}");
+        }
+    }
+    Ok(())
+}
+
+/// For a CPU, where the peers' calls block: the time when each call is waited for, and when only the last is.
+/// `scripts/cpu` has the same loop for gloo and for Open MPI.
+pub fn print_on_the_host(world: &Communicator) -> Result<()> {
+    for bytes in (12..=26).step_by(2).map(|power| 1usize << power) {
+        let mut data = Buffer::<f32>::new(bytes / 4, world.device())?;
+        data.fill(0.0, None)?;
+        let calls = ((16 << 20) / bytes).clamp(1, 200) as u32;
+        let mut median = |waits: bool| {
+            let mut times = Vec::new();
+            for _ in 0..=ROUNDS {
+                world.barrier()?;
+                let start = Instant::now();
+                for call in 1..=calls {
+                    let done = world.all_reduce(&mut data, Reduction::Sum)?;
+                    if waits || call == calls {
+                        done.wait()?;
+                    }
+                }
+                times.push(start.elapsed() / calls);
+            }
+            times[1..].sort();
+            Result::<f64>::Ok(times[1 + ROUNDS / 2].as_secs_f64() * 1e6)
+        };
+        let (waited, queued) = (median(true)?, median(false)?);
+        if world.rank().get() == 0 {
+            println!("time {bytes} {waited:.2} {queued:.2}");
         }
     }
     Ok(())

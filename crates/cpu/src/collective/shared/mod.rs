@@ -2,7 +2,8 @@
 
 mod rings;
 mod segment;
-#[path = "portable.rs"]
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
 mod system;
 
 use std::sync::Arc;
