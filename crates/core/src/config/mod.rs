@@ -3,6 +3,7 @@
 mod physical_id;
 mod selector;
 mod settings;
+mod spelling;
 
 pub use physical_id::PhysicalId;
 pub use selector::{Kind, Selector};

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::PhysicalId;
-use super::Selector;
+use super::{Selector, spelling};
 use crate::{Error, Result};
 
 /// The process's settings: the environment's, unless [`Settings::install`] came first.
@@ -134,13 +134,18 @@ impl Settings {
                 continue;
             }
             let path = || value.to_str().map_or_else(|| value.clone().into(), |_| trimmed.into());
-            settings.set(name, trimmed, path).map_err(|problem| Error::setting(name, &text, problem))?;
+            if !settings.set(name, trimmed, path).map_err(|problem| Error::setting(name, &text, problem))? {
+                spelling::warn_of_unknown(name, |name| {
+                    Self::default().set(name, "1", PathBuf::new) != Ok(false)
+                });
+            }
         }
         settings.validate()?;
         Ok(settings)
     }
 
-    fn set(&mut self, name: &str, text: &str, path: impl Fn() -> PathBuf) -> Parsed<()> {
+    /// Tells whether a setting has this name.
+    fn set(&mut self, name: &str, text: &str, path: impl Fn() -> PathBuf) -> Parsed<bool> {
         match name {
             "ANYACCEL_DEVICE" => {
                 self.device = text.parse().or(Err("is not a device name such as cpu, cuda:0 or auto"))?;
@@ -163,9 +168,10 @@ impl Settings {
                 let library = name.strip_prefix("ANYACCEL_").and_then(|n| n.strip_suffix("_LIBRARY"));
                 let exact = switched(text, path, None, Some(NOWHERE.into()));
                 self.libraries.extend(library.map(str::to_owned).zip(exact));
+                return Ok(library.is_some());
             }
         }
-        Ok(())
+        Ok(true)
     }
 }
 

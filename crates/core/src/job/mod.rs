@@ -1,6 +1,7 @@
 //! This process's place in a job: what its launcher says, which devices are its own, and finding the other ranks.
 
 pub(crate) mod assign;
+pub(crate) mod grant;
 mod launcher;
 pub(crate) mod rendezvous;
 

@@ -1,7 +1,9 @@
 //! Choosing among backends, and how those of other crates join the choice.
 
 use crate::device::Backend;
-use crate::driver::{Availability, Capabilities};
+use crate::driver::{Availability, Capabilities, Kind};
+use crate::job::Variables;
+use crate::job::grant::{self, Grant};
 use crate::{DeviceManager, Error, Launcher, Result, Selector};
 
 /// A backend of another crate. Made by [`register_backend!`](crate::register_backend).
@@ -106,16 +108,38 @@ pub fn choose<M: DeviceManager + Copy>(
     selector: &Selector,
     needs: Requirements,
 ) -> Result<M> {
-    let mut reasons = Vec::new();
+    // One rank that quietly fell back would stall or spoil the whole job.
+    let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size > 1));
+    let (mut reasons, mut saw_a_card) = (Vec::new(), false);
     for &manager in
         managers.iter().filter(|manager| selector.matches(manager.name(), manager.capabilities().kind))
     {
         let (backend, name) = (manager.backend(), manager.name());
         backend.refuse_forked()?;
-        backend.settings()?;
+        let (settings, is_cpu) = (backend.settings()?, manager.capabilities().kind == Kind::Cpu);
+        if !is_cpu
+            && *selector == Selector::default()
+            && grant::is_refused_by_ray(settings, Variables::Process)
+        {
+            continue;
+        }
         let unavailable = |reason| Error::Unavailable { backend: name.into(), reason };
         let (error, has_card) = match (manager.availability(), needs.unmet(manager.capabilities())) {
-            (Availability::Available, None) => return Ok(manager),
+            (Availability::Available, None) => {
+                let falls_back = is_cpu && selector.name() != name && !saw_a_card;
+                if let Some(grant) = falls_back.then(|| grant_of(managers)).flatten() {
+                    let reason = [format!("{grant}, but finds none")].into_iter().chain(reasons);
+                    let error = Error::Unavailable {
+                        backend: "an accelerator".into(),
+                        reason: reason.collect::<Vec<_>>().join("; "),
+                    };
+                    if in_job()? {
+                        return Err(error);
+                    }
+                    warn_once(backend, &error);
+                }
+                return Ok(manager);
+            }
             (Availability::Available, Some(what)) => (
                 Error::Unsupported {
                     backend: name.into(),
@@ -126,12 +150,11 @@ pub fn choose<M: DeviceManager + Copy>(
             (Availability::Absent(reason), _) => (unavailable(reason), false),
             (Availability::Unusable(reason), _) => (unavailable(reason), true),
         };
-        // One rank that quietly fell back would stall or spoil the whole job.
-        let in_job = || Ok::<_, Error>(Launcher::detect()?.is_some_and(|launcher| launcher.world_size > 1));
         if selector.name() == name || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?) {
             return Err(error);
         }
         if has_card {
+            saw_a_card = true;
             warn_once(backend, &error);
         }
         reasons.push(error.to_string());
@@ -153,6 +176,13 @@ pub fn find<M: DeviceManager + Copy>(managers: &[M], name: &str) -> Result<M> {
     let found =
         managers.iter().find(|manager| selector.index().is_none() && manager.name() == selector.name());
     found.copied().ok_or_else(|| unknown_backend(managers, &selector.to_string()))
+}
+
+/// What a scheduler has granted this process, in words, unless that is hidden from `managers` on purpose.
+pub fn grant_of<M: DeviceManager>(managers: &[M]) -> Option<String> {
+    let drivers = managers.iter().map(|manager| manager.backend().driver());
+    let settings = managers.first()?.backend().settings().ok()?;
+    Grant::read(settings, Variables::Process, drivers).map(|grant| grant.to_string())
 }
 
 fn unknown_backend(managers: &[impl DeviceManager], name: &str) -> Error {

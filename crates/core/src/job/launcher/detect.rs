@@ -1,10 +1,13 @@
 //! Finding the launcher, and checking what it says.
 
-use super::variables::{Number, Variables};
-use super::{Rank, slurm};
-use crate::{Error, Result};
+use std::sync::Once;
 
-/// This process's place in a job that torchrun, Ray Train, Open MPI or Slurm's `srun` started.
+use super::variables::{Number, Variables};
+use super::{Rank, hydra, pals, slurm};
+use crate::Result;
+use crate::job::grant::RAY_DEVICE;
+
+/// This process's place in a job that a launcher started, such as torchrun, Ray Train, `mpirun` or `srun`.
 ///
 /// ```
 /// # use anyaccel_core::Launcher;
@@ -17,7 +20,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Launcher {
-    /// `torchrun`, `ray`, `openmpi` or `slurm`.
+    /// `torchrun`, `ray`, `openmpi`, `mpich` (also Intel MPI), `flux`, `jsrun`, `slurm` or `pals`.
     pub name: &'static str,
     /// This process's place in the job.
     pub rank: Rank,
@@ -39,36 +42,67 @@ const OPEN_MPI: Names = [
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
 ];
+const JSRUN: Names =
+    ["JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"];
+const PALS: Names = ["PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"];
+/// Flux has no local size, but the number of nodes may imply it.
+const FLUX: Names = ["FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", "FLUX_JOB_NNODES"];
+
+/// Variables that count processes, so that above 1 they are a sign of a job.
+const SIZES: [&str; 9] = [
+    TORCH[1],
+    TORCH[3],
+    OPEN_MPI[1],
+    hydra::NAMES[1],
+    hydra::NAMES[3],
+    FLUX[1],
+    JSRUN[1],
+    PALS[3],
+    "MV2_COMM_WORLD_SIZE",
+];
+/// Variables that number processes, so that above 0 they are.
+const RANKS: [&str; 7] = [hydra::NAMES[0], FLUX[0], JSRUN[0], PALS[0], "PMI_ID", "PMIX_RANK", "ALPS_APP_PE"];
 
 impl Launcher {
     /// Reads the environment. `None` means that no launcher started this process.
     ///
-    /// All values come from one launcher: the innermost, when torchrun, Ray or Open MPI runs in a Slurm step.
-    /// A value that is no number, or contradicts another, is an error that names its variable.
+    /// All values come from one launcher: the innermost, when another runs in a Slurm step. A value that is no
+    /// number, or contradicts another, is an error that names its variable. Signs of a job that are not enough
+    /// to go by, such as a world size with no rank, give `None` and a warning.
     pub fn detect() -> Result<Option<Self>> {
         Self::from_variables(Variables::Process)
     }
 
     pub(crate) fn from_variables(variables: Variables<'_>) -> Result<Option<Self>> {
-        let (name, names) = if variables.has(TORCH[0]) {
-            let ray = ["ACCELERATE_TORCH_DEVICE", "RAY_JOB_ID", "RAY_RAYLET_PID"];
-            let ray = ray.iter().any(|name| variables.has(name)) && !variables.has("TORCHELASTIC_RUN_ID");
-            (if ray { "ray" } else { "torchrun" }, TORCH)
-        } else if variables.has(OPEN_MPI[0]) {
-            ("openmpi", OPEN_MPI)
-        } else if slurm::in_step(variables) {
-            let step = "SLURM_STEP_NUM_TASKS";
-            let size = if variables.has(step) { step } else { "SLURM_NTASKS" };
-            ("slurm", ["SLURM_PROCID", size, "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"])
-        } else {
-            return Ok(None);
-        };
+        let job =
+            innermost(variables).map_or(Ok(None), |(name, names)| Self::read(name, names, variables))?;
+        if let Some(sign) = job.is_none().then(|| sign_of_a_job(variables)).flatten() {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "{sign} suggests a job, but no known launcher gives this process both a rank and a world \
+                     size, so it runs alone; to join, set RANK, WORLD_SIZE, LOCAL_RANK and MASTER_ADDR"
+                );
+            });
+        }
+        Ok(job)
+    }
+
+    fn read(name: &'static str, names: Names, variables: Variables<'_>) -> Result<Option<Self>> {
         let Some(rank) = variables.number(names[0])? else { return Ok(None) };
-        let missing = || rank.refuse(format!("is set without {}; set both or neither", names[1]));
-        let size = variables.number(names[1])?.ok_or_else(missing)?;
+        let size = match (variables.number(names[1])?, name) {
+            (Some(size), _) => Some(size),
+            (None, "pals") => pals::world_size(variables),
+            (None, "mpich" | "flux" | "jsrun") => None,
+            (None, _) => return Err(rank.refuse(format!("is set without {}; set both or neither", names[1]))),
+        };
+        let Some(size) = size else { return Ok(None) };
         let local_rank = variables.number(names[2])?;
-        let local_size =
-            if name == "slurm" { slurm::local_size(variables)? } else { variables.number(names[3])? };
+        let local_size = match name {
+            "slurm" => slurm::local_size(variables)?,
+            "flux" => variables.number(names[3])?.filter(|nodes| nodes.value == 1).map(|_| size.clone()),
+            _ => variables.number(names[3])?,
+        };
         check(&rank, &size, local_rank.as_ref(), local_size.as_ref())?;
 
         let local_world_size = local_size.map(|size| size.value).or((size.value == 1).then_some(1));
@@ -87,49 +121,53 @@ impl Launcher {
     }
 
     /// The variable in which this launcher gives the local rank.
-    pub(crate) fn local_rank_variable(&self) -> &'static str {
-        match self.name {
-            "slurm" => "SLURM_LOCALID",
-            "openmpi" => OPEN_MPI[2],
-            _ => TORCH[2],
-        }
+    pub(crate) fn local_rank_variable(&self, variables: Variables<'_>) -> &'static str {
+        innermost(variables).map_or(TORCH, |(_, names)| names)[2]
     }
 
-    /// The GPUs that the launcher shows to this rank alone, if it says so.
-    pub(crate) fn gpus_per_task(&self, variables: Variables<'_>) -> Option<u32> {
-        slurm::gpus_per_task(variables).filter(|_| self.name == "slurm")
+    /// Whether the launcher may bind each rank to cores of its own. The others leave all ranks the same cores.
+    pub(crate) fn binds_cores(&self) -> bool {
+        !matches!(self.name, "torchrun" | "ray")
     }
 
-    /// `MASTER_ADDR`, or else the first host of the Slurm step that started the ranks.
-    pub(crate) fn meeting_host(&self, variables: Variables<'_>) -> Result<Option<String>> {
-        let nodes = "SLURM_STEP_NODELIST";
-        match (variables.text("MASTER_ADDR"), variables.text(nodes)) {
-            (None, Some(list)) if self.name == "slurm" => slurm::first_host(&list)
-                .map(Some)
-                .ok_or_else(|| Error::setting(nodes, &list, "is not a node list such as node[01-04]")),
-            (host, _) => Ok(host),
-        }
+    /// Whether the launcher shows the `visible` GPUs to this rank alone.
+    pub(crate) fn binds_gpus(&self, visible: u32, variables: Variables<'_>) -> bool {
+        self.name == "slurm" && slurm::binds_gpus(visible, self.local_world_size, variables)
     }
+}
 
-    /// `MASTER_PORT`.
-    pub(crate) fn meeting_port(&self, variables: Variables<'_>) -> Result<Option<u16>> {
-        let Some(text) = variables.text("MASTER_PORT") else { return Ok(None) };
-        match text.parse() {
-            Ok(port @ 1..) => Ok(Some(port)),
-            _ => Err(Error::setting("MASTER_PORT", &text, "is not a port from 1 to 65535")),
-        }
-    }
+/// The launcher that is nearest to this process. Each may run inside those after it, and inherit their variables.
+fn innermost(variables: Variables<'_>) -> Option<(&'static str, Names)> {
+    let ray = [RAY_DEVICE, "RAY_JOB_ID", "RAY_RAYLET_PID"];
+    let is_ray = || ray.iter().any(|name| variables.has(name)) && !variables.has("TORCHELASTIC_RUN_ID");
+    Some(if variables.has(TORCH[0]) {
+        (if is_ray() { "ray" } else { "torchrun" }, TORCH)
+    } else if variables.has(OPEN_MPI[0]) {
+        ("openmpi", OPEN_MPI)
+    } else if hydra::started(variables) {
+        ("mpich", hydra::NAMES)
+    } else if variables.has(FLUX[0]) {
+        ("flux", FLUX)
+    } else if variables.has(JSRUN[0]) {
+        ("jsrun", JSRUN)
+    } else if slurm::in_step(variables) {
+        let step = "SLURM_STEP_NUM_TASKS";
+        let size = if variables.has(step) { step } else { "SLURM_NTASKS" };
+        ("slurm", ["SLURM_PROCID", size, "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"])
+    } else if variables.has(PALS[0]) {
+        // On Cray's machines, Slurm and Flux set its variables beside their own.
+        ("pals", PALS)
+    } else if variables.has(hydra::NAMES[0]) {
+        ("mpich", hydra::NAMES)
+    } else {
+        return None;
+    })
+}
 
-    /// How often torchrun has restarted the workers after a failure.
-    pub(crate) fn restart_count(&self, variables: Variables<'_>) -> Result<u32> {
-        Ok(variables.number("TORCHELASTIC_RESTART_COUNT")?.map_or(0, |count| count.value))
-    }
-
-    /// Whether torchrun's agent hosts the store, so that every rank is a client.
-    pub(crate) fn agent_hosts_store(&self, variables: Variables<'_>) -> bool {
-        let flag = variables.text("TORCHELASTIC_USE_AGENT_STORE");
-        self.name == "torchrun" && flag.is_some_and(|flag| flag.eq_ignore_ascii_case("true") || flag == "1")
-    }
+/// A variable which shows that this process has siblings.
+fn sign_of_a_job(variables: Variables<'_>) -> Option<Number> {
+    let above = |least| move |name| variables.number(name).ok()?.filter(|number| number.value > least);
+    SIZES.into_iter().find_map(above(1)).or_else(|| RANKS.into_iter().find_map(above(0)))
 }
 
 fn check(rank: &Number, size: &Number, local: Option<&Number>, local_size: Option<&Number>) -> Result<()> {
@@ -212,17 +250,41 @@ mod tests {
     }
 
     #[test]
-    fn ranks_meet_at_the_master_or_else_on_the_first_node() {
-        let job = detect(SRUN).unwrap().unwrap();
-        assert_eq!(job.meeting_host(Variables::Listed(SRUN)).unwrap().unwrap(), "n04");
-        let list = format!("{SRUN} MASTER_ADDR=head MASTER_PORT=29500");
-        assert_eq!(job.meeting_host(Variables::Listed(&list)).unwrap().unwrap(), "head");
-        assert_eq!(job.meeting_port(Variables::Listed(&list)).unwrap(), Some(29500));
-        assert!(job.meeting_port(Variables::Listed("MASTER_PORT=70000")).is_err());
+    fn other_launchers_are_known_by_their_own_variables() {
+        let hydra = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
+        let flux =
+            "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_NNODES=2 PMI_RANK=3 PMI_SIZE=4";
+        let pals = "PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PMI_RANK=3 PMI_SIZE=4";
+        let jsrun = "JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 JSM_NAMESPACE_LOCAL_RANK=1 \
+            JSM_NAMESPACE_LOCAL_SIZE=2";
+        for (list, name, local_size) in [
+            (hydra.to_owned(), "mpich", Some(2)),
+            (format!("{SRUN} {hydra}"), "mpich", Some(2)),
+            (format!("{flux} FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 {hydra}"), "mpich", Some(2)),
+            (format!("{SRUN} {pals} {flux}"), "flux", None),
+            (format!("MPI_LOCALRANKID=0 {flux} FLUX_JOB_NNODES=1"), "flux", Some(4)),
+            (pals.to_owned(), "pals", Some(2)),
+            (jsrun.to_owned(), "jsrun", Some(2)),
+        ] {
+            assert_eq!(place(&list), (name, 3, 4, Some(1), local_size), "{list}");
+        }
+        assert_eq!(place(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7 PALS_RANKID=6")).0, "slurm");
+    }
 
-        let job = detect(TORCHRUN).unwrap().unwrap();
-        let elastic = Variables::Listed("TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=2");
-        assert!(job.agent_hosts_store(elastic));
-        assert_eq!(job.restart_count(elastic).unwrap(), 2);
+    #[test]
+    fn a_job_that_cannot_be_read_is_noticed_and_stays_a_world_of_one() {
+        let no_size = format!("{SRUN} MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_ID=0");
+        for list in ["WORLD_SIZE=2", "PMIX_RANK=1", "PALS_RANKID=0 PALS_LOCAL_SIZE=4", &no_size] {
+            assert_eq!(detect(list).unwrap(), None);
+            assert!(sign_of_a_job(Variables::Listed(list)).is_some(), "{list}");
+        }
+        assert!(sign_of_a_job(Variables::Listed("WORLD_SIZE=1 SLURM_NTASKS=8")).is_none());
+    }
+
+    #[test]
+    fn a_heterogeneous_step_counts_the_tasks_of_its_own_node() {
+        let step = "SLURM_PROCID=2 SLURM_LOCALID=2 SLURM_NODEID=0 SLURM_GTIDS=0,1,2 SLURM_STEP_NUM_TASKS=5 \
+            SLURM_STEP_TASKS_PER_NODE=2,3";
+        assert_eq!(place(step), ("slurm", 2, 5, Some(2), Some(3)));
     }
 }

@@ -1,6 +1,11 @@
 //! What the program that started this process says about the job.
 
+#[allow(dead_code)]
 mod detect;
+mod hydra;
+#[allow(dead_code)]
+mod meeting;
+mod pals;
 mod rank;
 mod slurm;
 mod variables;

@@ -3,10 +3,9 @@
 use std::sync::Once;
 
 use crate::driver::{DeviceInfo, Driver, Kind, PhysicalId};
+use crate::job::grant::{self, Grant, RAY_DEVICE};
 use crate::job::{Launcher, Variables};
 use crate::{Error, Result, Selector, Settings};
-
-const RAY_DEVICE: &str = "ACCELERATE_TORCH_DEVICE";
 
 /// The indices of the devices meant for this process. Never empty, and opens no device.
 pub(crate) fn assigned_indices(driver: &dyn Driver, settings: &Settings) -> Result<Vec<u32>> {
@@ -27,7 +26,8 @@ fn assign(driver: &dyn Driver, settings: &Settings, variables: Variables<'_>) ->
     if driver.capabilities().kind == Kind::Cpu && node.devices.len() == 1 {
         return Ok(vec![0]);
     }
-    match node.scheduled()? {
+    node.compare_with_grant()?;
+    match node.scheduled(launcher.as_ref())? {
         Some(indices) => Ok(indices),
         None => node.by_rank(launcher.as_ref()),
     }
@@ -106,8 +106,41 @@ impl Node<'_> {
         Err(no_such_index(self.driver, source, self.devices.len()))
     }
 
+    /// Refuses a card that was not granted, and warns if some that were are missing.
+    fn compare_with_grant(&self) -> Result<()> {
+        if self.driver.capabilities().kind == Kind::Cpu {
+            return Ok(());
+        }
+        if grant::is_refused_by_ray(self.settings, self.variables) {
+            let reason = format!(
+                "this worker was granted no {} device ({RAY_DEVICE}=cpu); ask Ray for one, as with use_gpu=True",
+                self.driver.name()
+            );
+            return Err(Error::NoDevice { reason });
+        }
+        let grant = Grant::read(self.settings, self.variables, [self.driver]);
+        if let Some(grant) = grant.filter(|grant| grant.count() > self.devices.len()) {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| tracing::warn!("{grant}, but {}; a card may have failed", self.shown()));
+        }
+        Ok(())
+    }
+
+    /// The devices of a Ray worker whose first is `first`. Ray names only that one, and shows each worker the
+    /// cards of all on its node, which it deals out in equal runs.
+    fn ray_share(&self, first: u32, launcher: Option<&Launcher>) -> Vec<u32> {
+        let is_private =
+            self.variables.text("TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES").is_some_and(|on| on == "0");
+        let workers = launcher
+            .filter(|job| job.name == "ray" && !self.driver.visibility().is_empty())
+            .and_then(|job| if is_private { Some(1) } else { job.local_world_size });
+        let each =
+            workers.filter(|&workers| self.count().is_multiple_of(workers)).map_or(1, |n| self.count() / n);
+        if first.is_multiple_of(each) { (first..first + each).collect() } else { vec![first] }
+    }
+
     /// What a scheduler, or the vendor's own variable, assigned.
-    fn scheduled(&self) -> Result<Option<Vec<u32>>> {
+    fn scheduled(&self, launcher: Option<&Launcher>) -> Result<Option<Vec<u32>>> {
         let ids = &self.settings.assigned_ids;
         if let Some(text) = self.variables.text(RAY_DEVICE) {
             let refuse = |_| Error::setting(RAY_DEVICE, &text, "is not a device name such as cuda:0");
@@ -116,7 +149,9 @@ impl Node<'_> {
             let amd = selector.name() == "cuda" && self.driver.name() == "hip";
             if let Some(index) = if amd { selector.index() } else { self.index_in(&selector) } {
                 let mut indices = self.checked(index, &format!("{RAY_DEVICE}={selector}"))?;
-                // Ray names only a worker's first device.
+                if ids.is_empty() {
+                    return Ok(Some(self.ray_share(index, launcher)));
+                }
                 for id in ids {
                     indices.extend(Some(self.position(id)?).filter(|&other| other != index));
                 }
@@ -140,14 +175,17 @@ impl Node<'_> {
     fn by_rank(&self, launcher: Option<&Launcher>) -> Result<Vec<u32>> {
         let (count, share) = (self.count(), self.settings.share_devices);
         let ranks = launcher.and_then(|job| job.local_world_size);
-        let bound = launcher.and_then(|job| job.gpus_per_task(self.variables)) == Some(count);
+        let bound = launcher.is_some_and(|job| job.binds_gpus(count, self.variables));
         if count == 1 {
-            if ranks > Some(1) && !share && !bound && self.driver.visibility().is_empty() {
-                let (ranks, name) = (ranks.unwrap_or_default(), self.driver.name());
+            // A visibility list may give each rank another card, unless Slurm knows that there is no other.
+            let is_only_card = self.driver.visibility().is_empty()
+                || self.variables.text("SLURM_GPUS_ON_NODE").is_some_and(|cards| cards == "1");
+            if let Some(ranks) = ranks.filter(|&ranks| ranks > 1 && !share && !bound && is_only_card) {
                 static WARNING: Once = Once::new();
-                WARNING.call_once(|| {                tracing::warn!(
-                    "{ranks} local ranks share {name}:0, the only device; set ANYACCEL_SHARE_DEVICES=1 if that is meant"
-                );});
+                let (name, advice) = (self.driver.name(), "set ANYACCEL_SHARE_DEVICES=1 if that is meant");
+                WARNING.call_once(|| {
+                    tracing::warn!("{ranks} local ranks share {name}:0, the only device; {advice}")
+                });
             }
             return Ok(vec![0]);
         }
@@ -166,7 +204,7 @@ impl Node<'_> {
                         job.rank,
                         job.world_size,
                         self.shown(),
-                        job.local_rank_variable(),
+                        job.local_rank_variable(self.variables),
                     ),
                 });
             }
@@ -191,113 +229,4 @@ impl Node<'_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::driver::{Availability, Capabilities, DeviceDriver, DriverResult};
-
-    /// A backend that shows the cards of a visibility list.
-    struct Cards(&'static str, &'static str);
-
-    impl Driver for Cards {
-        fn name(&self) -> &'static str {
-            self.0
-        }
-
-        fn capabilities(&self) -> Capabilities {
-            Capabilities { kind: if self.0 == "cpu" { Kind::Cpu } else { Kind::Gpu }, ..Default::default() }
-        }
-
-        fn availability(&self, _: &Settings) -> Availability {
-            Availability::Available
-        }
-
-        fn devices(&self, _: &Settings) -> DriverResult<Vec<DeviceInfo>> {
-            let card = |id| DeviceInfo {
-                physical_id: Some(PhysicalId::new(id)),
-                uuid: Some(format!("GPU-a{id}ff")),
-                ..Default::default()
-            };
-            Ok(self.1.split(',').map(card).collect())
-        }
-
-        fn open(&self, _: u32, _: &Settings) -> DriverResult<Box<dyn DeviceDriver>> {
-            panic!("assigning opened a device")
-        }
-
-        fn visibility(&self) -> Vec<(String, String)> {
-            vec![("MASK".into(), self.1.into())]
-        }
-    }
-
-    const FOUR: Cards = Cards("cuda", "4,5,6,7");
-    const THIRD: &str = "RANK=6 WORLD_SIZE=8 LOCAL_RANK=2 LOCAL_WORLD_SIZE=4";
-    const TASK: &str = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=3 SLURM_STEP_TASKS_PER_NODE=4";
-
-    fn given(cards: Cards, list: &str) -> Result<Vec<u32>, String> {
-        let pairs = list.split(' ').filter_map(|pair| pair.split_once('='));
-        let settings = Settings::from_variables(pairs.map(|(name, value)| (name.into(), value.into())));
-        assign(&cards, &settings.unwrap(), Variables::Listed(list)).map_err(|error| error.to_string())
-    }
-
-    #[test]
-    fn each_rule_comes_before_the_next() {
-        let mut list = String::new();
-        for (more, index) in
-            [("", 0), (THIRD, 2), ("ACCELERATE_TORCH_DEVICE=cuda:1", 1), ("ANYACCEL_DEVICE=gpu:3", 3)]
-        {
-            list = format!("{list} {more}");
-            assert_eq!(given(FOUR, &list).unwrap(), [index], "{list}");
-        }
-    }
-
-    #[test]
-    fn an_index_for_another_backend_is_left_alone() {
-        assert_eq!(given(FOUR, "ANYACCEL_DEVICE=hip:3 ACCELERATE_TORCH_DEVICE=hpu:1").unwrap(), [0]);
-        assert_eq!(given(Cards("cpu", "0"), "ANYACCEL_DEVICE=gpu:3").unwrap(), [0]);
-        assert_eq!(given(Cards("hip", "0,1"), "ACCELERATE_TORCH_DEVICE=cuda:1").unwrap(), [1]);
-    }
-
-    #[test]
-    fn an_index_out_of_range_gives_the_count_and_the_mask() {
-        for list in ["ANYACCEL_DEVICE=cuda:256", "ACCELERATE_TORCH_DEVICE=cuda:4"] {
-            let message = given(FOUR, list).unwrap_err();
-            assert!(message.contains(list) && message.contains("cuda shows 4 (MASK=4,5,6,7)"), "{message}");
-        }
-    }
-
-    #[test]
-    fn physical_ids_map_to_their_positions() {
-        assert_eq!(given(FOUR, "ANYACCEL_ASSIGNED_IDS=6").unwrap(), [2]);
-        assert_eq!(given(FOUR, "ANYACCEL_ASSIGNED_IDS=7,gpu-A4").unwrap(), [3, 0]);
-        assert_eq!(given(FOUR, "ANYACCEL_ASSIGNED_IDS=4,5 ACCELERATE_TORCH_DEVICE=cuda:1").unwrap(), [1, 0]);
-        assert!(given(FOUR, "ANYACCEL_ASSIGNED_IDS=0").unwrap_err().contains("is not a visible device"));
-        assert!(given(FOUR, "ANYACCEL_ASSIGNED_IDS=GPU-a").unwrap_err().contains("several"));
-    }
-
-    #[test]
-    fn a_task_takes_the_devices_that_are_bound_to_it() {
-        assert_eq!(given(Cards("cuda", "3"), TASK).unwrap(), [0]);
-        assert_eq!(
-            given(Cards("cuda", "6,7"), &format!("{TASK} SLURM_GPUS_PER_TASK=a100:2")).unwrap(),
-            [0, 1]
-        );
-        assert_eq!(given(Cards("cpu", "0"), &format!("{TASK} ANYACCEL_ASSIGNED_IDS=3")).unwrap(), [0]);
-    }
-
-    #[test]
-    fn every_rank_of_a_crowded_node_fails_unless_sharing() {
-        for rank in 0..8 {
-            let list = format!("RANK={rank} WORLD_SIZE=8 LOCAL_RANK={rank} LOCAL_WORLD_SIZE=8");
-            let message = given(FOUR, &list).unwrap_err();
-            assert!(message.contains("8 local ranks") && message.contains("shows 4"), "{message}");
-            assert_eq!(given(FOUR, &format!("{list} ANYACCEL_SHARE_DEVICES=1")).unwrap(), [rank % 4]);
-        }
-    }
-
-    #[test]
-    fn a_missing_local_rank_is_never_guessed() {
-        assert!(given(FOUR, "RANK=1 WORLD_SIZE=2").unwrap_err().contains("LOCAL_RANK"));
-        assert_eq!(given(Cards("cuda", "0"), "RANK=1 WORLD_SIZE=2").unwrap(), [0]);
-        assert_eq!(given(FOUR, "LOCAL_RANK=3").unwrap(), [3]);
-    }
-}
+mod tests;

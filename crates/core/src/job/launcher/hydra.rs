@@ -1,0 +1,27 @@
+//! Hydra, the `mpiexec` of MPICH and Intel MPI.
+
+use super::variables::Variables;
+
+pub(super) const NAMES: [&str; 4] = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
+
+/// Whether Hydra started this process. `srun` and Flux set `PMI_RANK` too, but no local rank.
+pub(super) fn started(variables: Variables<'_>) -> bool {
+    // A Flux that Hydra started hands that local rank down to its own tasks.
+    let is_flux_task = [("FLUX_TASK_RANK", NAMES[0]), ("FLUX_JOB_SIZE", NAMES[1])]
+        .iter()
+        .all(|(flux, pmi)| variables.has(flux) && variables.text(flux) == variables.text(pmi));
+    variables.has(NAMES[2]) && !is_flux_task
+}
+
+/// The process id of the proxy that started this node's ranks. Hydra gives a job no id of its own.
+pub(super) fn proxy() -> Option<u32> {
+    let mut process = std::process::id();
+    loop {
+        let status = std::fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+        let (name, fields) = status.rsplit_once(')')?;
+        if name.ends_with("pmi_proxy") {
+            return Some(process);
+        }
+        process = fields.split_whitespace().nth(1)?.parse().ok()?;
+    }
+}
