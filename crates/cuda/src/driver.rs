@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
-    Failure, LibraryReport, PciCard,
+    Availability, Capabilities, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver, DriverError,
+    DriverResult, Failure, LibraryReport, PciCard,
 };
 use anyaccel_gpu::mask::{Mask, Numbers};
 use anyaccel_gpu::{Startup, Vendor, stream_overlap, unavailability};
@@ -18,6 +18,7 @@ use crate::library::Api;
 use crate::listing::nothing_visible;
 use crate::nvml::Machine;
 use crate::nvtx::Nvtx;
+use crate::state::Monitor;
 use crate::visibility;
 
 const PCI_VENDOR: u16 = 0x10de;
@@ -25,6 +26,7 @@ const PCI_VENDOR: u16 = 0x10de;
 pub(crate) struct CudaDriver {
     api: OnceLock<(Option<Api>, LibraryReport)>,
     machine: OnceLock<(Option<Machine>, LibraryReport)>,
+    monitor: OnceLock<Option<Monitor>>,
     startup: Startup,
     nvtx: Nvtx,
 }
@@ -34,6 +36,7 @@ impl CudaDriver {
         Self {
             api: OnceLock::new(),
             machine: OnceLock::new(),
+            monitor: OnceLock::new(),
             startup: Startup::new(visibility::VARIABLES),
             nvtx: Nvtx::default(),
         }
@@ -45,7 +48,18 @@ impl CudaDriver {
 
     fn api(&self, settings: &Settings) -> DriverResult<&Api> {
         let (api, report) = self.library(settings);
-        api.as_ref().ok_or_else(|| DriverError::new(Failure::Unavailable, report.failure()))
+        api.as_ref().ok_or_else(|| {
+            // The container toolkit mounts NVML for the capability `utility`, and the driver only for `compute`.
+            let advice = match self.nvml(settings).0 {
+                Some(_) => "; NVML works, so in a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES",
+                None => "",
+            };
+            DriverError::new(Failure::Unavailable, report.failure() + advice)
+        })
+    }
+
+    fn monitor(&self, settings: &Settings) -> Option<&Monitor> {
+        self.monitor.get_or_init(|| Monitor::start(settings)).as_ref()
     }
 
     fn nvml(&self, settings: &Settings) -> &(Option<Machine>, LibraryReport) {
@@ -103,6 +117,14 @@ impl Driver for CudaDriver {
         visibility::mask().into_iter().map(|mask| (mask.variable.into(), mask.value)).collect()
     }
 
+    fn state(&self, device: &DeviceInfo, settings: &Settings) -> DeviceState {
+        self.monitor(settings).and_then(|monitor| monitor.state(device)).unwrap_or_default()
+    }
+
+    fn has_direct_link(&self, from: &DeviceInfo, to: &DeviceInfo, settings: &Settings) -> Option<bool> {
+        self.monitor(settings)?.has_nvlink(from, to)
+    }
+
     fn begin_range(&self, name: &CStr, settings: &Settings) -> Option<u64> {
         self.nvtx.begin(name, settings)
     }
@@ -128,12 +150,12 @@ impl Driver for CudaDriver {
         diagnosis.notes = self.startup.changes();
         let Some(api) = api else { return diagnosis };
         stream_overlap(&mut diagnosis, "CUDA_DEVICE_MAX_CONNECTIONS", 8, 32);
+        // Listing may not have started the driver, so only this shows one that cannot start.
+        if let (Ok(_), Err(error)) = (self.devices(settings), self.startup.start(|| api.start())) {
+            diagnosis.warnings.push(format!("the driver does not start: {error}"));
+            diagnosis.notes.extend(diagnosis.warnings.clone());
+        }
         let findings = [
-            (
-                // Listing may not have started the driver, so only this shows one that cannot start.
-                self.devices(settings).is_ok(),
-                self.startup.start(|| api.start()).err().map(|error| format!("the driver does not start: {error}")),
-            ),
             (
                 compiler.is_none(),
                 Some("kernel source needs NVRTC: install the CUDA toolkit, or NVIDIA's nvrtc package from pip".into()),

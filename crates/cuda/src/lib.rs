@@ -12,6 +12,7 @@ mod listing;
 mod manager;
 mod nvml;
 mod nvtx;
+mod state;
 mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;

@@ -13,7 +13,7 @@ const FILE: &str = if cfg!(windows) { "nvml.dll" } else { "libnvidia-ml.so.1" };
 const NOT_SUPPORTED: Status = 3;
 const TEXT_BYTES: usize = 96;
 
-type Handle = *mut c_void;
+pub(crate) type Handle = *mut c_void;
 
 /// `nvmlPciInfo_t`.
 #[repr(C)]
@@ -29,13 +29,22 @@ struct Pci {
 
 /// `nvmlMemory_v2_t`.
 #[repr(C)]
-#[derive(Default)]
-struct Memory {
+pub(crate) struct Memory {
     version: c_uint,
     total: u64,
     reserved: u64,
     free: u64,
-    used: u64,
+    pub used: u64,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { version: size_of::<Self>() as c_uint | 2 << 24, total: 0, reserved: 0, free: 0, used: 0 }
+    }
+}
+
+pub(crate) fn search() -> Search {
+    Search::new("NVML", [FILE]).folders(FOLDERS)
 }
 
 function_table! {
@@ -72,7 +81,7 @@ impl Machine {
     pub fn read(settings: &Settings) -> (Option<Self>, LibraryReport) {
         // SAFETY: the name is NVML's, whose signatures the table declares.
         let (machine, mut report) = unsafe {
-            Search::new("NVML", [FILE]).folders(FOLDERS).load(settings, |library| {
+            search().load(settings, |library| {
                 let machine = Table::load(library)?.session();
                 machine.map_err(Failed::refusal)
             })
@@ -111,7 +120,7 @@ impl Table {
     fn card(&self, index: c_uint) -> Outcome<(DeviceInfo, bool)> {
         let (mut card, mut name, mut uuid) = (null_mut(), [0; TEXT_BYTES], [0; TEXT_BYTES]);
         let (mut pci, mut major, mut minor, mut mig, mut pending) = (Pci::default(), 0, 0, 0, 0);
-        let mut memory = Memory { version: size_of::<Memory>() as c_uint | 2 << 24, ..Memory::default() };
+        let mut memory = Memory::default();
         // SAFETY: the handle has just come from NVML, and the pointers are to locals of the stated size.
         unsafe {
             call!(self, nvmlDeviceGetHandleByIndex_v2(index, &mut card))?;

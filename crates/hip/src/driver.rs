@@ -1,11 +1,13 @@
 //! Finding and opening AMD GPUs.
 
+mod state;
+
 use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
-    Failure, LibraryReport, PciCard,
+    Availability, Capabilities, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver, DriverError,
+    DriverResult, Failure, LibraryReport, PciCard,
 };
 use anyaccel_gpu::{Startup, Vendor, stream_overlap, unavailability};
 
@@ -74,6 +76,14 @@ impl Driver for HipDriver {
 
     fn visibility(&self) -> Vec<(String, String)> {
         Masks::read().in_force().map(|mask| (mask.variable.into(), mask.value)).collect()
+    }
+
+    fn state(&self, device: &DeviceInfo, settings: &Settings) -> DeviceState {
+        state::state(device, &settings.sysfs).unwrap_or_default()
+    }
+
+    fn has_direct_link(&self, from: &DeviceInfo, to: &DeviceInfo, settings: &Settings) -> Option<bool> {
+        state::share_a_hive(from, to, &settings.sysfs)
     }
 
     fn diagnose(&self, settings: &Settings) -> Diagnosis {

@@ -5,14 +5,15 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, DeviceDriver, DeviceInfo, Diagnosis, Driver, DriverError, DriverResult,
-    Failure, MaskWatch, PciCard,
+    Availability, Capabilities, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver, DriverError,
+    DriverResult, Failure, MaskWatch, PciCard,
 };
 use parking_lot::Mutex;
 
 use crate::device::HpuDevice;
 use crate::listing::Machine;
 use crate::module_id::{ModuleId, list};
+use crate::state::Monitor;
 use crate::status::Status;
 use crate::sysfs;
 use crate::table::Synapse;
@@ -26,6 +27,7 @@ pub(crate) struct HpuDriver {
     /// The process that started SynapseAI, also if it then got no card.
     starter: OnceLock<u32>,
     opening: Mutex<()>,
+    monitor: OnceLock<Option<Monitor>>,
 }
 
 /// The card that this process holds, and the visibility list under which it was acquired.
@@ -145,6 +147,11 @@ impl Driver for HpuDriver {
         })
     }
 
+    fn state(&self, device: &DeviceInfo, settings: &Settings) -> DeviceState {
+        let monitor = self.monitor.get_or_init(|| Monitor::find(settings));
+        monitor.and_then(|monitor| monitor.state(device)).unwrap_or_default()
+    }
+
     fn diagnose(&self, settings: &Settings) -> Diagnosis {
         let (machine, (api, synapse)) = (Machine::get(settings), Synapse::get(settings));
         let mut diagnosis = Diagnosis::default();
@@ -170,7 +177,9 @@ impl Driver for HpuDriver {
         }
         let troubled =
             sysfs::nodes(&settings.sysfs).into_iter().filter_map(|node| Some((node.module, node.trouble?)));
-        notes.extend(troubled.map(|(module, state)| format!("Module {module} is {state:?}; see hl-smi.")));
+        diagnosis.warnings =
+            troubled.map(|(module, state)| format!("Module {module} is {state:?}; see hl-smi.")).collect();
+        notes.extend(diagnosis.warnings.clone());
         diagnosis
     }
 }

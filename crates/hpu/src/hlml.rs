@@ -13,10 +13,10 @@ const DRIVER_NOT_LOADED: c_int = 9;
 
 #[derive(Default)]
 #[repr(C)]
-struct Memory {
+pub(crate) struct Memory {
     free: u64,
     total: u64,
-    used: u64,
+    pub(crate) used: u64,
 }
 
 function_table! {
@@ -38,11 +38,14 @@ function_table! {
 
 pub(crate) type Cards = Vec<(ModuleId, DeviceInfo)>;
 
+pub(crate) fn search() -> Search {
+    Search::new("HLML", ["libhlml.so.1", "libhlml.so"]).folders(FOLDERS)
+}
+
 /// The cards that HLML sees, or why it cannot tell.
 pub(crate) fn cards(settings: &Settings) -> (Result<Cards, String>, LibraryReport) {
-    let search = Search::new("HLML", ["libhlml.so.1", "libhlml.so"]).folders(FOLDERS);
     // SAFETY: these are HLML's file names, and the table declares its signatures.
-    let (hlml, mut report) = unsafe { search.load(settings, |library| Hlml::load(library)) };
+    let (hlml, mut report) = unsafe { search().load(settings, |library| Hlml::load(library)) };
     let Some(hlml) = hlml else { return (Err(report.failure()), report) };
     let cards = hlml.cards();
     if let (Ok(_), Some(get)) = (&cards, hlml.hlml_get_driver_version) {

@@ -11,6 +11,7 @@ mod hlml;
 mod listing;
 mod manager;
 mod module_id;
+mod state;
 mod status;
 mod sysfs;
 mod table;

@@ -23,7 +23,7 @@ struct BackendState {
     capabilities: Capabilities,
     driver: Box<dyn Driver>,
     settings: Option<Settings>,
-    devices: Table<DeviceState>,
+    devices: Table<DeviceEntry>,
     /// The fork generation in which the first device was opened.
     started: OnceLock<u32>,
     assigned: OnceLock<Device>,
@@ -94,7 +94,7 @@ impl Backend {
     /// The handle of an index that was listed.
     pub(crate) fn listed(self, index: u32) -> Device {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-        Device(self.0.devices.get_or_init(index, || DeviceState {
+        Device(self.0.devices.get_or_init(index, || DeviceEntry {
             backend: self,
             index,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -145,9 +145,9 @@ fn wrong_device(what: &'static str, owner: impl fmt::Display, found: Device) -> 
 
 /// One device of one backend. It prints as `cuda:1`. Holding one opens nothing.
 #[derive(Clone, Copy)]
-pub struct Device(&'static DeviceState);
+pub struct Device(&'static DeviceEntry);
 
-struct DeviceState {
+struct DeviceEntry {
     backend: Backend,
     index: u32,
     id: u32,

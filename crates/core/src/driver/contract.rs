@@ -4,9 +4,9 @@ use std::any::Any;
 use std::time::Duration;
 
 use super::{
-    Availability, Capabilities, Code, CollectiveDriver, CopyKind, DeviceInfo, DeviceTraits, Diagnosis,
-    DriverResult, Launch, LaunchLimits, MemoryInfo, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
-    Rows,
+    Availability, Capabilities, Code, CollectiveDriver, CopyKind, DeviceInfo, DeviceState, DeviceTraits,
+    Diagnosis, DriverResult, Launch, LaunchLimits, MemoryInfo, RawEvent, RawFunction, RawGraph, RawModule,
+    RawStream, Rows,
 };
 use crate::Settings;
 
@@ -36,6 +36,16 @@ pub trait Driver: Send + Sync + 'static {
     /// The index that the vendor's own variables give this process, such as `HLS_MODULE_ID`.
     fn assigned_index(&self, _settings: &Settings) -> DriverResult<Option<u32>> {
         Ok(None)
+    }
+
+    /// The condition of a listed device, found without opening it. Core adds its NUMA node from sysfs.
+    fn state(&self, _device: &DeviceInfo, _settings: &Settings) -> DeviceState {
+        DeviceState::default()
+    }
+
+    /// Whether the vendor's own interconnect joins two listed devices, if that is known.
+    fn has_direct_link(&self, _from: &DeviceInfo, _to: &DeviceInfo, _settings: &Settings) -> Option<bool> {
+        None
     }
 
     /// Opens a named range in the vendor's profiler, and gives its id if one is listening.

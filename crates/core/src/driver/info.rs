@@ -134,4 +134,6 @@ pub struct Diagnosis {
     pub stream_overlap: Option<(u32, String)>,
     /// Further findings and advice, a sentence each.
     pub notes: Vec<String>,
+    /// Those of the notes that would keep a job from running well. They fail `anyaccel doctor --strict`.
+    pub warnings: Vec<String>,
 }

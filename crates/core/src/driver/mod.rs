@@ -11,6 +11,7 @@ mod handle;
 mod info;
 mod library;
 mod pci;
+mod state;
 mod watch;
 
 pub use collective::{
@@ -28,6 +29,7 @@ pub use info::{
 };
 pub use library::{Library, Search};
 pub use pci::PciCard;
+pub use state::{DeviceProcess, DeviceState, Link, Throttle};
 pub use watch::MaskWatch;
 
 pub use crate::config::Kind;

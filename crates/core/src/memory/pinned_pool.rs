@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::waiting::{SHORT_WAIT, outlast, poll};
-use crate::device::OpenDevice;
+use crate::device::{NumaNode, OpenDevice};
 use crate::order::{Use, Uses};
 use crate::process::Table;
 use crate::process::Worker;
@@ -26,11 +26,13 @@ unsafe impl Sync for PinnedBlock {}
 impl PinnedBlock {
     /// `None` if no more memory can be pinned.
     pub(crate) fn allocate(open: &OpenDevice, size: usize) -> Result<Option<Self>> {
-        Ok(open.try_allocate(|driver| driver.allocate_pinned(size))?.map(|address| {
-            // SAFETY: the driver has just allocated `size` bytes there.
-            unsafe { address.write_bytes(0, size) };
-            Self { address, size }
-        }))
+        NumaNode::of(open).allocate(|| {
+            Ok(open.try_allocate(|driver| driver.allocate_pinned(size))?.map(|address| {
+                // SAFETY: the driver has just allocated `size` bytes there.
+                unsafe { address.write_bytes(0, size) };
+                Self { address, size }
+            }))
+        })
     }
 
     pub(crate) fn exhausted(open: &OpenDevice, requested: usize) -> Error {

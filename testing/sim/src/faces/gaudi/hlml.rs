@@ -8,6 +8,7 @@ use crate::status::{Result, Status, require};
 
 const UNINITIALIZED: Status = Status(1);
 const INVALID_ARGUMENT: Status = Status(2);
+const NOT_SUPPORTED: Status = Status(3);
 const ALREADY_INITIALIZED: Status = Status(5);
 const NOT_FOUND: Status = Status(6);
 const INSUFFICIENT_SIZE: Status = Status(7);
@@ -27,6 +28,10 @@ fn started(body: impl FnOnce() -> Result) -> Result {
 
 fn index(handle: usize) -> Result<usize> {
     handle.checked_sub(FIRST_HANDLE).filter(|&index| index < SETTINGS.modules.len()).ok_or(INVALID_ARGUMENT)
+}
+
+fn uuid(index: usize) -> String {
+    format!("01P0-HL2080A0-15-SIM000-00-00-{index:02}")
 }
 
 fn set_text(out: &Out<u8>, text: &str, capacity: u32) -> Result {
@@ -70,7 +75,28 @@ exports! {
         index(handle).and_then(|_| set_text(&out, "Simulated HL-225", capacity))
     }
     fn hlml_device_get_uuid(handle: usize, out: Out<u8>, capacity: u32) {
-        set_text(&out, &format!("01P0-HL2080A0-15-SIM000-00-00-{:02}", index(handle)?), capacity)
+        set_text(&out, &uuid(index(handle)?), capacity)
+    }
+    fn hlml_device_get_handle_by_UUID(wanted: In<u8>, out: Out<usize>) {
+        let wanted = wanted.text().map_err(|_| INVALID_ARGUMENT)?;
+        let found = (0..SETTINGS.modules.len()).find(|&index| uuid(index) == wanted);
+        out.set(FIRST_HANDLE + found.ok_or(NOT_FOUND)?)
+    }
+    fn hlml_device_get_utilization_rates(handle: usize, out: Out<u32>) {
+        out.set(10 * index(handle)? as u32)
+    }
+    fn hlml_device_get_temperature(handle: usize, sensor: u32, out: Out<u32>) {
+        out.set(30 + index(handle)? as u32 - 5 * sensor)
+    }
+    fn hlml_device_get_power_usage(handle: usize, milliwatts: Out<u32>) {
+        index(handle).and_then(|_| milliwatts.set(90_000))
+    }
+    fn hlml_device_get_current_clocks_throttle_reasons(handle: usize, out: Out<u64>) {
+        out.set(SETTINGS.busy_modules.contains(&SETTINGS.modules[index(handle)?]).into())
+    }
+    fn hlml_device_get_total_ecc_errors(handle: usize, uncorrected: i32, _lifetime: i32, out: Out<u64>) {
+        require(uncorrected == 1, NOT_SUPPORTED)?;
+        index(handle).and_then(|_| out.set(0))
     }
     fn hlml_device_get_minor_number(handle: usize, out: Out<u32>) {
         out.set(index(handle)? as u32)

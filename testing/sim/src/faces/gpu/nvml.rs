@@ -4,13 +4,14 @@ use std::ffi::c_char;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use super::card::Card;
-use crate::abi::{Out, always, exports, text_field};
+use crate::abi::{In, Out, always, exports, text_field};
 use crate::engine::Vendor::Cuda;
 use crate::settings::{Driver, SETTINGS};
 use crate::status::{Result, Status, require};
 
 const UNINITIALIZED: Status = Status(1);
 const INVALID_ARGUMENT: Status = Status(2);
+const NOT_FOUND: Status = Status(6);
 const INSUFFICIENT_SIZE: Status = Status(7);
 const DRIVER_NOT_LOADED: Status = Status(9);
 const VERSION_MISMATCH: Status = Status(25);
@@ -33,6 +34,18 @@ struct PciInfo {
 struct MemoryV2 {
     version: u32,
     total_reserved_free_used: [u64; 4],
+}
+
+#[repr(C)]
+struct Process {
+    id: u32,
+    memory: u64,
+    instances: [u32; 2],
+}
+
+/// Whether the card is hot, has memory errors, and is crowded with other processes.
+fn is_failing(handle: usize) -> Result<bool> {
+    Ok(std::env::var("ACCELSIM_FAILING_CARD") == Ok(card(handle)?.index.to_string()))
 }
 
 fn start() -> Result {
@@ -111,10 +124,10 @@ exports! {
         total_free_used.set([SETTINGS.memory as u64, SETTINGS.memory as u64, 0])
     }
     fn nvmlDeviceGetMemoryInfo_v2(handle: usize, out: Out<MemoryV2>) {
-        card(handle)?;
+        let used = (card(handle)?.index as u64) << 20;
         let (version, total) = (out.get()?.version, SETTINGS.memory as u64);
         require(version == size_of::<MemoryV2>() as u32 | 2 << 24, VERSION_MISMATCH)?;
-        out.set(MemoryV2 { version, total_reserved_free_used: [total, 0, total, 0] })
+        out.set(MemoryV2 { version, total_reserved_free_used: [total, 0, total.saturating_sub(used), used] })
     }
     fn nvmlDeviceGetPciInfo_v3(handle: usize, out: Out<PciInfo>) {
         let bus = card(handle)?.bus();
@@ -131,6 +144,49 @@ exports! {
     fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: Out<u32>, minor: Out<u32>) {
         let capability = card(handle)?.capability();
         major.set(capability.0).and(minor.set(capability.1))
+    }
+    fn nvmlDeviceGetHandleByUUID(uuid: In<u8>, out: Out<usize>) {
+        let uuid = uuid.text().map_err(|_| INVALID_ARGUMENT)?;
+        out.set(FIRST_HANDLE + Card::all(Cuda).iter().position(|card| card.uuid_text() == uuid).ok_or(NOT_FOUND)?)
+    }
+    fn nvmlDeviceGetUtilizationRates(handle: usize, cores_and_memory: Out<[u32; 2]>) {
+        cores_and_memory.set([10 * card(handle)?.index as u32, 1])
+    }
+    fn nvmlDeviceGetTemperature(handle: usize, sensor: i32, out: Out<u32>) {
+        require(sensor == 0, INVALID_ARGUMENT)?;
+        out.set(if is_failing(handle)? { 95 } else { 30 + card(handle)?.index as u32 })
+    }
+    fn nvmlDeviceGetPowerUsage(handle: usize, milliwatts: Out<u32>) {
+        card(handle).and_then(|_| milliwatts.set(70_500))
+    }
+    fn nvmlDeviceGetEnforcedPowerLimit(handle: usize, milliwatts: Out<u32>) {
+        card(handle).and_then(|_| milliwatts.set(700_000))
+    }
+    fn nvmlDeviceGetCurrentClocksEventReasons(handle: usize, out: Out<u64>) {
+        let (idle, too_hot) = (0x01, 0x20);
+        out.set(if is_failing(handle)? { too_hot } else { idle })
+    }
+    fn nvmlDeviceGetTotalEccErrors(handle: usize, uncorrected: i32, lifetime: i32, out: Out<u64>) {
+        let count = if uncorrected == 1 { 2 } else { 40 };
+        out.set(if is_failing(handle)? || lifetime == 1 { count } else { 0 })
+    }
+    fn nvmlDeviceGetComputeRunningProcesses_v3(handle: usize, count: Out<u32>, out: Out<Process>) {
+        // The caller, and strangers whose ids no process has.
+        let strangers = (1 << 30..).take(if is_failing(handle)? { 100 } else { 0 });
+        let ids: Vec<_> = [std::process::id()].into_iter().chain(strangers).collect();
+        let room = count.get()? as usize;
+        count.set(ids.len() as u32)?;
+        require(ids.len() <= room, INSUFFICIENT_SIZE)?;
+        ids.into_iter().enumerate().try_for_each(|(at, id)| {
+            let memory = if id % 2 == 0 { 1 << 20 } else { u64::MAX };
+            out.element(at).set(Process { id, memory, instances: [u32::MAX; 2] })
+        })
+    }
+    fn nvmlDeviceGetP2PStatus(first: usize, second: usize, capability: i32, out: Out<i32>) {
+        // NVLink joins the cards in pairs.
+        let (nvlink, not_supported) = (2, 5);
+        let is_pair = card(first)?.index / 2 == card(second)?.index / 2;
+        out.set(if capability != nvlink || is_pair { 0 } else { not_supported })
     }
     fn nvmlDeviceGetMigMode(handle: usize, current: Out<u32>, pending: Out<u32>) {
         card(handle)?;

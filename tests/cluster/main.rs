@@ -1,0 +1,6 @@
+//! What a cluster asks of the library: a card's state, its NUMA node, and what a scheduler has granted.
+#![cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
+
+mod grants;
+mod state;
+mod sysfs;
