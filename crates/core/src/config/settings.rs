@@ -32,6 +32,10 @@ pub struct Settings {
     pub multistream: bool,
     /// `ANYACCEL_MEMORY_LIMIT`: the most bytes to hold on each device.
     pub memory_limit: Option<u64>,
+    /// `ANYACCEL_VIRTUAL_MEMORY`: whether heaps map pages into reserved ranges. `None` leaves it to the backend.
+    pub virtual_memory: Option<bool>,
+    /// `ANYACCEL_MEMORY_HOLDERS`: whether to note the line and the named range that allocate each buffer.
+    pub memory_holders: bool,
     /// `ANYACCEL_PINNED_CACHE`: the most bytes of unused pinned memory kept for each device.
     pub pinned_cache: u64,
     /// `ANYACCEL_COPY_THREADS`: the most threads that stage one copy, the caller included.
@@ -64,6 +68,8 @@ impl Default for Settings {
             share_devices: false,
             multistream: true,
             memory_limit: None,
+            virtual_memory: None,
+            memory_holders: false,
             pinned_cache: 256 << 20,
             copy_threads: None,
             cpu_devices: 1,
@@ -154,6 +160,9 @@ impl Settings {
             "ANYACCEL_SHARE_DEVICES" => self.share_devices = switch(text)?,
             "ANYACCEL_MULTISTREAM" => self.multistream = switch(text)?,
             "ANYACCEL_MEMORY_LIMIT" => self.memory_limit = Some(size(text)?),
+            "ANYACCEL_VIRTUAL_MEMORY" if text.eq_ignore_ascii_case("auto") => self.virtual_memory = None,
+            "ANYACCEL_VIRTUAL_MEMORY" => self.virtual_memory = Some(switch(text)?),
+            "ANYACCEL_MEMORY_HOLDERS" => self.memory_holders = switch(text)?,
             "ANYACCEL_PINNED_CACHE" => self.pinned_cache = size(text)?,
             "ANYACCEL_COPY_THREADS" => self.copy_threads = Some(number(text)?),
             "ANYACCEL_CPU_DEVICES" => self.cpu_devices = number(text)?,
@@ -289,6 +298,7 @@ mod tests {
             ("ANYACCEL_CPU_DEVICES", "1000000"),
             ("ANYACCEL_COPY_THREADS", "0"),
             ("ANYACCEL_MULTISTREAM", "maybe"),
+            ("ANYACCEL_VIRTUAL_MEMORY", "2MiB"),
             ("ANYACCEL_DEVICE", "cuda:"),
             ("ANYACCEL_ASSIGNED_IDS", "1,1"),
             ("ANYACCEL_COLLECTIVE_TIMEOUT", "soon"),

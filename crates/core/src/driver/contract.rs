@@ -186,6 +186,11 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
     /// Queues `count` repeats of `pattern`, which has 1, 2 or 4 bytes. `dst` is aligned to that size.
     unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult;
 
+    /// Virtual memory, for a heap that holds less than one of plain allocations. Read once.
+    fn virtual_memory(&self) -> Option<&dyn super::VirtualMemoryDriver> {
+        None
+    }
+
     /// Kernels, if [`Capabilities::kernels`] is set.
     fn kernels(&self) -> Option<&dyn KernelDriver> {
         None

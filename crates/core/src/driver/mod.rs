@@ -12,6 +12,7 @@ mod info;
 mod library;
 mod pci;
 mod state;
+mod virtual_memory;
 mod watch;
 
 pub use collective::{
@@ -30,6 +31,7 @@ pub use info::{
 pub use library::{Library, Search};
 pub use pci::PciCard;
 pub use state::{DeviceProcess, DeviceState, Link, Throttle};
+pub use virtual_memory::VirtualMemoryDriver;
 pub use watch::MaskWatch;
 
 pub use crate::config::Kind;
