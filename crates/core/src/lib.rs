@@ -54,5 +54,5 @@ pub mod __private {
 
     pub use crate::__forward_manager as forward_manager;
     pub use crate::manager::{Registration, choose, find};
-    pub use crate::process::Worker;
+    pub use crate::process::{Worker, poll_until};
 }

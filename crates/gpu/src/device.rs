@@ -4,10 +4,12 @@ use std::ffi::c_uint;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::time::Duration;
 
+use anyaccel_core::__private::poll_until;
 use anyaccel_core::driver::{
     CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
     KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawStream, Rows,
 };
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::calls::run;
 use crate::{Calls, Failed, Outcome, Vendor};
@@ -25,6 +27,8 @@ pub struct Gpu<V: Vendor> {
     pub(crate) vendor: V,
     pub(crate) calls: Calls<V>,
     traits: DeviceTraits,
+    /// Only where graphs race with launches.
+    arguments: Option<Mutex<()>>,
 }
 
 impl<V: Vendor> Gpu<V> {
@@ -33,13 +37,14 @@ impl<V: Vendor> Gpu<V> {
     /// # Safety
     /// `calls` are the functions of the library that opened `vendor`.
     pub unsafe fn new(vendor: V, calls: Calls<V>) -> DriverResult<Self> {
-        let mut gpu = Self { vendor, calls, traits: DeviceTraits::default() };
+        let arguments = vendor.graphs_race_with_launches().then(Mutex::default);
+        let mut gpu = Self { vendor, calls, traits: DeviceTraits::default(), arguments };
         let (mut least, mut most) = (0, 0);
         // SAFETY: both pointers are to locals.
         gpu.enter(|calls| unsafe { run!(calls.priority_range, &mut least, &mut most) })?;
         gpu.traits.priorities = most.min(0)..=least.max(0);
         gpu.traits.pool_size = V::POOL_SIZE;
-        gpu.traits.direct_copy_limit = DIRECT_COPY_LIMIT;
+        gpu.traits.direct_copy_limit = if V::WAITS_HOLD_LOCKS { 0 } else { DIRECT_COPY_LIMIT };
         Ok(gpu)
     }
 
@@ -64,6 +69,12 @@ impl<V: Vendor> Gpu<V> {
         outcome.map_err(|failed| self.vendor.error(failed))
     }
 
+    /// To be held during each call that hands the driver a kernel's arguments, directly or in a graph.
+    #[inline]
+    pub(crate) fn lock_arguments(&self) -> Option<MutexGuard<'_, ()>> {
+        self.arguments.as_ref().map(Mutex::lock)
+    }
+
     /// Makes this device current in place of `found`.
     fn leave(&self, found: V::Context) -> Outcome<Option<Visit<'_, V>>> {
         self.set_context(self.vendor.context())?;
@@ -86,7 +97,9 @@ impl<V: Vendor> Drop for Visit<'_, V> {
     fn drop(&mut self) {
         // The work is queued by now, so reporting a failure would make core forget it. Only a context
         // that its owner has destroyed cannot be made current.
-        let _ = self.gpu.set_context(self.home);
+        if self.gpu.set_context(self.home).is_err() {
+            self.gpu.vendor.forget_failure();
+        }
     }
 }
 
@@ -146,8 +159,17 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> DriverResult {
-        // SAFETY: the caller vouches for the stream.
-        self.enter(|calls| unsafe { run!(calls.synchronize_stream, stream.as_ptr()) })
+        if !V::WAITS_HOLD_LOCKS {
+            // SAFETY: the caller vouches for the stream.
+            return self.enter(|calls| unsafe { run!(calls.synchronize_stream, stream.as_ptr()) });
+        }
+        // Polling the stream itself would not end while another thread keeps it busy.
+        let event = self.create_event(false)?;
+        // SAFETY: the caller vouches for the stream, and the event is this call's own.
+        unsafe {
+            let waited = self.record_event(event, stream).and_then(|()| self.synchronize_event(event));
+            waited.and(self.destroy_event(event))
+        }
     }
 
     fn create_event(&self, timed: bool) -> DriverResult<RawEvent> {
@@ -187,7 +209,13 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> DriverResult {
         // SAFETY: the caller vouches for the event.
-        self.enter(|calls| unsafe { run!(calls.synchronize_event, event.as_ptr()) })
+        self.enter(|calls| unsafe {
+            if V::WAITS_HOLD_LOCKS {
+                poll_until(|| readiness(run!(calls.query_event, event.as_ptr())))?;
+            }
+            // After polling this returns at once. It is also when HIP releases the graphs that were destroyed.
+            run!(calls.synchronize_event, event.as_ptr())
+        })
     }
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> DriverResult<Duration> {
@@ -268,7 +296,7 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
             if rows.dst_pitch.max(rows.src_pitch) <= MOST_PITCH {
                 match self.vendor.copy_rows(stream.as_ptr(), dst, src, rows) {
                     // A driver may refuse pitches that it did not choose itself.
-                    Err(Failed { status: Failed::INVALID_VALUE, .. }) => {}
+                    Err(Failed { status: Failed::INVALID_VALUE, .. }) => self.vendor.forget_failure(),
                     outcome => return outcome,
                 }
             }

@@ -19,6 +19,7 @@ unsafe impl<V: Vendor> GraphDriver for Gpu<V> {
         // SAFETY: the caller vouches for the stream. The graph is ours, and an executable does not need it.
         self.enter(|calls| unsafe {
             run!(calls.end_capture, stream.as_ptr(), &mut graph)?;
+            let _arguments = self.lock_arguments();
             let instantiated = run!(calls.instantiate, &mut executable, graph, 0);
             let destroyed = run!(calls.destroy_graph, graph);
             if instantiated.is_ok() && destroyed.is_err() {
@@ -30,6 +31,7 @@ unsafe impl<V: Vendor> GraphDriver for Gpu<V> {
     }
 
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> DriverResult {
+        let _arguments = self.lock_arguments();
         // SAFETY: the caller vouches for both handles.
         self.enter(|calls| unsafe { run!(calls.launch_executable, graph.as_ptr(), stream.as_ptr()) })
     }

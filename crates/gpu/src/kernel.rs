@@ -35,6 +35,7 @@ impl<V: Vendor> Gpu<V> {
             limits.threads[axis] = of_device(V::MOST_THREADS[axis])?;
         }
         limits.threads_per_block = of_function(V::FUNCTION_LIMIT.threads)?;
+        limits.threads_per_axis = V::MOST_THREADS_PER_AXIS;
         limits.shared_bytes =
             of_device(V::MOST_SHARED)?.saturating_sub(of_function(V::FUNCTION_LIMIT.static_shared)?);
         // SAFETY: passed on to the caller.
@@ -68,7 +69,10 @@ unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
         // SAFETY: the caller vouches for the module, and the function has just come from it.
         let found = self.enter(|calls| unsafe {
             match run!(calls.function, &mut function, module.as_ptr(), symbol.as_ptr()) {
-                Err(Failed { status: Failed::NOT_FOUND, .. }) => Ok(None),
+                Err(Failed { status: Failed::NOT_FOUND, .. }) => {
+                    self.vendor.forget_failure();
+                    Ok(None)
+                }
                 outcome => outcome.and_then(|()| self.limits(function)).map(Some),
             }
         })?;
@@ -79,6 +83,7 @@ unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
         let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
         let (function, shared, stream) = (launch.function.as_ptr(), launch.shared_bytes, stream.as_ptr());
         let values = if launch.values.is_empty() { null_mut() } else { launch.values.as_ptr().cast_mut() };
+        let _arguments = self.lock_arguments();
         // SAFETY: the caller vouches for the handles and the values, which the driver only reads.
         self.enter(|calls| unsafe {
             run!(calls.launch, function, x, y, z, width, height, depth, shared, stream, values, null_mut())

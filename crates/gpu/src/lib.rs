@@ -23,7 +23,7 @@ pub use compiler::{Compiler, Output, Program};
 pub use device::Gpu;
 pub use diagnosis::{stream_overlap, unavailability};
 pub use nccl::Nccl;
-pub use pip::pip_folders;
+pub use pip::{pip_folders, pip_packages};
 pub use startup::{Listing, Startup};
 pub use status::{Failed, Outcome, Status, static_text, text};
 pub use vendor::{FunctionLimit, Vendor};

@@ -28,7 +28,7 @@ unsafe impl<V: Vendor> PeerDriver for Gpu<V> {
             if reachable == 0 {
                 return Ok(false);
             }
-            match run!(calls.enable_peer, source.context(), 0) {
+            match run!(calls.enable_peer, source.context(), 0).inspect_err(|_| self.vendor.forget_failure()) {
                 Ok(()) | Err(Failed { status: Failed::PEER_ALREADY_ENABLED, .. }) => Ok(true),
                 Err(Failed { status: TOO_MANY_PEERS, .. }) => Ok(false),
                 Err(failed) => Err(failed),

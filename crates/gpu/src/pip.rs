@@ -1,10 +1,16 @@
-//! Finding the libraries that NVIDIA's Python packages install, without running Python.
+//! Finding the libraries that vendors' Python packages install, without running Python.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Every `nvidia/*/lib` folder of the active Python environment, then of the `python3` on `PATH`, then of the user.
+/// Every `nvidia/*/lib` folder among the [`pip_packages`].
 pub fn pip_folders() -> Vec<PathBuf> {
+    pip_packages("nvidia").iter().flat_map(|nvidia| library_folders(nvidia)).collect()
+}
+
+/// The packages whose folders' names start with `start`: those of the active Python environment, then of the
+/// `python3` on `PATH`, then of the user.
+pub fn pip_packages(start: &str) -> Vec<PathBuf> {
     let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let python = if cfg!(windows) { "python.exe" } else { "python3" };
     let programs =
@@ -15,7 +21,7 @@ pub fn pip_folders() -> Vec<PathBuf> {
     let user = env::var_os("HOME").map(|home| Path::new(&home).join(".local"));
     let mut folders = Vec::new();
     for prefix in active.chain(prefix).chain(local).chain(user).filter(|prefix| prefix.is_absolute()) {
-        for folder in folders_under(&prefix) {
+        for folder in packages_under(&prefix, start) {
             if !folders.contains(&folder) {
                 folders.push(folder);
             }
@@ -24,20 +30,25 @@ pub fn pip_folders() -> Vec<PathBuf> {
     folders
 }
 
-fn folders_under(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let is_python =
-        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"));
-    let pythons = children(&prefix.join("lib")).into_iter().filter(is_python).chain([prefix.join("Lib")]);
+fn packages_under(prefix: &Path, start: &str) -> Vec<PathBuf> {
+    let pythons = children(&prefix.join("lib"), "python3").into_iter().chain([prefix.join("Lib")]);
     pythons
         .flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.join(packages)))
-        .flat_map(|packages| children(&packages.join("nvidia")))
-        .map(|package| package.join(if cfg!(windows) { "bin" } else { "lib" }))
-        .filter(|folder| folder.is_dir())
+        .flat_map(|packages| children(&packages, start))
+        .collect()
 }
 
-fn children(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+fn library_folders(nvidia: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let packages = if nvidia.ends_with("nvidia") { children(nvidia, "") } else { Vec::new() };
+    let folders = packages.into_iter().map(|package| package.join(if cfg!(windows) { "bin" } else { "lib" }));
+    folders.filter(|folder| folder.is_dir())
+}
+
+/// What is in `folder` and has a name that starts with `start`, in order.
+fn children(folder: &Path, start: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let wanted = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
+    let mut paths: Vec<_> = wanted.map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }
@@ -53,7 +64,10 @@ mod tests {
         for folder in ["nvidia/nccl/lib", "nvidia/cu13/lib", "nvidia/headers/include", "torch/lib"] {
             fs::create_dir_all(packages.join(folder)).unwrap();
         }
-        let found: Vec<_> = folders_under(prefix.path()).collect();
+        let found: Vec<_> = packages_under(prefix.path(), "nvidia")
+            .iter()
+            .flat_map(|nvidia| library_folders(nvidia))
+            .collect();
         assert_eq!(found, [packages.join("nvidia/cu13/lib"), packages.join("nvidia/nccl/lib")]);
     }
 }

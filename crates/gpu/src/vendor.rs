@@ -60,6 +60,12 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     /// The attributes that limit one kernel.
     const FUNCTION_LIMIT: FunctionLimit<Self::FunctionAttribute>;
 
+    /// The most blocks times threads along one axis.
+    const MOST_THREADS_PER_AXIS: u64 = u64::MAX;
+    /// Whether a call that waits for the device keeps other threads from its event or stream. Waits are then
+    /// polled, and ordinary host memory, whose copies wait, is staged.
+    const WAITS_HOLD_LOCKS: bool = false;
+
     /// An address in the vendor's type.
     fn address(number: u64) -> Self::Address;
 
@@ -83,6 +89,15 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
 
     /// Classifies a failure and puts it into words.
     fn error(&self, failed: Failed) -> DriverError;
+
+    /// Follows each failed call that does not go to [`error`](Self::error), so that foreign code on this thread
+    /// does not find it as the last error.
+    fn forget_failure(&self) {}
+
+    /// Whether graphs may mix up their kernels' arguments with those of another thread's launch.
+    fn graphs_race_with_launches(&self) -> bool {
+        false
+    }
 
     /// Whether a stream belongs to this device.
     unsafe fn owns(&self, stream: *mut Self::Stream) -> Outcome<bool>;

@@ -1,15 +1,15 @@
 //! hipRTC.
 
 use std::ffi::c_char;
-use std::path::Path;
 use std::ptr::null;
 
 use anyaccel_core::driver::{DriverError, DriverResult, Failure, Library, LibraryReport, Search};
 use anyaccel_core::{Settings, function_table};
 use anyaccel_gpu::{Compiler, Outcome, Output, Status, call, named, static_text};
 
-use crate::library::{Api, folders};
+use crate::library::Api;
 use crate::listing::architecture;
+use crate::search::search;
 use crate::table::CompilerTable;
 
 function_table! {
@@ -32,7 +32,6 @@ pub(crate) struct Hiprtc {
 impl Hiprtc {
     /// Finds the compiler that goes with the runtime, which was loaded from `runtime`.
     pub fn load(settings: &Settings, api: &Api, runtime: &str) -> (Option<Self>, LibraryReport) {
-        let beside = || Path::new(runtime).parent().map(Path::to_owned).into_iter().chain(folders());
         let own = api.version.map(|(major, minor)| {
             if cfg!(windows) {
                 format!("hiprtc{major:02}{minor:02}.dll")
@@ -41,9 +40,9 @@ impl Hiprtc {
             }
         });
         // Up to ROCm 5.2 the compiler is inside the runtime.
-        let files = own.into_iter().chain(["libhiprtc.so".into(), runtime.into()]);
-        let comgr = Search::new("COMGR", comgr_files(api)).folders(beside());
-        let search = Search::new("HIPRTC", files).folders(beside());
+        let inside = (api.version < Some((5, 3))).then(|| runtime.into());
+        let files: Vec<_> = own.into_iter().chain(["libhiprtc.so".into()]).chain(inside).collect();
+        let (comgr, search) = (search("COMGR", &comgr_files(api)), search("HIPRTC", &files));
         // SAFETY: the names are hipRTC's and comgr's.
         let (hiprtc, mut report) =
             unsafe { search.load(settings, |library| Self::accept(library, &comgr, settings)) };
@@ -92,8 +91,23 @@ impl Hiprtc {
             return Err(DriverError::new(Failure::Unsupported, what));
         }
         // SAFETY: all functions come from one library, which knows the target.
-        unsafe { self.compiler.build(source, &format!("--offload-arch={target}"), self.output) }
+        let image = unsafe { self.compiler.build(source, &format!("--offload-arch={target}"), self.output) }?;
+        refuse_implicit_kernels(&image).map(|()| image)
     }
+}
+
+/// The runtime launches a code object's constructors when it loads it, and its destructors when it lets it go.
+/// Only an unsafe launch may run device code.
+fn refuse_implicit_kernels(image: &[u8]) -> DriverResult {
+    // As the kernels' metadata has them, in MessagePack.
+    for (mark, what) in [(b"\xa5.kind\xa4init", "constructor"), (b"\xa5.kind\xa4fini", "destructor")] {
+        if image.windows(mark.len()).any(|bytes| bytes == mark) {
+            let message =
+                format!("the source has a global {what}, which would run without a launch; make it a kernel");
+            return Err(DriverError::new(Failure::Compile, message));
+        }
+    }
+    Ok(())
 }
 
 impl Comgr {
@@ -155,5 +169,11 @@ mod tests {
         }
         let error = hiprtc.compile("__global__ void f() { nonsense(); }", "gfx90a").unwrap_err();
         assert!(error.failure() == Failure::Compile && error.to_string().contains("nonsense"), "{error}");
+        for kind in ["constructor", "destructor"] {
+            let source =
+                format!("__device__ int n; __attribute__(({kind})) __device__ void f() {{ n += 1; }}");
+            let error = hiprtc.compile(&source, "gfx90a").unwrap_err();
+            assert!(error.to_string().contains(&format!("has a global {kind}")), "{error}");
+        }
     }
 }

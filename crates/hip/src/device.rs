@@ -6,11 +6,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows, Search};
+use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows};
 use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Nccl, Outcome, Vendor, call, named};
 
 use crate::compiler::Hiprtc;
 use crate::library::Api;
+use crate::search::search;
 use crate::table::{self, Table};
 
 /// Whether we have opened device 0.
@@ -47,7 +48,7 @@ impl Hip {
             .table
             .hipDevicePrimaryCtxGetState
             .map(|read| unsafe { read(0, &mut flags, &mut active) });
-        status == Some(0) && active != 0
+        status.is_some_and(|status| self.api.succeeded(status)) && active != 0
     }
 }
 
@@ -73,6 +74,8 @@ unsafe impl Vendor for Hip {
     const MOST_SHARED: c_int = table::MAX_SHARED_MEMORY_PER_BLOCK;
     const FUNCTION_LIMIT: FunctionLimit<c_int> =
         FunctionLimit { threads: table::FUNCTION_MAX_THREADS, static_shared: table::FUNCTION_SHARED_BYTES };
+    const MOST_THREADS_PER_AXIS: u64 = u32::MAX as u64;
+    const WAITS_HOLD_LOCKS: bool = true;
 
     fn address(number: u64) -> *mut c_void {
         with_exposed_provenance_mut(number as usize)
@@ -110,6 +113,15 @@ unsafe impl Vendor for Hip {
         self.api.error(failed)
     }
 
+    fn forget_failure(&self) {
+        self.api.forget_failure();
+    }
+
+    /// Both put them into the kernel's one object, which before 6.3 only a launch locks.
+    fn graphs_race_with_launches(&self) -> bool {
+        self.api.version < Some((6, 3))
+    }
+
     unsafe fn owns(&self, stream: *mut c_void) -> Outcome<bool> {
         // SAFETY: the caller vouches for the stream.
         Ok(unsafe { (self.api.table.hipGetStreamDeviceId)(stream) } == self.ordinal)
@@ -129,11 +141,7 @@ unsafe impl Vendor for Hip {
 
     fn nccl() -> &'static Nccl {
         // SAFETY: these are RCCL's files.
-        static RCCL: Nccl = unsafe {
-            Nccl::new(|| {
-                Search::new("RCCL", ["librccl.so.1", "librccl.so"]).folders(crate::library::folders())
-            })
-        };
+        static RCCL: Nccl = unsafe { Nccl::new(|| search("RCCL", &["librccl.so.1", "librccl.so"])) };
         &RCCL
     }
 

@@ -8,6 +8,7 @@ mod driver;
 mod library;
 mod listing;
 mod manager;
+mod search;
 mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;

@@ -1,12 +1,10 @@
 //! Loading the HIP runtime, and reading its statuses.
 
-use std::env;
-use std::path::PathBuf;
-
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{DriverError, Failure, Library, LibraryReport, Search};
+use anyaccel_core::driver::{DriverError, Failure, Library, LibraryReport};
 use anyaccel_gpu::{Failed, Status, static_text};
 
+use crate::search::{note_runtime, search};
 use crate::table::{Probe, Table};
 
 const FILES: &[&str] = if cfg!(windows) {
@@ -24,19 +22,14 @@ pub(crate) struct Api {
     pub version: Option<(i32, i32)>,
 }
 
-/// Where ROCm's libraries may be, besides the loader's path.
-pub(crate) fn folders() -> impl Iterator<Item = PathBuf> {
-    let named = ["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    named.chain(["/opt/rocm".into()]).map(|root| root.join(if cfg!(windows) { "bin" } else { "lib" }))
-}
-
 impl Api {
     /// Loads the runtime. It starts by itself on the first call, and so may start here.
     pub fn load(settings: &Settings) -> (Option<Self>, LibraryReport) {
-        let search = Search::new("HIP", FILES.iter().copied()).folders(folders());
+        let search = search("HIP", FILES);
         // SAFETY: the names are HIP's, whose signatures the tables declare.
         let (api, mut report) = unsafe { search.load(settings, |library| Self::accept(library)) };
         report.version = api.and_then(|api| api.version).map(|(major, minor)| format!("{major}.{minor}"));
+        api.inspect(|api| note_runtime(api.table.hipGetLastError as *const _));
         (api, report)
     }
 
@@ -50,13 +43,32 @@ impl Api {
             Some((major, minor)) if (major, minor) < OLDEST => {
                 Err(format!("is too old: it is HIP {major}.{minor}; install ROCm {} or later", OLDEST.0))
             }
-            // SAFETY: passed on to the caller.
-            version => Ok(Self { table: unsafe { Table::load(library) }?, version }),
+            version => {
+                // SAFETY: passed on to the caller.
+                let api = Self { table: unsafe { Table::load(library) }?, version };
+                api.succeeded(status);
+                Ok(api)
+            }
         }
     }
 
-    /// Names the call, the status and what to do.
+    /// Clears this thread's last error, which ROCm 7 would keep until foreign code takes it for its own.
+    pub fn forget_failure(&self) {
+        // SAFETY: it takes nothing.
+        unsafe { (self.table.hipGetLastError)() };
+    }
+
+    /// Whether a call succeeded whose failure is of no concern.
+    pub fn succeeded(&self, status: Status) -> bool {
+        if status != 0 {
+            self.forget_failure();
+        }
+        status == 0
+    }
+
+    /// Takes a failure from the runtime, and names the call, the status and what to do.
     pub fn describe(&self, Failed { call, status }: Failed) -> String {
+        self.forget_failure();
         let [name, meaning] = [self.table.hipGetErrorName, self.table.hipGetErrorString]
             // SAFETY: the runtime gives a static string for any status.
             .map(|spell| unsafe { static_text(spell(status)) }.unwrap_or_default());

@@ -22,6 +22,7 @@ impl Api {
                 Ok(Ok(devices))
             }
             Ok(_) | Err(Failed { status: Failed::NO_DEVICE, .. }) => {
+                self.forget_failure();
                 Ok(Err(unavailable(masks.leave_nothing().unwrap_or(NO_GPU.into()))))
             }
             Err(failed) => Err(unavailable(self.describe(failed))),
@@ -59,7 +60,7 @@ impl Api {
                 hipDeviceGetPCIBusId(address.as_mut_ptr().cast(), address.len() as c_int, device)
             )?;
             call!(self.table, hipDeviceTotalMem(&mut memory, device))?;
-            self.table.hipDeviceGetUuid.is_some_and(|read| read(&mut uuid, device) == 0)
+            self.table.hipDeviceGetUuid.is_some_and(|read| self.succeeded(read(&mut uuid, device)))
         };
         let mut info = DeviceInfo::default();
         info.name = text(&name);

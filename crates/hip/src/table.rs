@@ -37,6 +37,7 @@ function_table! {
 function_table! {
     pub(crate) struct Table {
         required {
+            fn hipGetLastError() -> Status;
             fn hipGetErrorName(Status) -> *const c_char;
             fn hipGetErrorString(Status) -> *const c_char;
 

@@ -46,7 +46,11 @@ impl<T: Abi> Abi for *const T {
 
 /// Implements it for functions of every number of arguments up to that of the list.
 macro_rules! functions {
-    () => {};
+    () => {
+        impl<Output: Abi> Abi for unsafe extern "C" fn() -> Output {
+            type Shape = (Output::Shape,);
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<Output: Abi, $first: Abi, $($rest: Abi),*> Abi for unsafe extern "C" fn($first, $($rest),*) -> Output {
             type Shape = (Output::Shape, $first::Shape, $($rest::Shape),*);

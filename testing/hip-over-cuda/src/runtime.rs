@@ -114,6 +114,9 @@ exports! {
         version.write(ROCM_6_3);
         Ok(())
     }
+    fn hipGetLastError() {
+        Ok(())
+    }
 }
 
 exports! {

@@ -82,17 +82,20 @@ pub struct LaunchLimits {
     pub threads: [u32; 3],
     /// Threads in a block.
     pub threads_per_block: u32,
+    /// Blocks times threads, along any one axis.
+    pub threads_per_axis: u64,
     /// Bytes of dynamic shared memory for a block.
     pub shared_bytes: u32,
 }
 
 impl Default for LaunchLimits {
-    /// What every current GPU allows.
+    /// What current GPUs allow. Only ROCm limits the threads along an axis.
     fn default() -> Self {
         Self {
             blocks: [i32::MAX as u32, 65_535, 65_535],
             threads: [1024, 1024, 64],
             threads_per_block: 1024,
+            threads_per_axis: u64::MAX,
             shared_bytes: 48 << 10,
         }
     }

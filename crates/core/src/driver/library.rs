@@ -14,7 +14,8 @@ pub struct Search {
 }
 
 impl Search {
-    /// Looks for `files` on the loader's path, in order: put versioned names first.
+    /// Looks for `files` on the loader's path, in order: put versioned names first. One that the process
+    /// has loaded already goes before the rest, so that it does not get a second version of the library.
     /// `ANYACCEL_<name>_LIBRARY` replaces the whole search, or turns it off.
     pub fn new(name: &'static str, files: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { name, files: files.into_iter().map(Into::into).collect(), folders: Vec::new() }
@@ -62,9 +63,26 @@ impl Search {
         }
         let places = |file| {
             let inside = self.folders.iter().map(move |folder| folder.join(file));
-            std::iter::once(PathBuf::from(file)).chain(inside.filter(|path| path.exists()))
+            let is_new = move |path: &PathBuf| path != Path::new(file) && path.exists();
+            std::iter::once(PathBuf::from(file)).chain(inside.filter(is_new))
         };
-        self.files.iter().flat_map(places).collect()
+        let mut candidates: Vec<_> = self.files.iter().flat_map(places).collect();
+        candidates.sort_by_cached_key(|path| !is_loaded(path));
+        candidates
+    }
+}
+
+fn is_loaded(path: &Path) -> bool {
+    cfg_if::cfg_if! {
+        if #[cfg(target_os = "linux")] {
+            // SAFETY: with this flag nothing is loaded, so no initializer runs.
+            unsafe { libloading::os::unix::Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
+        } else if #[cfg(windows)] {
+            libloading::os::windows::Library::open_already_loaded(path).is_ok()
+        } else {
+            let _ = path;
+            false
+        }
     }
 }
 

@@ -42,6 +42,7 @@ impl Grid {
         if within(self.blocks, limits.blocks)
             && within(self.threads, limits.threads)
             && threads <= limits.threads_per_block
+            && self.longest_axis() <= limits.threads_per_axis
             && self.shared_bytes <= limits.shared_bytes
         {
             return Ok(());
@@ -49,11 +50,20 @@ impl Grid {
         Err(self.refuse(limits, kernel))
     }
 
+    #[inline]
+    fn longest_axis(&self) -> u64 {
+        (0..3).fold(0, |most, axis| most.max(u64::from(self.blocks[axis]) * u64::from(self.threads[axis])))
+    }
+
     #[cold]
     fn refuse(&self, limits: &LaunchLimits, kernel: &str) -> Error {
+        let along_an_axis = match limits.threads_per_axis {
+            u64::MAX => String::new(),
+            most => format!(", and at most {most} threads along an axis of the grid"),
+        };
         Error::invalid(format!(
             "kernel {kernel:?} cannot run {:?} blocks of {:?} threads with {} shared bytes; \
-             it takes from 1 to {:?} blocks of 1 to {:?} threads, {} in all, with {} shared bytes",
+             it takes from 1 to {:?} blocks of 1 to {:?} threads, {} in all, with {} shared bytes{along_an_axis}",
             self.blocks,
             self.threads,
             self.shared_bytes,

@@ -32,7 +32,8 @@ impl Program {
     /// Ready PTX, a cubin or an AMD code object, which needs no compiler library.
     ///
     /// # Safety
-    /// Drivers trust the sizes within an image: a cubin or code object must be whole.
+    /// Drivers trust the sizes within an image: a cubin or code object must be whole. ROCm runs a code
+    /// object's constructors when it loads it.
     pub unsafe fn binary(image: &[u8]) -> Self {
         Self(Text::Binary(image.iter().copied().chain([0]).collect()))
     }

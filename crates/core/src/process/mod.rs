@@ -1,9 +1,11 @@
 //! What lives as long as the process: tables of state, background threads, and knowing of a fork.
 
 pub(crate) mod fork;
+mod poll;
 pub(crate) mod sync;
 mod table;
 mod worker;
 
+pub use poll::poll_until;
 pub(crate) use table::{Lazy, Table};
 pub use worker::Worker;

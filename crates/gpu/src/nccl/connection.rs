@@ -8,8 +8,9 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use anyaccel_core::__private::poll_until;
 use anyaccel_core::driver::{Call, Connection, DriverError, DriverResult, Failure, Plan};
 use parking_lot::Mutex;
 
@@ -70,7 +71,7 @@ impl<V: Vendor> Communicators<V> {
         create(&mut brakes, &mut |_, rank, out| unsafe {
             call!(api, ncclCommInitRankConfig(out, size, id, rank, &mut non_blocking))
         })?;
-        self.settle(&brakes, late)?;
+        self.finish_joining(&brakes, late)?;
         let Some(split) = api.ncclCommSplit else {
             *workers = std::mem::take(&mut brakes);
             return Ok(());
@@ -79,7 +80,7 @@ impl<V: Vendor> Communicators<V> {
         create(&mut workers, &mut |index, rank, out| unsafe {
             Failed::check("ncclCommSplit", split(brakes[index], 0, rank, out, &mut blocking))
         })?;
-        self.settle(&brakes, late)
+        self.finish_joining(&brakes, late)
     }
 
     /// Whether a communicator is still working on its last call.
@@ -95,19 +96,20 @@ impl<V: Vendor> Communicators<V> {
 
     /// Waits until the last call has been carried out.
     fn settle(&self, handles: &[Handle], give_up: impl Fn() -> bool) -> DriverResult {
-        let mut rounds = 0u32;
-        while self.is_busy(handles)? {
-            if give_up() {
-                return Err(failure("the other ranks did not connect in time"));
-            }
-            rounds = rounds.saturating_add(1);
-            if rounds < 1000 {
-                std::thread::yield_now()
-            } else {
-                std::thread::sleep(Duration::from_micros(200))
-            }
-        }
-        Ok(())
+        poll_until(|| match self.is_busy(handles)? {
+            true if give_up() => Err(failure("the other ranks did not connect in time")),
+            busy => Ok(!busy),
+        })
+    }
+
+    /// Settles a call that made communicators, and lets go of this thread, which is about to end. NCCL 2.19 to
+    /// 2.25 leave a brake pointing into its storage until a call, such as counting, needs the brake to be ready.
+    fn finish_joining(&self, brakes: &[Handle], give_up: impl Fn() -> bool) -> DriverResult {
+        self.settle(brakes, give_up)?;
+        // SAFETY: the caller holds the lock of these live handles, and the pointer is to a temporary.
+        brakes
+            .iter()
+            .try_for_each(|&brake| self.api.check(unsafe { call!(self.api, ncclCommCount(brake, &mut 0)) }))
     }
 
     fn end(&self, handles: &Mutex<Vec<Handle>>, end: unsafe extern "C" fn(Handle) -> Status) {

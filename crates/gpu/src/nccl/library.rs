@@ -60,6 +60,7 @@ function_table! {
             fn ncclGetUniqueId(*mut UniqueId) -> Status;
             fn ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> Status;
             fn ncclCommGetAsyncError(Handle, *mut Status) -> Status;
+            fn ncclCommCount(Handle, *mut c_int) -> Status;
             fn ncclCommAbort(Handle) -> Status;
             fn ncclCommDestroy(Handle) -> Status;
             fn ncclGroupStart() -> Status;

@@ -43,7 +43,8 @@ impl Nccl {
 
     fn api(&self, settings: &Settings) -> DriverResult<&Api> {
         let (api, report) = self.load(settings);
-        let failure = || format!("collectives need {}: {}", report.name, report.failure());
+        let oldest = if report.name == "RCCL" { "from ROCm 5.5" } else { "2.14" };
+        let failure = || format!("collectives need {} {oldest} or later: {}", report.name, report.failure());
         api.as_ref().ok_or_else(|| DriverError::new(Failure::Call, failure()))
     }
 }
