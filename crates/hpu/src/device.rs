@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use anyaccel_core::__private::poll_until;
 use anyaccel_core::driver::{
     CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, MemoryInfo,
     RawEvent, RawStream, Rows,
@@ -30,11 +32,13 @@ pub(crate) struct HpuDevice {
     id: u32,
     /// SynapseAI has no null stream, so this one stands in for it.
     queue: RawStream,
-    /// The stream of each event's last record. The lock also keeps two threads from recording at once,
-    /// which SynapseAI does not allow on one event.
+    /// The stream of each event's last record. The lock is also held while queueing: SynapseAI does not allow
+    /// two records of one event at once, and a record or query beside a copy can miss a wait that came before both.
     records: Mutex<HashMap<RawEvent, RawStream>>,
     /// Where each allocation really starts, by its aligned address.
     starts: Mutex<HashMap<u64, u64>>,
+    /// Whether the queue is behind a collective that will never finish.
+    stuck: AtomicBool,
 }
 
 impl HpuDevice {
@@ -48,10 +52,55 @@ impl HpuDevice {
             let _ = unsafe { (api.synDeviceRelease)(id) };
             return Err(error);
         }
-        Ok(Self { api, id, queue, records: Mutex::default(), starts: Mutex::default() })
+        Ok(Self {
+            api,
+            id,
+            queue,
+            records: Mutex::default(),
+            starts: Mutex::default(),
+            stuck: AtomicBool::new(false),
+        })
+    }
+
+    /// Makes a stream apart from the queue, for one caller alone.
+    pub(crate) fn create_side_stream(&self) -> DriverResult<RawStream> {
+        let mut stream = RawStream(0);
+        // SAFETY: the card is acquired, and `stream` is a local.
+        unsafe { call!(self.synStreamCreateGeneric(&mut stream, self.id, 0)) }.map(|()| stream)
+    }
+
+    /// # Safety
+    /// The side stream is live, and is not used again.
+    pub(crate) unsafe fn destroy_side_stream(&self, stream: RawStream) -> DriverResult {
+        // SAFETY: passed on to the caller.
+        unsafe { call!(self.synStreamDestroy(stream)) }
+    }
+
+    /// As `query_stream`, but never held up by a thread that is queueing.
+    ///
+    /// # Safety
+    /// The stream is live.
+    pub(crate) unsafe fn is_idle(&self, stream: RawStream) -> DriverResult<bool> {
+        // SAFETY: passed on to the caller.
+        self.is_done("synStreamQuery", unsafe { (self.api.synStreamQuery)(stream) })
+    }
+
+    /// Makes every wait fail from now on. Copies that are queued may yet run, but only on pinned memory, which
+    /// core reuses or frees only when it has seen their end.
+    pub(crate) fn give_up(&self) {
+        self.stuck.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn check_not_stuck(&self) -> DriverResult {
+        if self.stuck.load(Ordering::Relaxed) {
+            let message = "an aborted collective holds the card's only queue, and HCCL cannot interrupt it";
+            return Err(DriverError::new(Failure::Fatal, message));
+        }
+        Ok(())
     }
 
     fn is_done(&self, function: &str, status: Status) -> DriverResult<bool> {
+        self.check_not_stuck()?;
         if status == Status::BUSY { Ok(false) } else { self.api.check(function, status).map(|()| true) }
     }
 
@@ -72,7 +121,7 @@ fn direction(kind: CopyKind) -> c_int {
 }
 
 // SAFETY: a generic stream orders its copies and fills, and a wait is for the record before it. SynapseAI has no
-// current device and locks its streams; `records` covers its one exception. `allocate` aligns device memory,
+// current device and locks its streams; `records` covers the exceptions. `allocate` aligns device memory,
 // which the host cannot address, and host memory comes in whole pages. A reset ends all of a card's work.
 unsafe impl DeviceDriver for HpuDevice {
     fn traits(&self) -> DeviceTraits {
@@ -104,8 +153,9 @@ unsafe impl DeviceDriver for HpuDevice {
     }
 
     unsafe fn query_stream(&self, stream: RawStream) -> DriverResult<bool> {
+        let _queueing = self.records.lock();
         // SAFETY: the caller vouches for the handle.
-        self.is_done("synStreamQuery", unsafe { (self.api.synStreamQuery)(stream) })
+        unsafe { self.is_idle(stream) }
     }
 
     /// Waits on an event: `synStreamSynchronize` holds a lock that keeps other threads from queueing copies.
@@ -153,9 +203,10 @@ unsafe impl DeviceDriver for HpuDevice {
         self.is_done("synEventQuery", unsafe { (self.api.synEventQuery)(event) })
     }
 
+    /// Polls, since nothing could end SynapseAI's own wait for a collective that is stuck.
     unsafe fn synchronize_event(&self, event: RawEvent) -> DriverResult {
         // SAFETY: the caller vouches for the handle.
-        unsafe { call!(self.synEventSynchronize(event)) }
+        poll_until(|| unsafe { self.query_event(event) })
     }
 
     /// Subtracts here, since SynapseAI's difference is unsigned.
@@ -206,6 +257,7 @@ unsafe impl DeviceDriver for HpuDevice {
         src: u64,
         bytes: usize,
     ) -> DriverResult {
+        let _queueing = self.records.lock();
         // SAFETY: the caller vouches for the ranges, and host memory is mapped as `traits` demands.
         unsafe { call!(self.synMemCopyAsync(stream, src, bytes as u64, dst, direction(kind))) }
     }
@@ -218,6 +270,7 @@ unsafe impl DeviceDriver for HpuDevice {
                 |base, pitch| batch.clone().map(|row| base + (row * pitch) as u64).collect::<Vec<u64>>();
             let (from, to) = (starts(src, rows.src_pitch), starts(dst, rows.dst_pitch));
             let (kind, count) = (direction(CopyKind::OnDevice), batch.len() as u64);
+            let _queueing = self.records.lock();
             // SAFETY: the caller vouches for every row. The lists have `count` entries, read during the call.
             unsafe {
                 call!(self.synMemCopyAsyncMultiple(
@@ -233,6 +286,7 @@ unsafe impl DeviceDriver for HpuDevice {
     }
 
     unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult {
+        let _queueing = self.records.lock();
         // SAFETY: the caller vouches for `count` elements of the pattern's size at `dst`.
         unsafe {
             match *pattern {

@@ -4,6 +4,8 @@ use anyaccel_core::driver::{DriverError, DriverResult, Failure};
 
 use crate::table::{Synapse, text};
 
+const KILL: &str = "SynapseAI kills the process within seconds, unless TERMINATE_SYNAPSE_UPON_DFA=0";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 #[must_use]
@@ -32,7 +34,10 @@ impl Synapse {
             }
             // The memory pool of Gaudi 2 and 3 has no status of its own for being full.
             Status::FAILED if function == "synDeviceMalloc" => Failure::OutOfMemory,
-            Status::DEVICE_RESET | Status::TERMINATED => Failure::Fatal,
+            Status::DEVICE_RESET | Status::TERMINATED => {
+                let message = format!("{}; {KILL}", self.describe(function, status));
+                return Err(DriverError::new(Failure::Fatal, message));
+            }
             _ => Failure::Call,
         };
         Err(DriverError::new(failure, self.describe(function, status)))

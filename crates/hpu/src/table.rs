@@ -21,13 +21,13 @@ function_table! {
             fn synDeviceRelease(u32) -> Status;
             fn synDeviceGetMemoryInfo(u32, *mut u64, *mut u64) -> Status;
             fn synStreamCreateGeneric(*mut RawStream, u32, u32) -> Status;
+            fn synStreamDestroy(RawStream) -> Status;
             fn synStreamQuery(RawStream) -> Status;
             fn synStreamWaitEvent(RawStream, RawEvent, u32) -> Status;
             fn synEventCreate(*mut RawEvent, u32, u32) -> Status;
             fn synEventDestroy(RawEvent) -> Status;
             fn synEventRecord(RawEvent, RawStream) -> Status;
             fn synEventQuery(RawEvent) -> Status;
-            fn synEventSynchronize(RawEvent) -> Status;
             fn synEventElapsedTime(*mut u64, RawEvent, RawEvent) -> Status;
             fn synDeviceMalloc(u32, u64, u64, u32, *mut u64) -> Status;
             fn synDeviceFree(u32, u64, u32) -> Status;

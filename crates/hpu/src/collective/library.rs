@@ -1,27 +1,17 @@
-//! Collectives through HCCL. It looks like NCCL, but its id, its constants and its abilities differ.
-//!
-//! A call that waits for a missing rank cannot be interrupted. So calls are made on a thread of their own,
-//! which a deadline can leave behind.
+//! HCCL's functions. It looks like NCCL, but its id, its constants and its abilities differ.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::OnceLock;
 
-use anyaccel_core::__private::Worker;
 use anyaccel_core::driver::{
-    Call, CollectiveDriver, CollectiveSupport, Connection, DataType, DriverError, DriverResult, Failure,
-    LibraryReport, Operation, Plan, RawStream, Reduction,
+    Call, CollectiveSupport, DataType, DriverError, DriverResult, Failure, LibraryReport, Operation,
+    RawStream, Reduction,
 };
 use anyaccel_core::{Settings, function_table};
-use parking_lot::Mutex;
 
-use crate::device::HpuDevice;
 use crate::table::Synapse;
 
 const ID_BYTES: usize = 1024;
-const PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -33,17 +23,16 @@ struct UniqueId {
 /// An `hcclComm_t`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Handle(usize);
+pub(super) struct Handle(usize);
 
 function_table! {
     /// Buffers are `u64`, and followed by a count, a type, and then a reduction, a root or a peer.
-    struct Hccl {
+    pub(super) struct Hccl {
         required {
             fn hcclGetErrorString(c_int) -> *const c_char;
             fn hcclGetUniqueId(*mut UniqueId) -> c_int;
             fn hcclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> c_int;
             fn hcclCommGetAsyncError(Handle, *mut c_int) -> c_int;
-            fn hcclCommAbort(Handle) -> c_int;
             fn hcclCommDestroy(Handle) -> c_int;
             fn hcclGroupStart() -> c_int;
             fn hcclGroupEnd() -> c_int;
@@ -65,7 +54,7 @@ macro_rules! call {
     };
 }
 
-fn failure(message: impl Into<String>) -> DriverError {
+pub(super) fn failure(message: impl Into<String>) -> DriverError {
     DriverError::new(Failure::Call, message)
 }
 
@@ -94,7 +83,7 @@ pub(crate) fn support() -> CollectiveSupport {
 }
 
 impl Hccl {
-    fn get(settings: &Settings) -> DriverResult<&'static Self> {
+    pub(super) fn get(settings: &Settings) -> DriverResult<&'static Self> {
         static LOADED: OnceLock<(Option<Hccl>, LibraryReport)> = OnceLock::new();
         // SAFETY: SynapseAI's library exports HCCL, whose signatures the table declares.
         let (api, report) =
@@ -115,9 +104,47 @@ impl Hccl {
     }
 
     /// # Safety
-    /// The handle is live and has `size` ranks. The calls' streams and extents are valid.
-    unsafe fn queue(&self, handle: Handle, size: u32, calls: &[Call]) -> DriverResult {
-        let one = |&Call { input, output, count, stream, operation, .. }: &Call, kind, how, other| {
+    /// A card is acquired.
+    pub(super) unsafe fn new_id(&self) -> DriverResult<Vec<u8>> {
+        let mut id = UniqueId { bytes: [0; ID_BYTES], len: 0 };
+        // SAFETY: passed on to the caller; the pointer is to a local.
+        unsafe { call!(self.hcclGetUniqueId(&mut id)) }?;
+        Ok(id.bytes[..id.len.min(ID_BYTES)].to_vec())
+    }
+
+    /// Blocks until every rank has joined.
+    ///
+    /// # Safety
+    /// A card is acquired.
+    pub(super) unsafe fn join(&self, bytes: &[u8], rank: u32, size: u32) -> DriverResult<Handle> {
+        let (mut id, mut handle) = (UniqueId { bytes: [0; ID_BYTES], len: bytes.len() }, Handle(0));
+        let start =
+            id.bytes.get_mut(..id.len).ok_or_else(|| failure("the id was not made by this backend"))?;
+        start.copy_from_slice(bytes);
+        // SAFETY: passed on to the caller; the id's length is within it, and the pointer is to a local.
+        unsafe { call!(self.hcclCommInitRank(&mut handle, size as c_int, id, rank as c_int)) }
+            .map(|()| handle)
+    }
+
+    /// # Safety
+    /// The handle is live and not in use.
+    pub(super) unsafe fn health(&self, handle: Handle) -> DriverResult {
+        let mut status = 0;
+        // SAFETY: passed on to the caller; the pointer is to a local.
+        unsafe { call!(self.hcclCommGetAsyncError(handle, &mut status)) }?;
+        self.check("communication", status)
+    }
+
+    /// # Safety
+    /// The handle is live and has `size` ranks. The stream, which replaces the calls' own, and their extents are valid.
+    pub(super) unsafe fn queue(
+        &self,
+        handle: Handle,
+        size: u32,
+        stream: RawStream,
+        calls: &[Call],
+    ) -> DriverResult {
+        let one = |&Call { input, output, count, operation, .. }: &Call, kind, how, other| {
             // SAFETY: passed on to the caller.
             unsafe {
                 match operation {
@@ -157,91 +184,5 @@ impl Hccl {
             call!(self.hcclGroupStart())?;
             calls.iter().try_for_each(queue).and(call!(self.hcclGroupEnd()))
         }
-    }
-}
-
-impl CollectiveDriver for HpuDevice {
-    fn load(&self, _launched: bool, settings: &Settings) -> DriverResult {
-        Hccl::get(settings).map(drop)
-    }
-
-    fn new_id(&self, settings: &Settings) -> DriverResult<Vec<u8>> {
-        let (api, mut id) = (Hccl::get(settings)?, UniqueId { bytes: [0; ID_BYTES], len: 0 });
-        // SAFETY: a card is acquired, and the pointer is to a local.
-        unsafe { call!(api.hcclGetUniqueId(&mut id)) }?;
-        Ok(id.bytes[..id.len.min(ID_BYTES)].to_vec())
-    }
-
-    fn connect(&self, plan: &Plan) -> DriverResult<Box<dyn Connection>> {
-        let api = Hccl::get(plan.settings)?;
-        let [member] = plan.members[..] else {
-            return Err(DriverError::new(Failure::Unsupported, "several ranks in one process"));
-        };
-        let mut id = UniqueId { bytes: [0; ID_BYTES], len: plan.id.len() };
-        let start =
-            id.bytes.get_mut(..id.len).ok_or_else(|| failure("the id was not made by this backend"))?;
-        start.copy_from_slice(&plan.id);
-        let mut handle = Handle(0);
-        // SAFETY: a card is acquired, the id's length is within it, and the pointer is to a local.
-        unsafe { call!(api.hcclCommInitRank(&mut handle, plan.size as c_int, id, member.rank as c_int)) }?;
-        Ok(Box::new(Communicator {
-            api,
-            size: plan.size,
-            handle: Arc::new(Mutex::new(Some(handle))),
-            caller: Worker::new("anyaccel-hccl"),
-            aborting: AtomicBool::new(false),
-        }))
-    }
-}
-
-struct Communicator {
-    api: &'static Hccl,
-    size: u32,
-    /// Its lock is held during every call on it.
-    handle: Arc<Mutex<Option<Handle>>>,
-    caller: Worker,
-    aborting: AtomicBool,
-}
-
-// SAFETY: HCCL orders its work on the stream that it is given, and stays within a call's buffers.
-unsafe impl Connection for Communicator {
-    unsafe fn launch(&self, calls: &[Call]) -> DriverResult {
-        let (api, size, handle, calls) = (self.api, self.size, self.handle.clone(), calls.to_vec());
-        let (report, outcome) = mpsc::channel();
-        let job = move || {
-            if let Some(handle) = &*handle.lock() {
-                // SAFETY: the handle is live, and the calls stay valid unless `abort` has taken it.
-                let _ = report.send(unsafe { api.queue(*handle, size, &calls) });
-            }
-        };
-        self.caller.run(job).map_err(|error| failure(error.to_string()))?;
-        loop {
-            match outcome.recv_timeout(PATIENCE) {
-                Ok(outcome) => return outcome,
-                Err(RecvTimeoutError::Timeout) if !self.aborting.load(Ordering::Acquire) => {}
-                Err(_) => return Err(failure("the communicator has ended")),
-            }
-        }
-    }
-
-    fn health(&self) -> DriverResult {
-        let (api, handle, mut status) = (self.api, self.handle.try_lock(), 0);
-        let Some(Some(handle)) = handle.as_deref() else { return Ok(()) };
-        // SAFETY: the handle is live and locked, and the pointer is to a local.
-        unsafe { call!(api.hcclCommGetAsyncError(*handle, &mut status)) }?;
-        api.check("communication", status)
-    }
-
-    fn abort(&self) -> bool {
-        self.aborting.store(true, Ordering::Release);
-        let Some(mut handle) = self.handle.try_lock_for(PATIENCE) else { return false };
-        // SAFETY: the handle is live, no call on it is under way, and it is forgotten.
-        handle.take().map(|handle| unsafe { (self.api.hcclCommAbort)(handle) });
-        true
-    }
-
-    fn close(&self) {
-        // SAFETY: as in `abort`.
-        self.handle.lock().take().map(|handle| unsafe { (self.api.hcclCommDestroy)(handle) });
     }
 }
