@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::io::{Read, Seek};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -15,7 +15,7 @@ const FINISHED: &str = "[scenario finished]";
 
 /// In the parent, starts a child and returns its output. In that child, runs `scenario`.
 #[track_caller]
-pub fn run(sim: &Sim, timeout: Duration, scenario: impl FnOnce()) -> Option<Output> {
+pub fn run(sim: &Sim, timeout: Duration, signal: Option<i32>, scenario: impl FnOnce()) -> Option<Output> {
     thread_local! {
         static SCENARIOS: Cell<usize> = const { Cell::new(0) };
     }
@@ -39,6 +39,11 @@ pub fn run(sim: &Sim, timeout: Duration, scenario: impl FnOnce()) -> Option<Outp
     let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     let problem = if timed_out {
         format!("did not end within {timeout:?}")
+    } else if let Some(signal) = signal {
+        if killer(output.status) == Some(signal) {
+            return Some(output);
+        }
+        format!("did not end by signal {signal} ({})", output.status)
     } else if !output.status.success() {
         format!("failed ({})", output.status)
     } else if !stdout.contains(FINISHED) {
@@ -47,6 +52,16 @@ pub fn run(sim: &Sim, timeout: Duration, scenario: impl FnOnce()) -> Option<Outp
         return Some(output);
     };
     panic!("scenario {number} of {test} {problem}\n{sim:?}\n--- stdout\n{stdout}\n--- stderr\n{stderr}");
+}
+
+#[cfg(unix)]
+fn killer(status: ExitStatus) -> Option<i32> {
+    std::os::unix::process::ExitStatusExt::signal(&status)
+}
+
+#[cfg(not(unix))]
+fn killer(_: ExitStatus) -> Option<i32> {
+    None
 }
 
 /// The command's output, and whether it had to be killed. Files take the output, because a process

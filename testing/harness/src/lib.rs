@@ -12,9 +12,11 @@
 mod child;
 mod control;
 mod files;
+mod hccl;
 mod sim;
 
 pub use anyaccel_attributes::compiler_test;
 pub use control::{Control, Gate, Live};
 pub use files::has_compiler;
+pub use hccl::HcclRank;
 pub use sim::{Driver, Peer, Sim, Vendor};

@@ -55,7 +55,7 @@ const LIBRARIES: [(&str, Vendor); 10] = [
 
 /// The starts of the names of variables that a child does not inherit.
 const CLEARED: &str = "ANYACCEL_ ACCELSIM_ CUDA_VISIBLE_ CUDA_DEVICE_ NVIDIA_VISIBLE_ HIP_VISIBLE_ ROCR_ GPU_ HABANA_ \
-    HLS_ NCCL_ RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_ ROLE_ NODE_RANK MASTER_ TORCHELASTIC_ OMPI_ PMI \
+    HLS_ SCAL_ TERMINATE_SYNAPSE_ NCCL_ RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_ ROLE_ NODE_RANK MASTER_ TORCHELASTIC_ OMPI_ PMI \
     SLURM_ RAY_ ACCELERATE_";
 
 /// A machine to run a test on. Libraries that are not simulated are absent, whatever is installed.
@@ -67,6 +67,7 @@ pub struct Sim {
     missing_libraries: Vec<String>,
     missing_symbols: Vec<String>,
     timeout: Duration,
+    signal: Option<i32>,
 }
 
 impl Sim {
@@ -78,6 +79,7 @@ impl Sim {
             missing_libraries: Vec::new(),
             missing_symbols: Vec::new(),
             timeout: Duration::from_secs(120),
+            signal: None,
         }
     }
 
@@ -134,6 +136,11 @@ impl Sim {
         self.setting("DRIVER", format!("{driver:?}"))
     }
 
+    /// Sets ROCm's version. The default is 7.0.
+    pub fn rocm(self, major: u32, minor: u32) -> Self {
+        self.setting("ROCM_MAJOR", major).setting("ROCM_MINOR", minor)
+    }
+
     /// Makes the last NVIDIA card a faster model, so that CUDA and NVML order the cards differently.
     pub fn unequal_cards(self) -> Self {
         self.setting("UNEQUAL", true)
@@ -181,6 +188,12 @@ impl Sim {
     /// Sets how long [`run`](Self::run) waits. The default is two minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// Makes [`run`](Self::run) expect that the vendor's library ends the process with this signal.
+    pub fn killed_by(mut self, signal: i32) -> Self {
+        self.signal = Some(signal);
         self
     }
 
@@ -238,7 +251,7 @@ impl Sim {
                 assert!(violations.is_empty(), "the vendor's rules were broken: {violations:#?}");
             }
         };
-        if let Some(output) = child::run(self, self.timeout, in_child) {
+        if let Some(output) = child::run(self, self.timeout, self.signal, in_child) {
             check(&output);
         }
     }

@@ -57,7 +57,9 @@ impl Ledger {
 pub fn call(name: &'static str, body: impl FnOnce() -> Result) -> i32 {
     FUNCTION.set(name);
     let admitted = ledger().admit(name);
-    admitted.and_then(|()| body()).map_or_else(|status| status.0, |()| 0)
+    let outcome = admitted.and_then(|()| body());
+    crate::faces::gpu::rocm::note(name, outcome);
+    outcome.map_or_else(|status| status.0, |()| 0)
 }
 
 /// Notes that the caller broke a rule, which a real library might have let pass or crashed on.

@@ -1,6 +1,6 @@
 //! The simulated machine, as the harness describes it in `ACCELSIM_*` variables.
 
-use std::{env, path::PathBuf, str::FromStr, sync::LazyLock};
+use std::{env, path::PathBuf, str::FromStr, sync::LazyLock, time::Duration};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
@@ -23,6 +23,8 @@ pub struct Settings {
     pub delay_seed: Option<u64>,
     pub peer: Peer,
     pub driver: Driver,
+    /// ROCm's major and minor version.
+    pub rocm: (i32, i32),
     /// The last NVIDIA card is a faster model, which CUDA puts first.
     pub unequal: bool,
     pub mig: bool,
@@ -30,6 +32,10 @@ pub struct Settings {
     pub modules: Vec<u32>,
     /// The modules that another process holds.
     pub busy_modules: Vec<u32>,
+    /// Whether SynapseAI ends the process after a fault.
+    pub gaudi_kills: bool,
+    /// After how long SynapseAI takes a collective that does not finish for a fault, if that was set.
+    pub gaudi_no_progress: Option<Duration>,
     pub cache: PathBuf,
     pub compiler: String,
 }
@@ -56,10 +62,16 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
         Some("Old") => Driver::Old,
         _ => Driver::Working,
     },
+    rocm: (read("ROCM_MAJOR").unwrap_or(7), read("ROCM_MINOR").unwrap_or(0)),
     unequal: read("UNEQUAL").unwrap_or(false),
     mig: read("MIG").unwrap_or(false),
     modules: list("MODULES").unwrap_or_else(|| (0..read("GAUDI_CARDS").unwrap_or(0)).collect()),
     busy_modules: list("BUSY_MODULES").unwrap_or_default(),
+    gaudi_kills: env::var("TERMINATE_SYNAPSE_UPON_DFA").as_deref() != Ok("0"),
+    gaudi_no_progress: env::var("SCAL_TIMEOUT_NO_PROGRESS")
+        .ok()
+        .and_then(|micros| micros.parse().ok())
+        .map(Duration::from_micros),
     cache: read("CACHE").unwrap_or_default(),
     compiler: read("COMPILER").unwrap_or_else(|| "c++".into()),
 });

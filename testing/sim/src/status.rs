@@ -35,6 +35,7 @@ statuses! {
     INVALID_VALUE = 1, c"hipErrorInvalidValue", c"invalid argument";
     OUT_OF_MEMORY = 2, c"hipErrorOutOfMemory", c"out of memory";
     NOT_INITIALIZED = 3, c"hipErrorNotInitialized", c"initialization error";
+    INVALID_CONFIGURATION = 9, c"hipErrorInvalidConfiguration", c"invalid configuration argument";
     STUB_LIBRARY = 34, c"hipErrorUnknown", c"CUDA driver is a stub library";
     INSUFFICIENT_DRIVER = 35, c"hipErrorInsufficientDriver", c"the driver is too old";
     NO_DEVICE = 100, c"hipErrorNoDevice", c"no device is detected";

@@ -1,14 +1,14 @@
 //! Communicators by handle, and worlds by id.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, Weak};
 
 use super::group::{Request, request};
 use super::world::World;
 use super::{IN_PROGRESS, INVALID_ARGUMENT};
 use crate::abi::Out;
-use crate::engine::{Device, Table};
-use crate::ledger::refuse;
+use crate::engine::{Device, Mark, Table};
+use crate::ledger::{refuse, violation};
 use crate::status::{Result, require};
 
 pub struct Communicator {
@@ -20,6 +20,15 @@ pub struct Communicator {
     pub(super) background: Mutex<Result>,
     /// The world that was split from it, and that shares its abort flag.
     child: OnceLock<Arc<World>>,
+    /// The storage of the thread that last joined or split it without blocking. NCCL 2.19 to 2.25 keep a
+    /// pointer to that until the next call that needs the communicator ready.
+    job: Mutex<Option<Weak<()>>>,
+    /// The end of its last work.
+    pub(super) last: Mutex<Option<Mark>>,
+}
+
+thread_local! {
+    static STORAGE: Arc<()> = Arc::new(());
 }
 
 impl Communicator {
@@ -36,10 +45,27 @@ impl Communicator {
         self.child.get().into_iter().chain([&self.world]).for_each(|world| world.abort(self.rank));
     }
 
-    pub(super) fn check_idle(&self) -> Result {
+    /// Waits for the work that is queued on it.
+    pub fn finish(&self) {
+        let last = self.last.lock().unwrap().clone();
+        let _ = last.map(|last| last.wait());
+    }
+
+    fn begin_job(&self) {
+        *self.job.lock().unwrap() = (!self.blocking).then(|| STORAGE.with(Arc::downgrade));
+    }
+
+    fn end_job(&self) {
+        if self.job.lock().unwrap().take().is_some_and(|storage| storage.strong_count() == 0) {
+            violation("the communicator points into the storage of a thread that has ended");
+        }
+    }
+
+    pub fn ensure_ready(&self) -> Result {
         if *self.background.lock().unwrap() == Err(IN_PROGRESS) {
             return Err(refuse(INVALID_ARGUMENT, "the communicator's last call is still in progress"));
         }
+        self.end_job();
         Ok(())
     }
 }
@@ -81,7 +107,10 @@ pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blo
         blocking,
         background: Mutex::new(Ok(())),
         child: OnceLock::new(),
+        job: Mutex::default(),
+        last: Mutex::default(),
     });
+    communicator.begin_job();
     let handle = registry.communicators.insert(communicator.clone());
     drop(registry);
     out.set(handle).map_err(|_| INVALID_ARGUMENT)?;
@@ -96,7 +125,8 @@ pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blo
 /// Joins a communicator of the same ranks. A communicator can be split once.
 pub fn split(out: &Out<usize>, parent: usize, blocking: bool) -> Result {
     let parent = find(parent)?;
-    parent.check_idle()?;
+    parent.ensure_ready()?;
+    parent.begin_job();
     let (id, size) = (*parent.world.child_id.get_or_init(new_id), parent.size());
     let world = registry()
         .worlds
@@ -113,7 +143,9 @@ pub fn find(handle: usize) -> Result<Arc<Communicator>> {
 }
 
 pub fn remove(handle: usize) -> Result<Arc<Communicator>> {
-    registry().communicators.remove(handle).map_err(|_| INVALID_ARGUMENT)
+    let communicator = registry().communicators.remove(handle).map_err(|_| INVALID_ARGUMENT)?;
+    communicator.end_job();
+    Ok(communicator)
 }
 
 pub fn live() -> usize {

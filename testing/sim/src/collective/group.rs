@@ -65,6 +65,11 @@ pub fn end_group() -> Result {
     Err(IN_PROGRESS)
 }
 
+/// The calls in the thread's open group.
+pub fn group_len() -> usize {
+    GROUP.with_borrow(|(_, requests)| requests.len())
+}
+
 pub fn request(request: Request) -> Result {
     start_group();
     GROUP.with_borrow_mut(|(_, requests)| requests.push(request));
@@ -74,7 +79,7 @@ pub fn request(request: Request) -> Result {
 /// Checks a call and adds it to the thread's group.
 pub fn issue(handle: usize, stream: StreamId, call: Call) -> Result {
     let communicator = find(handle)?;
-    communicator.check_idle()?;
+    communicator.ensure_ready()?;
     require(call.other_rank().is_none_or(|rank| rank < communicator.size()), INVALID_ARGUMENT)?;
     if stream.device != communicator.device {
         return Err(refuse(INVALID_USAGE, "the stream and the communicator are on different devices"));
@@ -103,12 +108,14 @@ fn launch(requests: Vec<Request>) -> Result {
         }
     }
     for (stream, calls, blocks) in streams.into_values() {
+        let communicators: Vec<_> = calls.iter().map(|(communicator, _)| communicator.clone()).collect();
         let work = Work::new(blocks, move || {
             // An operation that is aborted or mismatched ends with no output and no device fault.
             let _ = exchange(&calls);
             Ok(())
         });
-        engine().submit(stream, work).map_err(|_| DEVICE_ERROR)?;
+        let end = engine().submit_collective(stream, work).map_err(|_| DEVICE_ERROR)?;
+        communicators.iter().for_each(|communicator| communicator.last.lock().unwrap().clone_from(&end));
     }
     Ok(())
 }

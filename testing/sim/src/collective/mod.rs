@@ -7,7 +7,7 @@ mod reduction;
 mod world;
 
 pub use communicator::{Communicator, find, join, live, new_id, remove, split};
-pub use group::{end_group, issue, start_group};
+pub use group::{end_group, group_len, issue, start_group};
 pub use operation::{Call, Kind};
 pub use reduction::{Element, Reduction};
 

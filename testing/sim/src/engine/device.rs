@@ -50,8 +50,20 @@ impl Vendor {
     }
 
     /// Ends all device work for the life of the process. The first fault is kept.
+    ///
+    /// ROCm before 7 aborts the process instead, and SynapseAI kills it a little later.
     pub fn set_fault(self, status: Status) {
-        FAULT[self as usize].get_or_init(|| status);
+        if self == Vendor::Hip && SETTINGS.rocm < (7, 0) {
+            eprintln!("Memory access fault by GPU");
+            std::process::abort();
+        }
+        if FAULT[self as usize].set(status).is_ok() && self == Vendor::Gaudi && SETTINGS.gaudi_kills {
+            std::thread::spawn(|| {
+                std::thread::sleep(std::time::Duration::from_secs(5));
+                // SAFETY: neither takes a pointer.
+                unsafe { libc::kill(libc::getpid(), libc::SIGKILL) }
+            });
+        }
     }
 
     pub fn check_fault(self) -> Result {

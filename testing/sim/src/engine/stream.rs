@@ -7,8 +7,9 @@ use std::time::Duration;
 use super::capture::Frontier;
 use super::queue::Queue;
 use super::table::new_handle;
-use super::{Device, Engine, Mark, Work};
+use super::{Device, Engine, Mark, Vendor, Work};
 use crate::ledger::{refuse, violation};
+use crate::settings::SETTINGS;
 use crate::status::{Result, Status};
 
 pub struct Stream {
@@ -19,6 +20,8 @@ pub struct Stream {
     pub blocking: bool,
     pub(super) queue: Arc<Queue>,
     pub(super) capture: Option<Frontier>,
+    /// A Gaudi stream is several queues, and its events cover the one last chosen: whether that is the network's.
+    on_network: bool,
 }
 
 /// A stream that was alive when it was looked up.
@@ -30,7 +33,8 @@ pub struct StreamId {
 
 impl Stream {
     fn new(device: Device, priority: i32, blocking: bool) -> Self {
-        Self { device, priority, blocking, is_null: false, queue: Queue::new(device.vendor), capture: None }
+        let queue = Queue::new(device.vendor);
+        Self { device, priority, blocking, is_null: false, queue, capture: None, on_network: false }
     }
 }
 
@@ -69,8 +73,36 @@ impl Engine {
         if self.is_capturing(id)? {
             return self.capture_work(id, work);
         }
+        self.streams.get(id.handle)?.on_network = false;
         self.queue(id)?.push(work);
         Ok(())
+    }
+
+    /// What each HCCL call does first, however much later it submits.
+    pub fn choose_network(&mut self, id: StreamId) -> Result {
+        self.streams.get(id.handle).map(|stream| stream.on_network = true)
+    }
+
+    /// Queues a collective. On Gaudi it gives the work's end, which the stream does not wait for if other work
+    /// has come since [`choose_network`](Self::choose_network).
+    pub fn submit_collective(&mut self, id: StreamId, work: Work) -> Result<Option<Mark>> {
+        if id.device.vendor != Vendor::Gaudi {
+            return self.submit(id, work).map(|()| None);
+        }
+        let mut queue = self.queue(id)?;
+        if !self.streams.get(id.handle)?.on_network {
+            let earlier = std::mem::replace(&mut queue, Queue::new(Vendor::Gaudi)).mark();
+            queue.push_wait(earlier);
+        }
+        queue.push(work);
+        if let Some(limit) = SETTINGS.gaudi_no_progress {
+            let end = queue.mark();
+            std::thread::spawn(move || {
+                std::thread::sleep(limit);
+                end.query().map_err(|_| Vendor::Gaudi.set_fault(Status::ILLEGAL_ADDRESS))
+            });
+        }
+        Ok(Some(queue.mark()))
     }
 
     /// The stream's queue, once it waits for the streams that it takes turns with.

@@ -1,4 +1,4 @@
 //! The exported functions, one module for each family of libraries.
 
 mod gaudi;
-mod gpu;
+pub mod gpu;

@@ -1,11 +1,12 @@
 //! HCCL. It looks like NCCL, with other constants and fewer abilities.
 
 use std::ffi::c_char;
+use std::sync::Mutex;
 
 use super::synapse;
 use crate::abi::{Out, always, exports};
 use crate::collective::{self, Call, Element, Kind, Reduction, find};
-use crate::engine::Vendor::Gaudi;
+use crate::engine::{Vendor::Gaudi, engine};
 use crate::status::{Result, Status, require};
 
 const UNSUPPORTED: Status = Status(2);
@@ -13,6 +14,11 @@ const SYNAPSE_ERROR: Status = Status(4);
 const INVALID_ARGUMENT: Status = Status(7);
 const INVALID_USAGE: Status = Status(8);
 const SOCKET_ERROR: Status = Status(9);
+
+const MOST_CALLS_IN_A_GROUP: usize = 1024;
+
+/// Held while a communicator ends. Joining needs it too.
+static LIFECYCLE: Mutex<()> = Mutex::new(());
 
 #[repr(C)]
 struct UniqueId {
@@ -55,7 +61,15 @@ fn issue(
     require(matches!(element, F32 | Bf16 | F16 | I32 | U32), collective::INVALID_ARGUMENT)?;
     Gaudi.check_fault()?;
     let stream = synapse::stream(stream).map_err(|_| collective::INVALID_ARGUMENT)?;
+    engine().choose_network(stream)?;
+    require(collective::group_len() < MOST_CALLS_IN_A_GROUP, collective::INVALID_USAGE)?;
     collective::issue(communicator, stream, Call { kind, element, count, from, to })
+}
+
+/// Aborting is the same: nothing interrupts queued work, and the other ranks are not told.
+fn destroy(communicator: usize) -> Result {
+    let _lifecycle = LIFECYCLE.lock().unwrap();
+    collective::remove(communicator).map(|communicator| communicator.finish())
 }
 
 #[unsafe(no_mangle)]
@@ -95,16 +109,17 @@ exports! {
     }
     fn hcclCommInitRank(out: Out<usize>, size: i32, id: UniqueId, rank: i32) {
         require(id.len == 1024, collective::INVALID_ARGUMENT)?;
+        drop(LIFECYCLE.lock());
         collective::join(&out, id.words[127], rank, size, synapse::device(0)?, true)
     }
     fn hcclCommFinalize(communicator: usize) {
         find(communicator).map(drop)
     }
     fn hcclCommDestroy(communicator: usize) {
-        collective::remove(communicator).map(drop)
+        destroy(communicator)
     }
     fn hcclCommAbort(communicator: usize) {
-        collective::remove(communicator).map(|communicator| communicator.abort())
+        destroy(communicator)
     }
     fn hcclCommGetAsyncError(communicator: usize, out: Out<i32>) {
         out.set(find(communicator)?.asynchronous_error().err().map_or(0, |status| translate(status).0))

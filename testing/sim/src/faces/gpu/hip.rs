@@ -1,4 +1,4 @@
-//! The functions that only HIP has, as in ROCm 6.
+//! The functions that only HIP has.
 
 use std::ffi::c_char;
 
@@ -9,7 +9,8 @@ use crate::settings::{Driver, SETTINGS};
 use crate::status::{Result, Status};
 
 fn version() -> i32 {
-    if SETTINGS.driver == Driver::Old { 40_321_300 } else { 60_342_134 }
+    let (major, minor) = if SETTINGS.driver == Driver::Old { (4, 3) } else { SETTINGS.rocm };
+    major * 10_000_000 + minor * 100_000 + 42_134
 }
 
 /// The places that a `hipMemcpyKind` copies to and from.
@@ -70,7 +71,7 @@ exports! {
         out.set(runtime::cards(Hip)?.len() as i32)
     }
     fn hipGetLastError() {
-        Hip.check_fault()
+        Hip.check_fault().and(super::rocm::take_last_error())
     }
 }
 

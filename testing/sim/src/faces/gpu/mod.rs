@@ -5,6 +5,7 @@ mod cuda;
 mod hip;
 mod nccl;
 mod nvml;
+pub mod rocm;
 mod rtc;
 mod runtime;
 mod shared;

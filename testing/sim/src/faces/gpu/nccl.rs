@@ -124,7 +124,8 @@ exports! {
         out.set(find(communicator)?.asynchronous_error().err().map_or(0, |status| status.0))
     }
     fn ncclCommCount(communicator: usize, out: Out<i32>) {
-        out.set(find(communicator)?.size() as i32)
+        let communicator = find(communicator)?;
+        communicator.ensure_ready().and_then(|()| out.set(communicator.size() as i32))
     }
     fn ncclCommUserRank(communicator: usize, out: Out<i32>) {
         out.set(find(communicator)?.rank as i32)

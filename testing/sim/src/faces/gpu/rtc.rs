@@ -35,6 +35,18 @@ fn image(handle: usize) -> Result<String> {
     with(handle, |compilation| compilation.image.clone().ok_or(INVALID_PROGRAM))
 }
 
+/// The image, and after it the note by which an AMD code object marks a kernel that runs on loading or unloading.
+fn code(vendor: Vendor, handle: usize) -> Result<Vec<u8>> {
+    let (mut code, source) = (image(handle)?.into_bytes(), with(handle, |it| Ok(it.source.text.clone()))?);
+    code.push(0);
+    for (attribute, kind) in [("((constructor))", b"init"), ("((destructor))", b"fini")] {
+        if vendor == Vendor::Hip && source.contains(attribute) {
+            code.extend(b"\xa5.kind\xa4".iter().chain(kind));
+        }
+    }
+    Ok(code)
+}
+
 fn log(handle: usize) -> Result<String> {
     with(handle, |compilation| Ok(compilation.log.clone()))
 }
@@ -121,10 +133,10 @@ exports! {
         out.set_text(&log(handle)?, usize::MAX)
     }
     fn nvrtcGetCUBINSize | hiprtcGetCodeSize(handle: usize, out: Out<usize>) {
-        out.set(image(handle)?.len() + 1)
+        out.set(code(vendor, handle)?.len())
     }
     fn nvrtcGetCUBIN | hiprtcGetCode(handle: usize, out: Out<u8>) {
-        out.set_text(&image(handle)?, usize::MAX)
+        code(vendor, handle)?.into_iter().enumerate().try_for_each(|(index, byte)| out.element(index).set(byte))
     }
 }
 

@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::sync::OnceLock;
 
 use super::card::Card;
+use super::rocm;
 use super::visibility::visible_cards;
 use crate::engine::{Device, StreamId, Vendor, engine};
 use crate::ledger::refuse;
@@ -107,15 +108,16 @@ pub fn current(vendor: Vendor) -> Result<Device> {
 
 /// A stream by handle. 0 and 1 are the current device's null stream, and stand in for 2 as well.
 pub fn stream(vendor: Vendor, handle: usize) -> Result<StreamId> {
-    if handle <= 2 {
-        let device = current(vendor)?;
-        return engine().null_stream(device);
+    if handle == 1 && rocm::is_before(vendor, (6, 3)) {
+        return Err(refuse(Status::INVALID_HANDLE, "this ROCm takes the handle 1 for a pointer"));
     }
-    let stream = engine().find_stream(handle)?;
+    let device = if handle <= 2 { Some(current(vendor)?) } else { None };
+    let stream =
+        device.map_or_else(|| engine().find_stream(handle), |device| engine().null_stream(device))?;
     if stream.device.vendor != vendor {
         return Err(refuse(Status::INVALID_HANDLE, "the stream is another vendor's"));
     }
-    Ok(stream)
+    Ok(rocm::locked(vendor, stream.handle, || stream))
 }
 
 /// A stream to queue work on, which must be on the current device.

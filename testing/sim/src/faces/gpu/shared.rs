@@ -1,8 +1,9 @@
 //! The functions that CUDA and HIP have in common.
 
+use super::rocm::{locked, stage_arguments};
 use super::runtime::{self, card, current, current_stream, device, healthy, started};
 use crate::abi::{In, Out, exports};
-use crate::engine::{CaptureMode, Mark, Place, Vendor, copy, engine, exchange_capture_mode};
+use crate::engine::{CaptureMode, Mark, Place, Region, Vendor, copy, engine, exchange_capture_mode};
 use crate::kernel::{MAX_THREADS, Parameter, Program, Shape};
 use crate::settings::SETTINGS;
 use crate::status::{Result, Status, require};
@@ -33,6 +34,12 @@ fn event_mark(event: usize) -> Result<Option<Mark>> {
 fn fill(vendor: Vendor, address: usize, pattern: &[u8], count: usize, stream: usize) -> Result {
     let stream = current_stream(vendor, stream)?;
     engine().fill(stream, address, pattern, count)
+}
+
+/// A copy of ordinary host memory may wait, and does so under the stream's lock.
+fn copy_with_host(vendor: Vendor, to: Region, from: Region, len: usize, stream: usize) -> Result {
+    let stream = current_stream(vendor, stream)?;
+    locked(vendor, stream.handle, || copy(stream, to, from, len, 1))
 }
 
 fn load_module(vendor: Vendor, out: &Out<usize>, image: &In<u8>) -> Result {
@@ -135,11 +142,11 @@ exports! {
         stream_mark(vendor, stream)?.query()
     }
     fn cuStreamSynchronize | hipStreamSynchronize(stream: usize) {
-        stream_mark(vendor, stream)?.wait()
+        locked(vendor, runtime::stream(vendor, stream)?.handle, || stream_mark(vendor, stream)?.wait())
     }
     fn cuStreamWaitEvent | hipStreamWaitEvent(stream: usize, event: usize, _flags: u32) {
         let stream = runtime::stream(vendor, stream)?;
-        engine().wait_for_event(stream, event)
+        locked(vendor, event, || engine().wait_for_event(stream, event))
     }
     fn cuStreamGetPriority | hipStreamGetPriority(stream: usize, out: Out<i32>) {
         let stream = runtime::stream(vendor, stream)?;
@@ -162,13 +169,13 @@ exports! {
     }
     fn cuEventRecord | hipEventRecord(event: usize, stream: usize) {
         let stream = runtime::stream(vendor, stream)?;
-        engine().record(event, stream)
+        locked(vendor, event, || engine().record(event, stream))
     }
     fn cuEventQuery | hipEventQuery(event: usize) {
-        event_mark(event)?.map_or(Ok(()), |mark| mark.query())
+        locked(vendor, event, || event_mark(event)?.map_or(Ok(()), |mark| mark.query()))
     }
     fn cuEventSynchronize | hipEventSynchronize(event: usize) {
-        event_mark(event)?.map_or(Ok(()), |mark| mark.wait())
+        locked(vendor, event, || event_mark(event)?.map_or(Ok(()), |mark| mark.wait()))
     }
     fn cuEventElapsedTime | hipEventElapsedTime(milliseconds: Out<f32>, start: usize, end: usize) {
         milliseconds.set((engine().elapsed(start, end)? * 1e3) as f32)
@@ -221,10 +228,10 @@ exports! {
     }
 
     fn cuMemcpyHtoDAsync_v2 | hipMemcpyHtoDAsync(to: usize, from: usize, len: usize, stream: usize) {
-        copy(current_stream(vendor, stream)?, Place::Device.at(to), Place::Host.at(from), len, 1)
+        copy_with_host(vendor, Place::Device.at(to), Place::Host.at(from), len, stream)
     }
     fn cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync(to: usize, from: usize, len: usize, stream: usize) {
-        copy(current_stream(vendor, stream)?, Place::Host.at(to), Place::Device.at(from), len, 1)
+        copy_with_host(vendor, Place::Host.at(to), Place::Device.at(from), len, stream)
     }
     fn cuMemcpyDtoDAsync_v2 | hipMemcpyDtoDAsync(to: usize, from: usize, len: usize, stream: usize) {
         copy(current_stream(vendor, stream)?, Place::Device.at(to), Place::Device.at(from), len, 1)
@@ -276,6 +283,10 @@ exports! {
     ) {
         let stream = current_stream(vendor, stream)?;
         let shape = Shape { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z], shared_bytes };
+        let fits = (0..3).all(|axis| shape.grid[axis].checked_mul(shape.block[axis]).is_some());
+        require(fits || vendor == Vendor::Cuda, Status::INVALID_CONFIGURATION)?;
+        let is_captured = engine().is_capturing(stream)?;
+        stage_arguments(stream.device, is_captured);
         let mut engine = engine();
         let arguments = arguments(engine.function(function)?.kernel.parameters, &list, &extra)?;
         engine.launch(stream, function, shape, arguments)
@@ -295,7 +306,7 @@ exports! {
         out.set(engine().capture_is_valid(stream)?.map_or(0, |valid| if valid { 1 } else { 2 }))
     }
     fn cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags(out: Out<usize>, graph: usize, _flags: u64) {
-        current(vendor)?;
+        stage_arguments(current(vendor)?, true);
         out.set(engine().instantiate(graph)?)
     }
     fn cuGraphInstantiate_v2 | hipGraphInstantiate(out: Out<usize>, graph: usize, _node: usize, _log: usize, _len: usize) {
@@ -304,6 +315,7 @@ exports! {
     }
     fn cuGraphLaunch | hipGraphLaunch(executable: usize, stream: usize) {
         let stream = current_stream(vendor, stream)?;
+        stage_arguments(stream.device, true);
         engine().launch_graph(executable, stream)
     }
     fn cuGraphDestroy | hipGraphDestroy(graph: usize) {

@@ -1,0 +1,47 @@
+//! Where a vendor's library behaves in a way of its own, on the simulation of it.
+#![cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
+
+mod gaudi;
+mod libraries;
+mod rocm;
+
+use std::time::Duration;
+
+use anyaccel::{
+    Buffer, Communicator, CommunicatorId, CommunicatorOptions, Device, DeviceManager, Error, Priority,
+    Reduction, Result, Stream, Wait,
+};
+use anyaccel_harness::{Control, Sim};
+
+/// For scenarios that hang when they fail.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn device(index: usize) -> Device {
+    anyaccel::manager().unwrap().devices().unwrap()[index]
+}
+
+fn stream() -> Stream {
+    device(0).manager().create_stream(device(0), Priority::NORMAL).unwrap()
+}
+
+/// Runs both at once.
+fn beside<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        (first.join().unwrap(), second)
+    })
+}
+
+/// Waits until another thread has called a function whose name starts with one of `prefixes`.
+fn await_call(sim: &Control, prefixes: &[&str]) {
+    while prefixes.iter().all(|prefix| sim.count(prefix) == 0) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[track_caller]
+fn assert_fails<T>(outcome: Result<T>, text: &str) -> Error {
+    let error = outcome.err().expect("it fails");
+    assert!(error.to_string().contains(text), "{error}");
+    error
+}
