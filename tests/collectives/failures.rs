@@ -157,8 +157,27 @@ fn ranks_of_one_process_are_always_compared() {
 }
 
 #[test]
-fn a_thread_that_needs_work_it_has_not_issued_gets_an_error() {
-    cpu(2).run(|_| assert_fails(sum_of_ones(&ranks()[0], 8), "has not issued it on rank 1"));
+fn a_rank_that_is_late_gets_a_warning_and_only_the_deadline_aborts() {
+    let warns = |output: &std::process::Output| {
+        let log = String::from_utf8_lossy(&output.stdout);
+        assert_eq!(log.matches("on rank 0 has waited 3s for rank 1 to issue it").count(), 2, "{log}");
+    };
+    let scenario = |_: &anyaccel_harness::Control| {
+        tracing_subscriber::fmt().init();
+        let (late, stuck) = (ranks(), Communicator::options().timeout(Duration::from_secs(4)));
+        let stuck = stuck.for_devices(&devices()).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                assert_fails(
+                    sum_of_ones(&stuck[0], 8),
+                    "which rank 1 never issued, did not finish within 4s",
+                );
+                assert_eq!(sum_of_ones(&late[1], 8).unwrap(), [2.0; 8]);
+            });
+            assert_eq!(sum_of_ones(&late[0], 8).unwrap(), [2.0; 8]);
+        });
+    };
+    cpu(2).run_then(scenario, warns);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod failures;
 mod gaudi;
 mod memory;
 mod ordering;
+mod recovery;
 mod results;
 mod training;
 

@@ -155,3 +155,28 @@ fn dropping_the_ranks_finishes_their_work_and_releases_the_engine() {
         assert_eq!((sim.live().communicators, sim.count("ncclCommAbort")), (0, 0));
     });
 }
+
+#[test]
+fn two_threads_with_a_communicator_each_can_share_the_default_streams() {
+    for machine in [cpu(2), Sim::cuda().devices(2)] {
+        for setting in ["NCCL_USE_MULTISTREAM", "ANYACCEL_MULTISTREAM"] {
+            machine.clone().env(setting, "0").run(|_| {
+                on_threads(&[1.0, 2.0], |&value| {
+                    let mut devices = devices();
+                    devices.rotate_left(value as usize % 2);
+                    let options = Communicator::options().timeout(std::time::Duration::from_secs(20));
+                    let ranks = options.for_devices(&devices).unwrap();
+                    let mut data: Vec<_> = ranks.iter().map(|rank| filled(rank, value, 1)).collect();
+                    for _ in 0..500 {
+                        for (rank, data) in ranks.iter().zip(&mut data) {
+                            rank.all_reduce(data, Reduction::Max).unwrap();
+                        }
+                        // A wait for the other device must not come between the other thread's two parts either.
+                        assert_holds(&filled(&ranks[0], value, 1).clone_to(devices[1]).unwrap(), value);
+                    }
+                    assert_holds(&data[0], value);
+                });
+            });
+        }
+    }
+}

@@ -1,27 +1,15 @@
 //! Unusual but legal uses: re-entrancy, long chains, panics in users' code, and a neighbour's fault.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
 use std::task::{Context, Wake, Waker};
-use std::time::Duration;
 
 use anyaccel::{
-    Buffer, Communicator, Error, Graph, Grid, Group, Kernel, Layout, PinnedBuffer, Program, Reduction,
-    Request, Stream, Wait,
+    Buffer, Error, Graph, Grid, Group, Kernel, Layout, PinnedBuffer, Program, Request, Stream, Wait,
 };
 
-use crate::support::{Gate, MIB, cpu, stream};
-
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How long something that must not happen is given to happen.
-const GLIMPSE: Duration = Duration::from_millis(200);
-
-fn in_time<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
-    let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(work()));
-    receiver.recv_timeout(PATIENCE).expect("it hangs")
-}
+use crate::support::{GLIMPSE, Gate, MIB, cpu, in_time, stream};
 
 fn launch(stream: &Stream, body: impl Fn() + Send + Sync + 'static) {
     let kernel = Kernel::new(&Program::source(""), "body", body, stream.device()).unwrap();
@@ -68,20 +56,6 @@ fn a_buffer_can_be_split_again_and_again() {
     assert!(device.memory_stats().unwrap().live_bytes > 0);
     drop(rest);
     assert_eq!(device.memory_stats().unwrap().live_bytes, 0);
-}
-
-#[test]
-fn filling_one_part_of_a_captured_buffer_does_not_mend_another() {
-    let devices = cpu(|settings| settings.cpu_devices = 2);
-    let ranks = Communicator::for_devices(&devices).unwrap();
-    let mut buffer = Buffer::<f32>::zeroed(16, devices[0]).unwrap();
-    let _graph = Graph::capture(devices[0], || buffer.fill(1.0, None)).unwrap();
-    let mut parts = buffer.split(&[8, 8]).unwrap();
-    ranks[0].all_reduce(&mut parts[0], Reduction::Sum).unwrap();
-    ranks[0].abort();
-    // It may be refused, as the parts share one history.
-    let _ = parts[1].fill(2.0, None);
-    assert!(matches!(parts[0].to_vec(None), Err(Error::Aborted { .. })));
 }
 
 #[test]

@@ -199,3 +199,28 @@ fn a_failed_capture_call_leaves_the_stream_usable() {
         }
     });
 }
+
+#[test]
+fn a_download_outlasts_a_driver_that_refuses_to_wait_for_it() {
+    Sim::cuda().run(|sim| {
+        let stream = stream(assigned());
+        let buffer = Buffer::from_slice(&[7u8; 64], &stream).unwrap();
+        stream.synchronize().unwrap();
+        // Into pinned memory, a driver's copy is still running when the call returns.
+        let mut target = anyaccel::PinnedBuffer::from_slice(&[0u8; 64], assigned()).unwrap();
+        for call in ["cuStreamSynchronize", "cuStreamQuery", "cuEventSynchronize"] {
+            (1..=50).for_each(|nth| sim.fail(call, nth, 1));
+        }
+        let gate = sim.hold(stream.raw().0);
+        std::thread::scope(|scope| {
+            let download = scope.spawn(|| buffer.download(target.write().unwrap(), &stream));
+            while sim.count("cuStreamSynchronize") < 50 && !download.is_finished() {
+                std::thread::yield_now();
+            }
+            assert!(!download.is_finished(), "the memory was given back while the copy was held");
+            drop(gate);
+            download.join().unwrap().unwrap();
+        });
+        assert_eq!(target.read().unwrap(), [7; 64]);
+    });
+}

@@ -71,6 +71,27 @@ fn a_child_forked_after_the_start_gets_an_error_and_leaves_the_driver_alone() {
 }
 
 #[test]
+fn background_work_that_a_child_inherits_is_an_error_there() {
+    Sim::none().run(|_| {
+        let (stream, (entered, has_entered)) = (stream(assigned()), std::sync::mpsc::channel());
+        let gate = crate::support::Gate::close(&stream);
+        let mut transfer = Some(Buffer::<u8>::new(MIB, &stream).unwrap().upload_owned(vec![1; MIB], &stream));
+        let busy = stream.clone();
+        let request = anyaccel::Request::from_blocking(move || (entered.send(()), busy.synchronize()).1);
+        request.mark_pending();
+        assert!(!request.is_complete().unwrap() && has_entered.recv().is_ok());
+        in_a_child(|| {
+            for outcome in [transfer.take().unwrap().join().map(drop).map_err(Error::from), request.wait()] {
+                assert!(matches!(outcome, Err(Error::Forked { .. })), "{outcome:?}");
+            }
+        });
+        drop(gate);
+        transfer.unwrap().join().unwrap();
+        request.wait().unwrap();
+    });
+}
+
+#[test]
 #[ignore = "needs a GPU, and a process of its own"]
 fn forking_works_before_the_start_and_is_refused_after_it_on_a_gpu() {
     list_then_use_in_a_child();

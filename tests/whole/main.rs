@@ -12,6 +12,7 @@ mod fork;
 mod memory;
 mod ordering;
 mod support;
+mod threads;
 mod trace;
 mod trace_files;
 #[cfg(all(target_os = "linux", feature = "cuda"))]

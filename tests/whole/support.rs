@@ -1,6 +1,18 @@
+use std::sync::mpsc;
+use std::time::Duration;
+
 use anyaccel::{CpuManager, Device, DeviceManager, Priority, Settings, Stream};
 
 pub const MIB: usize = 1 << 20;
+pub const PATIENCE: Duration = Duration::from_secs(10);
+/// How long something that must not happen is given to happen.
+pub const GLIMPSE: Duration = Duration::from_millis(200);
+
+pub fn in_time<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(work()));
+    receiver.recv_timeout(PATIENCE).expect("it hangs")
+}
 
 /// The devices of a CPU backend that no other test shares.
 pub fn cpu(configure: impl FnOnce(&mut Settings)) -> Vec<Device> {
@@ -18,11 +30,11 @@ pub fn stream(device: Device) -> Stream {
 }
 
 /// Holds a CPU stream until it is dropped.
-pub struct Gate(#[allow(dead_code)] std::sync::mpsc::Sender<()>);
+pub struct Gate(#[allow(dead_code)] mpsc::Sender<()>);
 
 impl Gate {
     pub fn close(stream: &Stream) -> Self {
-        let (sender, receiver) = std::sync::mpsc::channel();
+        let (sender, receiver) = mpsc::channel();
         let receiver = std::sync::Mutex::new(receiver);
         let body = move || _ = receiver.lock().unwrap().recv();
         let kernel =

@@ -99,3 +99,16 @@ fn a_stale_id_never_joins_the_next_lease() {
         assert!(lease.remove(), "one handle is left, of whichever lease");
     });
 }
+
+#[test]
+fn forgotten_handles_keep_their_lease_for_good() {
+    loom::model(|| {
+        let lease = Lease::default();
+        lease.begin();
+        let number = lease.number();
+        // 2³² handles are forgotten, which would have brought the count back to one.
+        (0..32).for_each(|_| lease.add(1 << 27));
+        assert!(!lease.remove());
+        assert!(lease.number() == number && lease.join(number));
+    });
+}

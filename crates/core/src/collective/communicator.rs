@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::element::Number;
+use super::group::CollectiveGroup;
+use super::local::Local;
 use super::watchdog::Watchdog;
-use super::world::{Local, World};
-use super::{CollectiveGroup, CommunicatorId, CommunicatorOptions, Number};
+use super::world::World;
 use crate::driver::Reduction;
-use crate::order::thread_token;
 use crate::{Buffer, Device, Error, Event, Rank, Result, Stream, View, ViewMut, Wait};
 
 /// One rank of a set of devices that exchange data, on NCCL, RCCL, HCCL or the CPU.
@@ -18,7 +19,8 @@ use crate::{Buffer, Device, Error, Event, Rank, Result, Stream, View, ViewMut, W
 /// must issue the same collectives in the same order.
 ///
 /// When an operation misses its deadline or a rank fails, the communicator is aborted: every unfinished and later
-/// operation is an error, and so is reading its output or anything computed from that. Form a new one to go on.
+/// operation is an error, and so is reading its output or anything computed from that. A communicator that was to pass
+/// such data on is aborted too. Form new ones to go on.
 ///
 /// Dropping the process's last rank waits for the operations that were issued.
 ///
@@ -34,47 +36,20 @@ use crate::{Buffer, Device, Error, Event, Rank, Result, Stream, View, ViewMut, W
 /// ```
 pub struct Communicator {
     watchdog: Arc<Watchdog>,
-    pub(super) member: usize,
+    member: usize,
 }
 
 impl Communicator {
-    /// Joins the job that a launcher started, as this process's rank. With no launcher it is a world of one.
-    ///
-    /// It blocks until all ranks have called it. A process makes one such call at a time.
-    pub fn join(device: Device) -> Result<Self> {
-        Self::options().join(device)
-    }
-
-    /// One rank for each of this process's `devices`, in order.
-    ///
-    /// One thread may use them all: an operation is held until its counterparts on the other ranks have been
-    /// issued. Until then its buffers cannot be used, and synchronizing a stream or device does not cover it.
-    pub fn for_devices(devices: &[Device]) -> Result<Vec<Self>> {
-        Self::options().for_devices(devices)
-    }
-
-    /// Joins as `rank` of `size`, with an id that the caller has shared. It blocks until all ranks have called it.
-    pub fn with_id(device: Device, id: &CommunicatorId, rank: impl Into<Rank>, size: u32) -> Result<Self> {
-        Self::options().with_id(device, id, rank, size)
-    }
-
-    /// Starts a communicator with a deadline or a checked mode of its own.
-    pub fn options() -> CommunicatorOptions {
-        CommunicatorOptions::default()
-    }
-
     pub(super) fn new(watchdog: Arc<Watchdog>, member: usize) -> Self {
         Self { watchdog, member }
     }
 
-    pub(super) fn world(&self) -> &World {
+    fn world(&self) -> &World {
         &self.watchdog.world
     }
 
     fn local(&self) -> &Local {
-        let local = &self.world().locals[self.member];
-        local.thread.store(thread_token(), Ordering::Relaxed);
-        local
+        &self.world().locals[self.member]
     }
 
     /// Its place among the ranks.
@@ -172,7 +147,7 @@ impl Communicator {
     /// Queues the operations that `add` adds as one, once it returns, so that they progress together.
     /// If it fails, none is queued.
     pub fn group<'a>(&'a self, add: impl FnOnce(&mut CollectiveGroup<'a>) -> Result<()>) -> Result<Event> {
-        let mut group = CollectiveGroup::new(self);
+        let mut group = CollectiveGroup::new(self.world(), self.member);
         add(&mut group)?;
         group.end()
     }
@@ -214,16 +189,17 @@ impl Communicator {
     }
 
     fn end_with(&self, what: &str) {
-        let local = &self.world().locals[self.member];
+        let local = self.local();
         if !local.stream().open().is_forked() {
             self.world().fail(Error::Aborted { cause: format!("{what} on rank {}", local.rank) });
+            let _ = self.world().report();
             self.watchdog.wake();
         }
     }
 
     /// Gives the error that aborted the communicator, if one has.
     pub fn check(&self) -> Result<()> {
-        self.world().check()
+        self.world().report()
     }
 }
 
@@ -232,13 +208,13 @@ impl Drop for Communicator {
         if std::thread::panicking() {
             self.end_with("a thread panicked");
         }
-        self.world().locals[self.member].dropped.store(true, Ordering::Release);
+        self.local().dropped.store(true, Ordering::Release);
     }
 }
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let local = &self.world().locals[self.member];
+        let local = self.local();
         write!(f, "Communicator for rank {} of {} on {}", local.rank, self.size(), local.stream().device())
     }
 }

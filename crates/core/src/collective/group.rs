@@ -2,16 +2,20 @@
 
 use smallvec::SmallVec;
 
-use super::agreement::reduces;
-use super::world::Calls;
-use super::{Communicator, Number};
+use super::checked;
+use super::element::Number;
+use super::local::Local;
+use super::signature::{Calls, reduces};
+use super::world::World;
 use crate::driver::{Call, Operation, Reduction};
 use crate::order::Access;
+use crate::stream::capture;
 use crate::{Error, Event, Rank, Result, View, ViewMut};
 
-/// The operations of one [`Communicator::group`]. It holds their buffers until the group ends.
+/// The operations of one [`Communicator::group`](crate::Communicator::group). It holds their buffers until the group ends.
 pub struct CollectiveGroup<'a> {
-    communicator: &'a Communicator,
+    world: &'a World,
+    member: usize,
     calls: Calls,
     accesses: SmallVec<[Access<'a>; 2]>,
 }
@@ -23,11 +27,15 @@ struct Spec(Operation, Reduction, u32);
 const NO_REDUCTION: Reduction = Reduction::Sum;
 
 impl<'a> CollectiveGroup<'a> {
-    pub(super) fn new(communicator: &'a Communicator) -> Self {
-        Self { communicator, calls: Calls::new(), accesses: SmallVec::new() }
+    pub(super) fn new(world: &'a World, member: usize) -> Self {
+        Self { world, member, calls: Calls::new(), accesses: SmallVec::new() }
     }
 
-    /// Adds [`Communicator::all_reduce`].
+    fn local(&self) -> &'a Local {
+        &self.world.locals[self.member]
+    }
+
+    /// Adds [`Communicator::all_reduce`](crate::Communicator::all_reduce).
     pub fn all_reduce<T: Number>(
         &mut self,
         data: impl Into<ViewMut<'a, T>>,
@@ -36,7 +44,7 @@ impl<'a> CollectiveGroup<'a> {
         self.in_place(Spec(Operation::AllReduce, reduction, 0), data.into())
     }
 
-    /// Adds [`Communicator::reduce`].
+    /// Adds [`Communicator::reduce`](crate::Communicator::reduce).
     pub fn reduce<T: Number>(
         &mut self,
         data: impl Into<ViewMut<'a, T>>,
@@ -46,7 +54,7 @@ impl<'a> CollectiveGroup<'a> {
         self.in_place(Spec(Operation::Reduce, reduction, root.into().get()), data.into())
     }
 
-    /// Adds [`Communicator::broadcast`].
+    /// Adds [`Communicator::broadcast`](crate::Communicator::broadcast).
     pub fn broadcast<T: Number>(
         &mut self,
         data: impl Into<ViewMut<'a, T>>,
@@ -55,7 +63,7 @@ impl<'a> CollectiveGroup<'a> {
         self.in_place(Spec(Operation::Broadcast, NO_REDUCTION, root.into().get()), data.into())
     }
 
-    /// Adds [`Communicator::all_gather`].
+    /// Adds [`Communicator::all_gather`](crate::Communicator::all_gather).
     pub fn all_gather<T: Number>(
         &mut self,
         input: impl Into<View<'a, T>>,
@@ -66,7 +74,7 @@ impl<'a> CollectiveGroup<'a> {
         self.between(Spec(Operation::AllGather, NO_REDUCTION, 0), input.len, input, output)
     }
 
-    /// Adds [`Communicator::reduce_scatter`].
+    /// Adds [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
     pub fn reduce_scatter<T: Number>(
         &mut self,
         input: impl Into<View<'a, T>>,
@@ -78,13 +86,13 @@ impl<'a> CollectiveGroup<'a> {
         self.between(Spec(Operation::ReduceScatter, reduction, 0), output.len, input, output)
     }
 
-    /// Adds [`Communicator::all_to_all`].
+    /// Adds [`Communicator::all_to_all`](crate::Communicator::all_to_all).
     pub fn all_to_all<T: Number>(
         &mut self,
         input: impl Into<View<'a, T>>,
         output: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
-        let (input, output, size) = (input.into(), output.into(), self.communicator.size() as usize);
+        let (input, output, size) = (input.into(), output.into(), self.world.size as usize);
         Error::same_length(input.len, output.len)?;
         if !input.len.is_multiple_of(size) {
             return Err(Error::invalid(format!(
@@ -95,13 +103,13 @@ impl<'a> CollectiveGroup<'a> {
         self.between(Spec(Operation::AllToAll, NO_REDUCTION, 0), input.len / size, input, output)
     }
 
-    /// Adds [`Communicator::send`].
+    /// Adds [`Communicator::send`](crate::Communicator::send).
     pub fn send<T: Number>(&mut self, data: impl Into<View<'a, T>>, to: impl Into<Rank>) -> Result<()> {
         let (data, spec) = (data.into(), Spec(Operation::Send, NO_REDUCTION, to.into().get()));
-        self.add::<T, 1>(spec, data.len, [data.address; 2], [Access::Read(data.tracker)])
+        self.add::<T, 1>(spec, data.len, [data.address; 2], [data.read()])
     }
 
-    /// Adds [`Communicator::receive`].
+    /// Adds [`Communicator::receive`](crate::Communicator::receive).
     pub fn receive<T: Number>(
         &mut self,
         data: impl Into<ViewMut<'a, T>>,
@@ -111,15 +119,15 @@ impl<'a> CollectiveGroup<'a> {
     }
 
     fn for_all_ranks(&self, len: usize) -> usize {
-        len.saturating_mul(self.communicator.size() as usize)
+        len.saturating_mul(self.world.size as usize)
     }
 
     fn in_place<T: Number>(&mut self, spec: Spec, data: ViewMut<'a, T>) -> Result<()> {
         let (count, address) = (data.len, data.address);
-        let access = match (spec.0, spec.2 == self.communicator.rank().get()) {
-            (Operation::Broadcast, true) | (Operation::Reduce, false) => Access::Read(data.tracker),
+        let access = match (spec.0, spec.2 == self.local().rank) {
+            (Operation::Broadcast, true) | (Operation::Reduce, false) => data.into_read(),
             (Operation::Broadcast | Operation::Receive, _) => data.into_overwrite(),
-            _ => Access::Write(data.tracker),
+            _ => data.into_write(),
         };
         self.add::<T, 1>(spec, count, [address; 2], [access])
     }
@@ -132,7 +140,7 @@ impl<'a> CollectiveGroup<'a> {
         output: ViewMut<'a, T>,
     ) -> Result<()> {
         let addresses = [input.address, output.address];
-        self.add::<T, 2>(spec, count, addresses, [Access::Read(input.tracker), output.into_overwrite()])
+        self.add::<T, 2>(spec, count, addresses, [input.read(), output.into_overwrite()])
     }
 
     fn add<T: Number, const N: usize>(
@@ -142,7 +150,7 @@ impl<'a> CollectiveGroup<'a> {
         [input, output]: [u64; 2],
         accesses: [Access<'a>; N],
     ) -> Result<()> {
-        let (stream, size) = (self.communicator.stream(), self.communicator.size());
+        let (stream, size) = (self.local().stream(), self.world.size);
         let device = stream.device();
         accesses
             .iter()
@@ -162,7 +170,7 @@ impl<'a> CollectiveGroup<'a> {
         } else if reduces(operation) && !support.reductions.contains(&reduction) {
             return Err(device.unsupported(format!("{operation} by {reduction}")));
         }
-        let (member, stream) = (self.communicator.member, stream.raw());
+        let (member, stream) = (self.member, stream.raw());
         self.calls.push(Call {
             member,
             stream,
@@ -179,7 +187,7 @@ impl<'a> CollectiveGroup<'a> {
     }
 
     pub(super) fn end(mut self) -> Result<Event> {
-        let rank = self.communicator.rank().get();
+        let rank = self.local().rank;
         let to_self = |operation| {
             let calls =
                 self.calls.iter().filter(move |call| call.operation == operation && call.other == rank);
@@ -190,12 +198,24 @@ impl<'a> CollectiveGroup<'a> {
                 "what rank {rank} sends to itself, it must receive in the same group"
             )));
         }
-        self.communicator.world().submit(self.communicator.member, self.calls, &mut self.accesses)
+        capture::refuse("a collective")?;
+        let (world, local) = (self.world, self.local());
+        local.stream().open().check()?;
+        let _issuing = local.issuing.lock();
+        let mut issue = || {
+            // The schedule compares the ranks of a whole world in any case.
+            if world.checked && !world.is_whole() && !self.calls.is_empty() {
+                checked::await_inputs(&self.accesses)?;
+                checked::confirm(world, &self.calls)?;
+            }
+            world.issue(self.member, self.calls.clone(), &mut self.accesses, &self.calls)
+        };
+        issue().inspect_err(|_| _ = world.report())
     }
 }
 
 impl std::fmt::Debug for CollectiveGroup<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "CollectiveGroup of {} operations on {:?}", self.calls.len(), self.communicator)
+        write!(f, "CollectiveGroup of {} operations on rank {}", self.calls.len(), self.local().rank)
     }
 }

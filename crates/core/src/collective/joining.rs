@@ -5,9 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use super::communicator::Communicator;
+use super::local::Local;
 use super::solo::Solo;
 use super::watchdog::Watchdog;
-use super::world::{GRACE, Local, World};
+use super::world::{GRACE, World};
 use crate::device::OpenDevice;
 use crate::driver::{CollectiveDriver, Connection, Failure, Kind, Member, Plan};
 use crate::job::Variables;
@@ -45,6 +46,36 @@ impl CommunicatorId {
 impl fmt::Debug for CommunicatorId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CommunicatorId").finish_non_exhaustive()
+    }
+}
+
+impl Communicator {
+    /// Joins the job that a launcher started, as this process's rank. With no launcher it is a world of one.
+    ///
+    /// It blocks until all ranks have called it. A process makes one such call at a time.
+    pub fn join(device: Device) -> Result<Self> {
+        Self::options().join(device)
+    }
+
+    /// One rank for each of this process's `devices`, in order.
+    ///
+    /// One thread may use them all: an operation is held until its counterparts on the other ranks have been
+    /// issued. Until then its buffers cannot be used, and synchronizing a stream or device does not cover it.
+    pub fn for_devices(devices: &[Device]) -> Result<Vec<Self>> {
+        Self::options().for_devices(devices)
+    }
+
+    /// Joins as `rank` of `size`, with an id that the caller has shared. It blocks until all ranks have called it.
+    ///
+    /// Such ranks have no store through which to hear of each other. If one passes on the output of a collective that is
+    /// then aborted, the others may take it for a result; the [checked mode](CommunicatorOptions::checked) prevents that.
+    pub fn with_id(device: Device, id: &CommunicatorId, rank: impl Into<Rank>, size: u32) -> Result<Self> {
+        Self::options().with_id(device, id, rank, size)
+    }
+
+    /// Starts a communicator with a deadline or a checked mode of its own.
+    pub fn options() -> CommunicatorOptions {
+        CommunicatorOptions::default()
     }
 }
 

@@ -6,8 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::agreement::Signature;
-use super::world::Calls;
+use super::signature::{Calls, Signature};
 use crate::driver::{Call, Operation};
 use crate::{Error, Result};
 

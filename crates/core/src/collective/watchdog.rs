@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::agreement::is_pairwise;
-use super::world::{Ended, GRACE, Unfinished, World};
+use super::abort::abort;
+use super::local::Unfinished;
+use super::signature::is_pairwise;
+use super::world::{GRACE, World, check_peers};
 use crate::job::rendezvous::{Notice, name_ranks};
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(20);
-/// Between telling the other ranks and aborting: an aborted engine can send them garbage as it stops.
-const WARNING: Duration = Duration::from_millis(250);
-/// How long a thread may wait for a rank that it was itself the last to use. Another may be about to take over.
-const SELF_WAIT: Duration = Duration::from_secs(3);
+/// When to warn of a call that is still held. Its counterpart may be late, or be due from the thread that waits for it:
+/// nobody can tell which, so only the deadline aborts.
+const WARN_AFTER: Duration = Duration::from_secs(3);
 /// How long dropping waits for an engine to release its resources, which may involve the other ranks.
 const RELEASE: Duration = Duration::from_secs(10);
 
@@ -29,8 +30,8 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    pub(super) fn start(world: World) -> Result<Self> {
-        let (world, (report, progress)) = (Arc::new(world), mpsc::channel());
+    pub(super) fn start(world: Arc<World>) -> Result<Self> {
+        let (report, progress) = mpsc::channel();
         let watch = Watch { world: world.clone(), oldest: vec![None; world.locals.len()], heard: None };
         match thread::Builder::new().name("anyaccel-watchdog".into()).spawn(move || watch.run(report)) {
             Ok(thread) => Ok(Self { world, thread: thread.thread().clone(), progress: Mutex::new(progress) }),
@@ -52,15 +53,24 @@ impl Drop for Watchdog {
             self.wake();
             let progress = self.progress.get_mut();
             let _ = progress.recv().map(|()| progress.recv_timeout(RELEASE));
+            self.world.locals.iter().for_each(|local| local.queue.state().note_released());
         }
     }
 }
 
 struct Watch {
     world: Arc<World>,
-    /// For each rank, the position of its oldest unfinished work, and since when that has been so.
-    oldest: Vec<Option<(u64, Instant)>>,
+    /// By member.
+    oldest: Vec<Option<Oldest>>,
     heard: Option<(Notice, Instant)>,
+}
+
+/// A rank's oldest unfinished work.
+#[derive(Clone, Copy)]
+struct Oldest {
+    position: u64,
+    since: Instant,
+    warned: bool,
 }
 
 impl Watch {
@@ -75,14 +85,11 @@ impl Watch {
                 Err(error) => break Err(world.fail(error)),
             }
         };
-        let (rank, collectives) = (world.locals[0].rank, world.locals[0].collectives.load(Ordering::Relaxed));
-        let notice = match &outcome {
-            Ok(()) => Notice::Left { rank, collectives },
-            Err(Error::Aborted { cause }) => Notice::Failed { rank, cause: cause.clone() },
-            Err(error) => Notice::Failed { rank, cause: error.to_string() },
-        };
-        if let Some(monitor) = &world.monitor {
-            monitor.lock().announce(&notice);
+        world.announce();
+        if let (Ok(()), Some(monitor)) = (&outcome, &world.monitor) {
+            let mut monitor = monitor.lock();
+            monitor.count_stopped(1);
+            monitor.hang_up();
         }
         let _ = report.send(());
         match outcome {
@@ -101,16 +108,22 @@ impl Watch {
                 self.oldest[member] = None;
                 continue;
             };
-            let same = self.oldest[member].filter(|(position, _)| *position == work.at.position);
-            let (_, since) = *self.oldest[member].insert(same.unwrap_or((work.at.position, Instant::now())));
-            self.judge(member, &work, since.elapsed())?;
+            let position = work.at.position;
+            let same = self.oldest[member].filter(|oldest| oldest.position == position);
+            let mut oldest = same.unwrap_or(Oldest { position, since: Instant::now(), warned: false });
+            self.judge(member, &work, &mut oldest)?;
+            self.oldest[member] = Some(oldest);
         }
         Ok(self.oldest.iter().any(Option::is_some))
     }
 
     fn listen(&mut self) -> Result<()> {
-        if let (None, Some(monitor)) = (&self.heard, &self.world.monitor) {
-            self.heard = monitor.lock().poll().map(|notice| (notice.clone(), Instant::now()));
+        if let Some(monitor) = &self.world.monitor {
+            let mut monitor = monitor.lock();
+            check_peers(&mut monitor)?;
+            if self.heard.is_none() {
+                self.heard = monitor.poll().map(|notice| (notice.clone(), Instant::now()));
+            }
         }
         match &self.heard {
             Some((Notice::Left { rank, collectives }, _)) => {
@@ -125,8 +138,8 @@ impl Watch {
     }
 
     /// Fails if a rank's oldest work is late, or can never finish.
-    fn judge(&self, member: usize, work: &Unfinished, waited: Duration) -> Result<()> {
-        let (world, local) = (&self.world, &self.world.locals[member]);
+    fn judge(&self, member: usize, work: &Unfinished, oldest: &mut Oldest) -> Result<()> {
+        let (world, local, waited) = (&self.world, &self.world.locals[member], oldest.since.elapsed());
         world.outlasts_a_rank(work.collectives).map_or(Ok(()), Err)?;
         let what = || {
             let what = work.what.map_or("an empty group".into(), |what| what.to_string());
@@ -141,48 +154,32 @@ impl Watch {
         }
 
         // Only a launch holds the lock for long, and it has all that it needs. No rank can issue meanwhile.
-        let is_held = world.is_whole() && !local.promises.is_kept(work.at.position);
+        let is_held = world.is_whole() && !work.at.is_queued();
         let schedule = is_held.then(|| world.schedule.try_lock()).flatten();
         let awaited = schedule.as_ref().and_then(|schedule| Some(schedule.as_ref().ok()?.awaited_by(member)));
         let awaited: Vec<_> = awaited.into_iter().flatten().map(|member| &world.locals[member]).collect();
-        for other in &awaited {
-            if other.dropped.load(Ordering::Acquire) {
-                return aborted(format!(
-                    "{} cannot finish: rank {} has dropped its communicator",
-                    what(),
-                    other.rank
-                ));
-            }
-            if local.promises.has_blocked(other.thread.load(Ordering::Relaxed), SELF_WAIT) {
-                return aborted(format!(
-                    "a thread waits for {}, but has not issued it on rank {}; issue it on every rank before \
-                     using its buffers",
-                    what(),
-                    other.rank
-                ));
-            }
+        if let Some(other) = awaited.iter().find(|other| other.dropped.load(Ordering::Acquire)) {
+            return aborted(format!(
+                "{} cannot finish: rank {} has dropped its communicator",
+                what(),
+                other.rank
+            ));
+        }
+        let missing = || name_ranks(&awaited.iter().map(|other| other.rank).collect::<Vec<_>>());
+        if waited >= WARN_AFTER && !awaited.is_empty() && !std::mem::replace(&mut oldest.warned, true) {
+            tracing::warn!(
+                "{} has waited {WARN_AFTER:?} for {} to issue it, and is aborted after {:?}; a thread that serves \
+                 several ranks must issue on all of them before it uses an output",
+                what(),
+                missing(),
+                world.timeout
+            );
         }
         if waited < world.timeout {
             return Ok(());
         }
-        let ranks: Vec<_> = awaited.iter().map(|other| other.rank).collect();
-        let missing = if ranks.is_empty() {
-            String::new()
-        } else {
-            format!(", which {} never issued,", name_ranks(&ranks))
-        };
+        let missing =
+            if awaited.is_empty() { String::new() } else { format!(", which {} never issued,", missing()) };
         Err(Error::Timeout { what: what() + &missing, after: world.timeout })
     }
-}
-
-/// Stops the engine, and then releases whoever waits for work that was never launched.
-fn abort(world: &World, error: &Error) {
-    tracing::warn!(rank = world.locals[0].rank, %error, "aborting a communicator");
-    if world.monitor.is_some() {
-        thread::sleep(WARNING);
-    }
-    let stopped = world.connection.abort();
-    let mut schedule = world.schedule.lock();
-    *schedule = Err(Ended { stopped });
-    world.locals.iter().for_each(|local| local.promises.wind_up(stopped));
 }

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::device::{Device, OpenDevice};
 use crate::driver::{GraphDriver, RawGraph};
-use crate::order::{Access, Tracker};
+use crate::order::{Access, Extent, Tracker};
 use crate::stream::capture::{self, Captured};
 use crate::stream::{Place, Stream, Work};
 use crate::wait::drop_after;
@@ -12,6 +12,7 @@ use crate::wait::drop_after;
 ///
 /// A graph keeps every buffer that it uses alive, also those allocated and dropped within the capture. Each
 /// replay is ordered with outside work on those buffers, so change its inputs by writing to them between replays.
+/// A buffer that is allocated and dropped within the capture starts each replay with unspecified contents.
 ///
 /// ```
 /// use anyaccel::{Buffer, Graph, Requirements};
@@ -66,12 +67,9 @@ impl Graph {
     /// Queues the recorded work on `stream`, or with `None` on the device's current stream.
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
         let Executable { open, graphs, raw } = self.executable;
-        let buffers = self
-            .buffers
-            .iter_mut()
-            .map(|(tracker, writes)| if *writes { Access::Write(tracker) } else { Access::Read(tracker) });
+        let buffers = self.buffers.iter_mut().map(Captured::access);
         let mut accesses: smallvec::SmallVec<[_; 16]> =
-            buffers.chain([Access::Replace(&mut self.replays)]).collect();
+            buffers.chain([Access::Replace(&mut self.replays, Extent::ALL)]).collect();
         Stream::or_current(stream.into(), open.device, |stream| {
             stream.submit(Work::Uncaptured("graph replay"), &mut accesses, |stream| {
                 // SAFETY: the graph and its buffers are kept until this has run.
@@ -103,6 +101,6 @@ impl Drop for Graph {
 
 impl std::fmt::Debug for Graph {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Graph over {} buffers on {}", self.buffers.len(), self.device())
+        write!(f, "Graph over {} ranges of buffers on {}", self.buffers.len(), self.device())
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use crate::driver::Param;
 use crate::memory::{Buffer, View, ViewMut};
-use crate::order::Access;
+use crate::order::{Access, Extent};
 
 /// One argument of a kernel: `&Buffer` or a [`View`] to read, `&mut Buffer` or a [`ViewMut`] to write, or a
 /// plain value. The GPU source sees a buffer as a pointer.
@@ -129,10 +129,11 @@ macro_rules! buffer_args {
 
             #[inline]
             fn bind(&mut self) -> Bound<'_> {
+                let extent = Extent::of::<T>(self.address, self.len);
                 Bound {
                     value: (&raw const self.address).cast_mut().cast(),
                     param: Param { size: size_of::<u64>(), len: self.len },
-                    access: Access::$mode($($borrow)+ self.tracker),
+                    access: Access::$mode($($borrow)+ self.tracker, extent),
                 }
             }
         }

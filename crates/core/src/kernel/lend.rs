@@ -13,6 +13,10 @@ impl Stream {
     /// `work` gets the vendor's stream and each buffer's address, with the device current in the vendor's
     /// library. What it queues there is ordered like a launch: `&` reads and `&mut` writes, and the buffers stay
     /// allocated until it has run. Use the stream that is passed in: in a graph capture it is not [`raw`](Self::raw).
+    ///
+    /// While `work` runs, another thread that would write one of the buffers by a replay, or use one that `work`
+    /// writes, waits for it. So `work` must not wait for such a thread; where two loans would wait for each other, one
+    /// call fails.
     pub fn lend<R, const N: usize>(
         &self,
         mut buffers: impl Args<N>,

@@ -11,7 +11,7 @@ use super::cache::Cache;
 use super::heap::Block;
 use super::{Returned, bytes_of};
 use crate::device::Device;
-use crate::order::{Tracker, Uses, keep_latest};
+use crate::order::{Extent, Tracker, Use, Uses, keep_latest};
 use crate::stream::{Place, Stream, capture};
 use crate::wait::Event;
 use crate::{Error, Result};
@@ -114,7 +114,7 @@ impl<T: Pod> Buffer<T> {
         if end.is_none() || (address == 0 && len > 0) || !address.is_multiple_of(align_of::<T>() as u64) {
             return Err(Error::invalid(format!("{address:#x} is not the address of {len} aligned elements")));
         }
-        let tracker = Tracker::new(stream.sequence(), stream.sequence().advance().position);
+        let tracker = Tracker::written(stream.sequence().advance());
         Ok(Self::assemble(address, len, tracker, Memory::Foreign(Box::new(Mutex::new(owner)))))
     }
 
@@ -138,12 +138,12 @@ impl<T: Pod> Buffer<T> {
             memory => Arc::new(Whole { memory, uses: Mutex::default() }),
         };
         self.memory = Memory::Part(whole.clone());
-        self.tracker.shared().inspect(|shared| shared.divide());
         let mut next = self.address;
         let part = |&len: &usize| {
             let address = next;
             next += (len * size_of::<T>()) as u64;
-            Self::assemble(address, len, self.tracker.duplicate(), Memory::Part(whole.clone()))
+            let tracker = self.tracker.of_part(Extent::of::<T>(address, len));
+            Self::assemble(address, len, tracker, Memory::Part(whole.clone()))
         };
         Ok(lens.iter().map(part).collect())
     }
@@ -176,9 +176,10 @@ impl<T> Buffer<T> {
     /// Call it right after a write, and readers on other streams wait for that write alone, not for work queued later.
     pub fn ready_event(&self) -> Result<Event> {
         capture::refuse("a buffer's ready event")?;
-        self.tracker.home.open.check()?;
-        self.tracker.verdict()?;
-        Event::covering(self.tracker.last_write().unwrap_or(self.tracker.home.at(0)))
+        self.tracker.home().open.check()?;
+        let (write, sources) = self.tracker.origin(Extent::of::<T>(self.address, self.len));
+        sources.iter().try_for_each(Use::check)?;
+        Event::covering(write.unwrap_or(self.tracker.home().at(0)))
     }
 }
 
@@ -186,7 +187,7 @@ impl<T> Drop for Buffer<T> {
     #[inline]
     fn drop(&mut self) {
         let memory = std::mem::take(&mut self.memory);
-        if self.tracker.home.open.is_forked() {
+        if self.tracker.home().open.is_forked() {
             return self.tracker.abandon(memory);
         }
         match (memory, self.tracker.only_at_home()) {
@@ -199,7 +200,7 @@ impl<T> Drop for Buffer<T> {
 fn release(tracker: &mut Tracker, memory: Memory) {
     let mut uses = tracker.unfinished();
     let Some(shared) = tracker.shared() else { return memory.release(uses) };
-    shared.bequeath(move |replays| {
+    shared.defer_free(move |replays| {
         replays.into_iter().for_each(|at| keep_latest(&mut uses, at));
         memory.release(uses);
     });

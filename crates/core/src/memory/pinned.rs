@@ -9,7 +9,7 @@ use super::bytes_of;
 use super::pinned_pool::{PinnedBlock, PinnedPool};
 use crate::Result;
 use crate::device::Device;
-use crate::order::{Tracker, Use};
+use crate::order::{Extent, Tracker, Use};
 use crate::stream::pool::Pools;
 use crate::wait::{Completion, Event, Group, Wait};
 
@@ -77,20 +77,32 @@ impl<T: Pod> PinnedBuffer<T> {
 
     /// Waits for any download into it, and gives its contents.
     pub fn read(&self) -> Result<&[T]> {
-        self.tracker.home.open.check()?;
-        self.tracker.last_write().filter(|at| !at.is_known_done()).map_or(Ok(()), Use::wait)?;
-        self.tracker.verdict()?;
+        self.tracker.home().open.check()?;
+        let (write, sources) = self.tracker.origin(Extent::ALL);
+        write.filter(|at| !at.is_known_done()).map_or(Ok(()), Use::wait)?;
+        sources.iter().try_for_each(Use::confirm)?;
         // SAFETY: the memory is initialized plain data. No device is writing it, and none can start to without `&mut`.
         Ok(unsafe { std::slice::from_raw_parts(self.raw(), self.len) })
     }
 
     /// Waits for every copy that uses it, and gives its contents to change.
+    ///
+    /// If those came from an aborted collective, it fails as [`read`](Self::read) does. But once the program has
+    /// asked for that abort or been given its error, and has dropped the communicator, it starts afresh with zeros.
     pub fn write(&mut self) -> Result<&mut [T]> {
-        self.tracker.home.open.check()?;
+        self.tracker.home().open.check()?;
         self.tracker.unfinished().into_iter().try_for_each(Use::wait)?;
-        self.tracker.verdict()?;
+        let (_, sources) = self.tracker.origin(Extent::ALL);
+        let (acknowledged, others): (Vec<Use>, _) =
+            sources.into_iter().partition(Use::is_acknowledged_failure);
+        others.iter().try_for_each(Use::confirm)?;
         // SAFETY: the memory is initialized plain data. No device is using it, and none can start to during the borrow.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.raw(), self.len) })
+        let contents = unsafe { std::slice::from_raw_parts_mut(self.raw(), self.len) };
+        if !acknowledged.is_empty() {
+            contents.fill(T::zeroed());
+            self.tracker.note_replaced();
+        }
+        Ok(contents)
     }
 }
 
@@ -115,14 +127,18 @@ impl<T> PinnedBuffer<T> {
 impl<T> Wait for PinnedBuffer<T> {
     fn completion(&self) -> Completion {
         let copies = Group::new();
-        self.tracker.duplicate().unfinished().into_iter().for_each(|at| copies.push(&Event::new(at, None)));
+        self.tracker
+            .of_part(Extent::ALL)
+            .unfinished()
+            .into_iter()
+            .for_each(|at| copies.push(&Event::new(at, None)));
         copies.completion()
     }
 }
 
 impl<T> Drop for PinnedBuffer<T> {
     fn drop(&mut self) {
-        let open = self.tracker.home.open;
+        let open = self.tracker.home().open;
         if let Some(block) = self.block.take().filter(|_| !open.is_forked()) {
             PinnedPool::of(open).free(block, self.tracker.unfinished());
         }

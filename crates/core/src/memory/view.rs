@@ -6,7 +6,7 @@ use std::ops::{Bound, Range, RangeBounds};
 
 use super::Buffer;
 use crate::device::Device;
-use crate::order::{Access, Tracker};
+use crate::order::{Access, Extent, Tracker};
 use crate::{Error, Result};
 
 /// A range of a [`Buffer`], for reading. It is ordered as the whole buffer is.
@@ -22,20 +22,36 @@ pub struct ViewMut<'a, T> {
     pub(crate) address: u64,
     pub(crate) len: usize,
     pub(crate) tracker: &'a mut Tracker,
-    whole: bool,
     elements: PhantomData<fn() -> T>,
 }
 
+impl<'a, T> View<'a, T> {
+    /// The access of work that reads the range.
+    #[inline]
+    pub(crate) fn read(self) -> Access<'a> {
+        Access::Read(self.tracker, self.extent())
+    }
+}
+
 impl<'a, T> ViewMut<'a, T> {
-    /// As [`overwrite`](Self::overwrite), for as long as the buffer is borrowed.
-    pub(crate) fn into_overwrite(self) -> Access<'a> {
-        if self.whole { Access::Replace(self.tracker) } else { Access::Write(self.tracker) }
+    /// The access of work that only reads the range.
+    pub(crate) fn into_read(self) -> Access<'a> {
+        let extent = self.extent();
+        Access::Read(self.tracker, extent)
+    }
+
+    /// The access of work that may read and write the range.
+    #[inline]
+    pub(crate) fn into_write(self) -> Access<'a> {
+        let extent = self.extent();
+        Access::Write(self.tracker, extent)
     }
 
     /// The access of work that sets every element of the range and reads none.
     #[inline]
-    pub(crate) fn overwrite(&mut self) -> Access<'_> {
-        if self.whole { Access::Replace(self.tracker) } else { Access::Write(self.tracker) }
+    pub(crate) fn into_overwrite(self) -> Access<'a> {
+        let extent = self.extent();
+        Access::Replace(self.tracker, extent)
     }
 }
 
@@ -98,7 +114,7 @@ impl<T> ViewMut<'_, T> {
 
     fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (address, len) = locate::<T>(self.address, self.len, range)?;
-        Ok(Self { address, len, whole: self.whole && len == self.len, ..self })
+        Ok(Self { address, len, ..self })
     }
 }
 
@@ -124,6 +140,11 @@ macro_rules! range_facts {
             #[inline]
             pub(crate) fn bytes(&self) -> usize {
                 self.len * size_of::<T>()
+            }
+
+            #[inline]
+            pub(crate) fn extent(&self) -> Extent {
+                Extent::of::<T>(self.address, self.len)
             }
         }
 
@@ -162,25 +183,13 @@ impl<'a, T> From<&'a Buffer<T>> for View<'a, T> {
 impl<'a, T> From<&'a mut Buffer<T>> for ViewMut<'a, T> {
     #[inline]
     fn from(buffer: &'a mut Buffer<T>) -> Self {
-        Self {
-            address: buffer.address,
-            len: buffer.len,
-            tracker: &mut buffer.tracker,
-            whole: true,
-            elements: PhantomData,
-        }
+        Self { address: buffer.address, len: buffer.len, tracker: &mut buffer.tracker, elements: PhantomData }
     }
 }
 
 impl<'a, T> From<&'a mut ViewMut<'_, T>> for ViewMut<'a, T> {
     #[inline]
     fn from(view: &'a mut ViewMut<'_, T>) -> Self {
-        Self {
-            address: view.address,
-            len: view.len,
-            tracker: view.tracker,
-            whole: view.whole,
-            elements: PhantomData,
-        }
+        Self { address: view.address, len: view.len, tracker: view.tracker, elements: PhantomData }
     }
 }

@@ -48,9 +48,8 @@ fn retry_until(deadline: Instant, mut ready: impl FnMut() -> Result<bool>) -> Re
 /// Returns whether all have run.
 pub(super) fn outlast(uses: impl IntoIterator<Item = Use>, patience: Duration) -> Result<bool> {
     let deadline = Instant::now() + patience;
-    let is_queued = |at: Use| at.sequence.ledger.as_ref().is_none_or(|ledger| ledger.is_kept(at.position));
     uses.into_iter().try_fold(true, |all, at| {
-        retry_until(deadline, || Ok(is_queued(at) || at.is_lost()))?;
-        Ok(is_queued(at) && unless_lost(at, at.wait().map(|()| true))? && all)
+        retry_until(deadline, || Ok(at.is_queued() || at.is_lost()))?;
+        Ok(at.is_queued() && unless_lost(at, at.wait().map(|()| true))? && all)
     })
 }

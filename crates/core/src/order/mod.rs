@@ -1,10 +1,24 @@
-//! Who must wait for whom: positions on sequences, and what each buffer remembers of them.
+//! Who must wait for whom: positions in sequences of work, and what each buffer remembers of them.
+//!
+//! A `sequence` counts a stream's operations. A buffer's `tracker` holds its `history` of uses, with the `crossing`
+//! hint and the sources of `poison`, until a graph captures it and the history becomes `shared`. An operation
+//! describes itself by an `access` to each buffer, and `exclusion` keeps operations on a shared history apart.
 
+mod access;
+mod crossing;
+mod deferred;
+mod exclusion;
+mod history;
+mod poison;
 mod progress;
-mod promise;
 mod sequence;
+mod shared;
 mod tracker;
 
-pub(crate) use promise::{Ledger, thread_token};
+pub(crate) use access::{Access, Dependencies};
+pub(crate) use deferred::Deferred;
+pub(crate) use exclusion::{Loan, exclusively};
+pub(crate) use poison::Extent;
 pub(crate) use sequence::{Fence, Sequence, Use, Uses, keep_latest};
-pub(crate) use tracker::{Access, Shared, Tracker};
+pub(crate) use shared::Shared;
+pub(crate) use tracker::Tracker;

@@ -38,7 +38,9 @@ impl Progress {
 
     /// Notes that everything up to `position` has run.
     pub(crate) fn reach(&self, position: u64) {
-        self.done.fetch_max(position, Ordering::AcqRel);
+        // Not `fetch_max`, whose ordering ThreadSanitizer does not see.
+        let later = |done| (done < position).then_some(position);
+        let _ = self.done.fetch_update(Ordering::AcqRel, Ordering::Acquire, later);
     }
 }
 

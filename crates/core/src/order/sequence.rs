@@ -1,22 +1,25 @@
-//! A stream's sequence of operations, and the events that fence places in it.
+//! A stream's sequence of operations, and the fences: recorded events that stand for positions in it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
+use super::deferred::Deferred;
 use super::progress::Progress;
-use super::promise::Ledger;
-use crate::Result;
 use crate::device::OpenDevice;
-use crate::driver::{DriverError, Failure, RawEvent, RawStream};
+use crate::driver::{RawEvent, RawStream};
+use crate::{Error, Result};
 
 /// After this many new fences, those that have completed are let go.
 const TRIM_EVERY: usize = 32;
 /// Past this many, the oldest fences are let go unfinished: a later one covers their work too.
 const MOST_FENCES: usize = 1024;
+/// How long a driver may refuse to say whether work on borrowed memory has stopped.
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 #[repr(align(128))]
 pub(crate) struct Sequence {
@@ -24,25 +27,29 @@ pub(crate) struct Sequence {
     pub(crate) id: u32,
     pub(crate) open: &'static OpenDevice,
     raw: AtomicUsize,
-    /// Set when positions are promised before their work is queued. Only the owner then records fences.
-    pub(crate) ledger: Option<Ledger>,
+    /// Set when positions are given out before their work is queued. Only the owner then records fences.
+    pub(crate) deferred: Option<&'static Deferred>,
     /// In order of position.
     fences: Mutex<VecDeque<Arc<Fence>>>,
     /// Events to record again: untimed, timed.
     spare: Mutex<[Vec<RawEvent>; 2]>,
-    /// Whether the user may have destroyed the raw stream. A fence then covers all its work.
+    /// Whether the user may have destroyed the raw stream. A fence then covers all its work, unless that is lost.
     retired: RwLock<bool>,
 }
 
 impl Sequence {
-    pub(crate) fn new(open: &'static OpenDevice, raw: RawStream, ledger: Option<Ledger>) -> Self {
+    pub(crate) fn new(
+        open: &'static OpenDevice,
+        raw: RawStream,
+        deferred: Option<&'static Deferred>,
+    ) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Self {
             progress: Progress::default(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             open,
             raw: AtomicUsize::new(raw.0),
-            ledger,
+            deferred,
             fences: Mutex::default(),
             spare: Mutex::default(),
             retired: RwLock::new(false),
@@ -118,7 +125,7 @@ impl Sequence {
         // SAFETY: the stream is held by the caller or not yet retired.
         let query = || self.open.call(|driver| unsafe { driver.query_stream(self.raw()) });
         let (position, idle) = self.progress.covered_by(query);
-        idle.inspect(|&idle| self.progress.reach(if idle { position } else { 0 }))
+        idle.inspect(|&idle| self.reach(if idle { position } else { 0 }))
     }
 
     /// Blocks until all work on the raw stream has run.
@@ -126,24 +133,55 @@ impl Sequence {
         // SAFETY: the caller holds the stream.
         let wait = || self.open.call(|driver| unsafe { driver.synchronize_stream(self.raw()) });
         let (position, waited) = self.progress.covered_by(wait);
-        waited.map(|()| self.progress.reach(position))
+        waited.map(|()| self.reach(position))
     }
 
-    /// Like [`synchronize`](Self::synchronize), for work on memory that is only borrowed: whatever it
-    /// returns, the work has stopped. A stream that cannot be waited for counts as a fatal fault.
-    pub(crate) fn drain(&self) -> Result<()> {
+    /// Notes that everything up to `position` has been seen to end.
+    #[inline]
+    fn reach(&self, position: u64) {
+        if let Some(deferred) = self.deferred.filter(|_| position > self.progress.done()) {
+            deferred.check_peers(self.progress.done());
+        }
+        self.progress.reach(position);
+    }
+
+    /// Like [`synchronize`](Self::synchronize), by any of the driver's calls that works.
+    pub(crate) fn drain(&'static self) -> Result<()> {
         let Err(first) = self.synchronize() else { return Ok(()) };
-        if (0..8).any(|_| self.synchronize().is_ok()) {
+        if self.record(false).and_then(|fence| fence.synchronize()).is_ok() {
             return Ok(());
         }
-        self.open.check()?;
-        Err(self.open.report(DriverError::new(Failure::Fatal, first.to_string())))
+        while !self.query().map_err(|_| first.clone())? {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        Ok(())
+    }
+
+    /// Like [`drain`](Self::drain), for work on memory that is only borrowed: whatever it returns, the work has
+    /// stopped. If the driver will neither say so nor report a fault, the process ends, as the memory must not be
+    /// given back.
+    pub(crate) fn drain_borrowed(&'static self) -> Result<()> {
+        let mut since = None;
+        while let Err(error) = self.drain() {
+            self.open.check()?;
+            if since.get_or_insert_with(Instant::now).elapsed() > LONGEST_SILENCE {
+                let message = format!(
+                    "anyaccel ends the process, as a copy may still be using borrowed memory and the driver has \
+                     refused to wait for it for {LONGEST_SILENCE:?}: {error}\n"
+                );
+                let _ = std::io::Write::write_all(&mut std::io::stderr(), message.as_bytes());
+                std::process::abort();
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
     }
 
     /// Lets go of a foreign stream: nothing uses its handle afterwards.
     pub(crate) fn retire(&'static self) {
         let mut retired = self.retired.write();
         if !self.tail().is_known_done() && self.record(false).is_err() {
+            // If this fails too, the work is lost, and keeps its memory.
             let _ = self.drain();
         }
         *retired = true;
@@ -187,32 +225,69 @@ impl Use {
         self.sequence.progress.done() >= self.position
     }
 
-    /// The error of promised work that was given up.
-    pub(crate) fn verdict(&self) -> Result<()> {
-        self.sequence.ledger.as_ref().map_or(Ok(()), |ledger| ledger.verdict(self.position))
+    /// Whether it is on its stream. Until a collective is, whoever needs it blocks.
+    pub(crate) fn is_queued(&self) -> bool {
+        self.sequence.deferred.is_none_or(|deferred| deferred.is_queued(self.position))
     }
 
-    /// Whether it may never be seen to complete, as its device has a fault or it was given up.
+    /// Whether it is a collective that was aborted.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.sequence.deferred.is_some_and(|deferred| deferred.has_failed(self.position))
+    }
+
+    /// Whether it is known to have run to its end.
+    pub(crate) fn has_succeeded(&self) -> bool {
+        // In this order: work that is aborted is failed before it can be seen to end.
+        self.is_known_done() && !self.has_failed()
+    }
+
+    /// Gives the program the error of a collective that was aborted.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(deferred) = self.sequence.deferred else { return Ok(()) };
+        deferred.failure(self.position).inspect(|_| deferred.note_reported()).map_or(Ok(()), Err)
+    }
+
+    /// Like [`check`](Self::check), when the host is about to trust what was computed from it.
+    pub(crate) fn confirm(&self) -> Result<()> {
+        if let Some(deferred) = self.sequence.deferred.filter(|_| !self.is_known_done()) {
+            deferred.check_peers(self.sequence.progress.done());
+        }
+        self.check()
+    }
+
+    /// Whether it was aborted, and the program has learnt that and dropped the communicator.
+    pub(crate) fn is_acknowledged_failure(&self) -> bool {
+        self.has_failed() && self.sequence.deferred.is_some_and(Deferred::is_acknowledged)
+    }
+
+    /// Whether it may never be seen to complete: its device has a fault, it was aborted, or its stream is gone.
     pub(crate) fn is_lost(&self) -> bool {
-        self.sequence.open.check().is_err() || self.verdict().is_err()
+        self.sequence.open.check().is_err()
+            || self.has_failed()
+            || (*self.sequence.retired.read()
+                && self.sequence.earliest_fence(self.position).is_none()
+                && !self.is_known_done())
     }
 
     /// The earliest event that covers it, recorded now if there is none; `None` if it has run.
-    /// For promised work this blocks until that is queued or given up.
+    /// For a collective this blocks until that is queued or given up.
     pub(crate) fn cover(self) -> Result<Option<Arc<Fence>>> {
         let Self { sequence, position } = self;
-        sequence.ledger.as_ref().map_or(Ok(()), |ledger| ledger.settle(position))?;
+        sequence.deferred.map_or(Ok(()), |deferred| deferred.wait_until_queued(position))?;
         let retired = sequence.retired.read();
-        // Marks are let go once they are done, so look for one before looking at the count.
+        // Fences are let go once they are done, so look for one before looking at the count.
         let fence = sequence.earliest_fence(position);
-        if sequence.at(position).is_known_done() {
+        if self.is_known_done() {
             Ok(None)
         } else if fence.is_some() {
             Ok(fence)
         } else if *retired {
-            sequence.open.check().map(|()| None)
+            sequence.open.check()?;
+            let message =
+                "an adopted stream was dropped while the driver refused to wait for it, so its work is lost";
+            Err(Error::Driver { device: sequence.open.device.to_string(), message: message.into() })
         } else {
-            sequence.record_as(sequence.ledger.is_some().then_some(position), false).map(Some)
+            sequence.record_as(sequence.deferred.is_some().then_some(position), false).map(Some)
         }
     }
 
@@ -221,7 +296,7 @@ impl Use {
         if self.is_known_done() {
             return Ok(true);
         }
-        if self.sequence.ledger.as_ref().is_some_and(|ledger| !ledger.is_kept(self.position)) {
+        if !self.is_queued() {
             return Ok(false);
         }
         self.cover()?.map_or(Ok(true), |fence| fence.query())
@@ -232,6 +307,14 @@ impl Use {
         self.cover()?.map_or(Ok(()), |fence| fence.synchronize())
     }
 }
+
+impl PartialEq for Use {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_on(other.sequence) && self.position == other.position
+    }
+}
+
+impl Eq for Use {}
 
 /// A recorded event. Its raw handle is recorded again only after the last reference is gone.
 pub(crate) struct Fence {
@@ -245,7 +328,7 @@ impl Fence {
         // SAFETY: the event is recorded and lives as long as `self`.
         let complete = self.at.sequence.open.call(|driver| unsafe { driver.query_event(self.raw) })?;
         if complete {
-            self.at.sequence.progress.reach(self.at.position);
+            self.at.sequence.reach(self.at.position);
         }
         Ok(complete)
     }
@@ -253,7 +336,7 @@ impl Fence {
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is recorded and lives as long as `self`.
         self.at.sequence.open.call(|driver| unsafe { driver.synchronize_event(self.raw) })?;
-        self.at.sequence.progress.reach(self.at.position);
+        self.at.sequence.reach(self.at.position);
         Ok(())
     }
 }

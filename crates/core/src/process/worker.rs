@@ -3,22 +3,31 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::fork;
+use super::table::Table;
 use crate::{Error, Result};
 
 const LINGER: Duration = Duration::from_secs(2);
+/// Beyond this many idle threads in the process, one that runs out of work ends at once.
+const MOST_IDLE: usize = 64;
 
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Runs jobs one after another, on a thread that exists only while there is work.
 #[derive(Clone)]
-pub struct Worker(Arc<State>);
+pub struct Worker(Arc<Handle>);
+
+/// Dropping it tells the thread that no more work can come.
+struct Handle(Arc<State>);
 
 struct State {
     name: &'static str,
+    generation: u32,
     jobs: Mutex<Jobs>,
     arrived: Condvar,
 }
@@ -27,48 +36,68 @@ struct State {
 struct Jobs {
     waiting: VecDeque<Job>,
     has_thread: bool,
+    closed: bool,
 }
 
 impl Worker {
     /// `name` names the thread. None is started yet.
     pub fn new(name: &'static str) -> Self {
-        Self(Arc::new(State { name, jobs: Mutex::default(), arrived: Condvar::new() }))
+        let state =
+            State { name, generation: fork::watch(), jobs: Mutex::default(), arrived: Condvar::new() };
+        Self(Arc::new(Handle(Arc::new(state))))
     }
 
     /// Queues a job. A job that panics does not stop later ones. Fails if no thread can be started.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
-        let mut jobs = self.0.jobs.lock();
+        let state = &self.0.0;
+        let mut jobs = state.jobs.lock();
         if !jobs.has_thread {
-            let state = self.0.clone();
-            let started = std::thread::Builder::new().name(self.0.name.into()).spawn(move || state.serve());
+            let served = state.clone();
+            let started = std::thread::Builder::new().name(state.name.into()).spawn(move || served.serve());
             started
-                .map_err(|cause| Error::host(format!("cannot start the thread {}: {cause}", self.0.name)))?;
+                .map_err(|cause| Error::host(format!("cannot start the thread {}: {cause}", state.name)))?;
             jobs.has_thread = true;
         }
         jobs.waiting.push_back(Box::new(job));
         drop(jobs);
-        self.0.arrived.notify_one();
+        state.arrived.notify_one();
         Ok(())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // In a forked child, the lock may be held by a thread that no longer exists.
+        if self.0.generation == fork::generation() {
+            self.0.jobs.lock().closed = true;
+            self.0.arrived.notify_one();
+        }
     }
 }
 
 impl State {
     fn serve(&self) {
         let mut jobs = self.jobs.lock();
-        loop {
-            if let Some(job) = jobs.waiting.pop_front() {
-                // The panic hook has already reported a panic.
-                MutexGuard::unlocked(&mut jobs, || drop(catch_unwind(AssertUnwindSafe(job))));
-            } else if self.arrived.wait_for(&mut jobs, LINGER).timed_out() && jobs.waiting.is_empty() {
-                jobs.has_thread = false;
-                return;
-            }
+        while let Some(job) = jobs.waiting.pop_front().or_else(|| self.linger(&mut jobs)) {
+            // The panic hook has already reported a panic.
+            MutexGuard::unlocked(&mut jobs, || drop(catch_unwind(AssertUnwindSafe(job))));
         }
+        jobs.has_thread = false;
+    }
+
+    fn linger(&self, jobs: &mut MutexGuard<'_, Jobs>) -> Option<Job> {
+        static IDLE: Table<AtomicUsize> = Table::new();
+        let idle = IDLE.at(fork::generation());
+        if idle.fetch_add(1, Ordering::Relaxed) < MOST_IDLE {
+            self.arrived.wait_while_for(jobs, |jobs| jobs.waiting.is_empty() && !jobs.closed, LINGER);
+        }
+        idle.fetch_sub(1, Ordering::Relaxed);
+        jobs.waiting.pop_front()
     }
 }
 
 impl std::fmt::Debug for Worker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Worker").field(&self.0.name).finish()
+        f.debug_tuple("Worker").field(&self.0.0.name).finish()
     }
 }

@@ -1,19 +1,20 @@
 //! Recording a thread's work into a graph.
 //!
-//! While a thread captures, each stream that it uses is stood in for by a private twin. So the step's code
+//! While a thread captures, each stream that it uses is stood in for by a private capture stream. So the step's code
 //! is the same as outside a capture, and other threads that use those streams are not caught in it.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
 use super::handle::Stream;
-use super::submit::Work;
+use super::work::Work;
 use crate::device::OpenDevice;
 use crate::driver::{GraphDriver, RawEvent, RawGraph, RawStream};
-use crate::order::{Access, Shared, Tracker};
+use crate::order::{Access, Extent, Shared, Tracker};
 use crate::process::Table;
 use crate::{Error, Result};
 
@@ -22,31 +23,70 @@ thread_local! {
     static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
 }
 
-/// By device, the twins that no capture is using, with their priorities.
-static IDLE_TWINS: Table<Mutex<Vec<(i32, RawStream)>>> = Table::new();
+/// By device, the capture streams that no capture is using, with their priorities.
+static IDLE_STREAMS: Table<Mutex<Vec<(i32, RawStream)>>> = Table::new();
 
-/// An operation in the capture: its twin, and the event behind it.
+/// An operation in the capture: its capture stream, and the event behind it.
 type Node = (RawStream, RawEvent);
 
 struct Capture {
     open: &'static OpenDevice,
-    /// The user's stream and its twin. The first is the one on which the capture began.
-    twins: Vec<(Stream, RawStream)>,
+    /// The user's stream and its capture stream. The first is the one on which the capture began.
+    streams: Vec<(Stream, RawStream)>,
     /// The first marks the start.
     events: Vec<RawEvent>,
     buffers: FxHashMap<*const Shared, Buffer>,
     /// Set when an operation is in the graph but its order is not known, even if the step goes on.
-    spoiled: Option<Error>,
+    failure: Option<Error>,
 }
 
 struct Buffer {
     tracker: Tracker,
     write: Option<Node>,
     reads: Vec<Node>,
+    /// The addresses that the graph reads before it has written them.
+    inputs: RangeSet<u64>,
+    outputs: RangeSet<u64>,
+    /// Whether it held nothing when it was captured.
+    was_blank: bool,
 }
 
-/// A buffer that a graph uses, and whether the graph writes it.
-pub(crate) type Captured = (Tracker, bool);
+/// How each replay uses one range of a buffer.
+pub(crate) struct Captured {
+    tracker: Tracker,
+    extent: Extent,
+    reads: bool,
+    writes: bool,
+}
+
+impl Captured {
+    #[inline]
+    pub(crate) fn access(&mut self) -> Access<'_> {
+        match (self.reads, self.writes) {
+            (true, true) => Access::Write(&mut self.tracker, self.extent),
+            (false, true) => Access::Replace(&mut self.tracker, self.extent),
+            (_, false) => Access::Read(&self.tracker, self.extent),
+        }
+    }
+}
+
+impl Buffer {
+    fn into_ranges(self) -> Vec<Captured> {
+        // A temporary starts each replay with unspecified contents, so it carries nothing over from the last.
+        let is_temporary = self.was_blank && Arc::strong_count(self.tracker.share()) == 1;
+        let range = |range: &std::ops::Range<u64>, reads, writes| {
+            let extent = Extent::from(range.clone());
+            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes }
+        };
+        if self.inputs == self.outputs {
+            return self.outputs.iter().map(|output| range(output, !is_temporary, true)).collect();
+        }
+        // Writing any of a buffer orders all of it.
+        let inputs = self.inputs.iter().filter(|_| !is_temporary || self.outputs.is_empty());
+        let inputs = inputs.map(|input| range(input, true, false));
+        inputs.chain(self.outputs.iter().map(|output| range(output, false, true))).collect()
+    }
+}
 
 #[inline]
 pub(crate) fn is_active() -> bool {
@@ -73,29 +113,34 @@ pub(crate) fn record(
     refuse("another capture")?;
     CAPTURE.try_with(|_| ()).map_err(|_| Error::invalid("a thread that is ending cannot capture"))?;
     let open = stream.open();
-    let mut capture =
-        Capture { open, twins: Vec::new(), events: Vec::new(), buffers: FxHashMap::default(), spoiled: None };
-    let origin = capture.add_twin(stream)?;
-    // SAFETY: the twin is ours alone.
+    let mut capture = Capture {
+        open,
+        streams: Vec::new(),
+        events: Vec::new(),
+        buffers: FxHashMap::default(),
+        failure: None,
+    };
+    let origin = capture.add_stream(stream)?;
+    // SAFETY: the capture stream is ours alone.
     if let Err(error) = open.call(|_| unsafe { graphs.begin_capture(origin) }) {
         capture.clean_up();
         return Err(error);
     }
-    let started = capture.mark(origin);
+    let started = capture.record(origin);
     CAPTURE.set(Some(capture));
     ACTIVE.set(true);
     let stepped = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| started.and_then(|_| step())));
     ACTIVE.set(false);
     let mut capture = CAPTURE.take().ok_or_else(|| Error::invalid("the capture has ended"))?;
 
-    let forks: Vec<_> = capture.twins[1..].iter().map(|&(_, twin)| twin).collect();
-    let joined = forks.into_iter().try_for_each(|twin| capture.order(twin, origin));
-    let joined = capture.spoiled.take().map_or(joined, Err);
-    // SAFETY: the twin is capturing.
+    let forks: Vec<_> = capture.streams[1..].iter().map(|&(_, raw)| raw).collect();
+    let joined = forks.into_iter().try_for_each(|raw| capture.order(raw, origin));
+    let joined = capture.failure.take().map_or(joined, Err);
+    // SAFETY: the capture stream is capturing.
     let ended = open.call(|_| unsafe { graphs.end_capture(origin) });
     if ended.is_err() {
         // They may still be capturing.
-        capture.twins.clear();
+        capture.streams.clear();
     }
     capture.clean_up();
     if let (Ok(graph), false) = (&ended, joined.is_ok() && matches!(stepped, Ok(Ok(())))) {
@@ -104,8 +149,7 @@ pub(crate) fn record(
     }
     stepped.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     joined?;
-    let buffers = capture.buffers.into_values().map(|buffer| (buffer.tracker, buffer.write.is_some()));
-    Ok((ended?, buffers.collect()))
+    Ok((ended?, capture.buffers.into_values().flat_map(Buffer::into_ranges).collect()))
 }
 
 #[cold]
@@ -118,92 +162,110 @@ pub(super) fn submit<R>(
     if let Work::Transfer(what) | Work::Blocking(what) | Work::Uncaptured(what) = work {
         return Err(Error::NotCapturable { what });
     }
-    let twin = with(|capture| capture.before(stream, accesses))?;
-    let mut result = call(twin);
+    let raw = with(|capture| capture.before(stream, accesses))?;
+    let mut result = call(raw);
     if matches!(work, Work::Foreign) {
         // Users' code may have used another part of a buffer that it was lent.
         let caught_up = with(|capture| {
-            capture.before(stream, accesses).inspect_err(|error| capture.spoiled = Some(error.clone()))
+            capture.before(stream, accesses).inspect_err(|error| capture.failure = Some(error.clone()))
         });
         result = caught_up.and(result);
     }
-    with(|capture| capture.after(twin, accesses)).and(result)
+    with(|capture| capture.after(raw, accesses, result.is_ok())).and(result)
 }
 
 pub(super) fn order(first: &Stream, second: &Stream) -> Result<()> {
     with(|capture| {
-        let (first, second) = (capture.twin(first)?, capture.twin(second)?);
+        let (first, second) = (capture.stream_for(first)?, capture.stream_for(second)?);
         capture.order(first, second)
     })
 }
 
 impl Capture {
-    fn add_twin(&mut self, stream: &Stream) -> Result<RawStream> {
-        let mut idle = IDLE_TWINS.at(self.open.device.id()).lock();
-        let twin = match idle.iter().position(|&(priority, _)| priority == stream.0.priority) {
+    fn add_stream(&mut self, stream: &Stream) -> Result<RawStream> {
+        let mut idle = IDLE_STREAMS.at(self.open.device.id()).lock();
+        let raw = match idle.iter().position(|&(priority, _)| priority == stream.0.priority) {
             Some(index) => idle.swap_remove(index).1,
             None => self.open.call(|driver| driver.create_stream(stream.0.priority))?,
         };
-        self.twins.push((stream.clone(), twin));
-        Ok(twin)
+        self.streams.push((stream.clone(), raw));
+        Ok(raw)
     }
 
-    fn twin(&mut self, stream: &Stream) -> Result<RawStream> {
+    fn stream_for(&mut self, stream: &Stream) -> Result<RawStream> {
         if stream.device() != self.open.device {
             return Err(Error::NotCapturable { what: "work on another device" });
         }
-        if let Some(&(_, twin)) = self.twins.iter().find(|(known, _)| known == stream) {
-            return Ok(twin);
+        if let Some(&(_, raw)) = self.streams.iter().find(|(known, _)| known == stream) {
+            return Ok(raw);
         }
-        let twin = self.add_twin(stream)?;
+        let raw = self.add_stream(stream)?;
         // Waiting for the start is what makes it part of the capture; without that its work would really run.
-        self.wait(twin, self.events[0]).inspect_err(|_| drop(self.twins.pop()))?;
-        Ok(twin)
+        self.wait(raw, self.events[0]).inspect_err(|_| drop(self.streams.pop()))?;
+        Ok(raw)
     }
 
-    fn mark(&mut self, twin: RawStream) -> Result<RawEvent> {
+    fn record(&mut self, raw: RawStream) -> Result<RawEvent> {
         let event = self.open.call(|driver| driver.create_event(false))?;
         self.events.push(event);
         // SAFETY: both handles are this capture's own.
-        self.open.call(|driver| unsafe { driver.record_event(event, twin) }).map(|()| event)
+        self.open.call(|driver| unsafe { driver.record_event(event, raw) }).map(|()| event)
     }
 
-    fn wait(&self, twin: RawStream, event: RawEvent) -> Result<()> {
+    fn wait(&self, raw: RawStream, event: RawEvent) -> Result<()> {
         // SAFETY: both handles are this capture's own, and the event is recorded.
-        self.open.call(|driver| unsafe { driver.wait_event(twin, event) })
+        self.open.call(|driver| unsafe { driver.wait_event(raw, event) })
     }
 
     fn order(&mut self, first: RawStream, second: RawStream) -> Result<()> {
-        let event = self.mark(first)?;
+        let event = self.record(first)?;
         self.wait(second, event)
     }
 
     fn buffer(&mut self, tracker: &Tracker) -> &mut Buffer {
-        let entry = self.buffers.entry(Arc::as_ptr(tracker.share()));
-        entry.or_insert_with(|| Buffer { tracker: tracker.duplicate(), write: None, reads: Vec::new() })
+        let was_blank = tracker.is_blank();
+        self.buffers.entry(Arc::as_ptr(tracker.share())).or_insert_with(|| Buffer {
+            tracker: tracker.of_part(Extent::ALL),
+            write: None,
+            reads: Vec::new(),
+            inputs: RangeSet::new(),
+            outputs: RangeSet::new(),
+            was_blank,
+        })
     }
 
     fn before(&mut self, stream: &Stream, accesses: &mut [Access<'_>]) -> Result<RawStream> {
-        let twin = self.twin(stream)?;
+        let raw = self.stream_for(stream)?;
         for access in accesses {
             let Some(tracker) = access.tracker() else { continue };
             let buffer = self.buffer(tracker);
             let reads = buffer.reads.iter().filter(|_| access.writes());
             let earlier: Vec<Node> =
-                buffer.write.iter().chain(reads).filter(|node| node.0 != twin).copied().collect();
-            earlier.into_iter().try_for_each(|(_, event)| self.wait(twin, event))?;
-            access.gather();
+                buffer.write.iter().chain(reads).filter(|node| node.0 != raw).copied().collect();
+            earlier.into_iter().try_for_each(|(_, event)| self.wait(raw, event))?;
+            access.share_late_reads();
         }
-        Ok(twin)
+        Ok(raw)
     }
 
-    fn after(&mut self, twin: RawStream, accesses: &[Access<'_>]) -> Result<()> {
-        let node = (twin, self.mark(twin).inspect_err(|error| self.spoiled = Some(error.clone()))?);
+    fn after(&mut self, raw: RawStream, accesses: &[Access<'_>], succeeded: bool) -> Result<()> {
+        let node = (raw, self.record(raw).inspect_err(|error| self.failure = Some(error.clone()))?);
+        // An operation reads all that it does before it writes.
+        for access in accesses.iter().filter(|access| access.reads() || !succeeded) {
+            let Some((tracker, extent)) = access.target() else { continue };
+            let Buffer { inputs, outputs, .. } = self.buffer(tracker);
+            inputs.extend(extent.range().iter().flat_map(|range| outputs.gaps(range)));
+        }
         for access in accesses {
-            let Some(tracker) = access.tracker() else { continue };
+            let Some((tracker, extent)) = access.target() else { continue };
             let buffer = self.buffer(tracker);
-            buffer.reads.retain(|read| !access.writes() && read.0 != twin);
-            if access.writes() { buffer.write = Some(node) } else { buffer.reads.push(node) }
+            buffer.reads.retain(|read| !access.writes() && read.0 != raw);
+            if access.writes() {
+                buffer.write = Some(node);
+                buffer.outputs.extend(extent.range());
+            } else {
+                buffer.reads.push(node);
+            }
         }
         Ok(())
     }
@@ -213,7 +275,7 @@ impl Capture {
             // SAFETY: the capture has ended, and nothing else has the event.
             let _ = self.open.call(|driver| unsafe { driver.destroy_event(event) });
         }
-        let twins = self.twins.drain(..).map(|(stream, twin)| (stream.0.priority, twin));
-        IDLE_TWINS.at(self.open.device.id()).lock().extend(twins);
+        let streams = self.streams.drain(..).map(|(stream, raw)| (stream.0.priority, raw));
+        IDLE_STREAMS.at(self.open.device.id()).lock().extend(streams);
     }
 }

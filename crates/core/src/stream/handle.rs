@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use spin::mutex::SpinMutex;
 
@@ -42,6 +42,8 @@ pub(crate) struct Queue {
     pub(super) priority: i32,
     pub(super) lease: Lease,
     pub(super) waits: SpinMutex<Waits, spin::Yield>,
+    /// On a default stream that collectives share with other work. See [`Stream::lock_launches`].
+    launches: Option<Mutex<()>>,
 }
 
 /// Streams without handles, the longest unused first.
@@ -98,7 +100,10 @@ impl Queue {
         role: Role,
     ) -> &'static Self {
         let sequence = Sequence::new(open, raw, None);
-        let queue = Self { sequence, role, priority, lease: Lease::default(), waits: SpinMutex::default() };
+        let apart = open.settings.multistream && open.settings.collective_multistream;
+        let launches = (matches!(role, Role::Default) && !apart).then(Mutex::default);
+        let (lease, waits) = (Lease::default(), SpinMutex::default());
+        let queue = Self { sequence, role, priority, lease, waits, launches };
         let queue: &'static Self = Box::leak(Box::new(queue));
         QUEUES.get_or_init(queue.sequence.id, || queue)
     }
@@ -154,6 +159,15 @@ impl Stream {
     #[inline]
     pub(crate) fn sequence(&self) -> &'static Sequence {
         &self.0.sequence
+    }
+
+    /// Held on all of its streams while a collective is queued on several, and while a wait is queued on one.
+    ///
+    /// Anything that came between two ranks' parts, and followed the first, would hold up the second for good.
+    /// A communicator's own streams have no other users, and need no lock.
+    #[inline]
+    pub(crate) fn lock_launches(&self) -> Option<MutexGuard<'static, ()>> {
+        self.0.launches.as_ref().map(Mutex::lock)
     }
 }
 

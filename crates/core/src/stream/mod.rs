@@ -2,17 +2,18 @@
 
 pub(crate) mod capture;
 pub(crate) mod context;
+mod deferred;
 mod handle;
 mod lease;
 pub(crate) mod pool;
 mod priority;
-mod promise;
 mod range;
 mod submit;
+mod work;
 
 pub use context::{Context, Place};
+pub(crate) use deferred::DeferredQueue;
 pub use handle::Stream;
 pub use priority::Priority;
-pub(crate) use promise::Promises;
 pub use range::NamedRange;
-pub(crate) use submit::Work;
+pub(crate) use work::Work;

@@ -2,40 +2,14 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::capture;
 use super::handle::Stream;
+use super::work::Work;
 use crate::Result;
 use crate::driver::RawStream;
-use crate::order::{Access, Fence, Shared, Tracker, Use, Uses};
+use crate::order::{Access, Dependencies, Fence, Loan, Use, Uses, exclusively, keep_latest};
 use crate::trace;
 use crate::wait::Event;
-
-/// What sort of operation is queued, with its name.
-#[derive(Clone, Copy)]
-pub(crate) enum Work<'a> {
-    /// It runs later, on device memory alone. It can be captured.
-    Device(&'a str),
-    /// It runs later, and an event follows it, as its result is likely to be needed elsewhere.
-    Transfer(&'static str),
-    /// It has run by the time the driver call returns, whether or not that succeeds.
-    Blocking(&'static str),
-    /// It runs later, and cannot be captured.
-    Uncaptured(&'static str),
-    /// Like `Device`, queued by users' code, which may call anyaccel meanwhile.
-    Foreign,
-}
-
-impl<'a> Work<'a> {
-    #[inline]
-    fn name(self) -> &'a str {
-        match self {
-            Self::Device(name) | Self::Transfer(name) | Self::Blocking(name) | Self::Uncaptured(name) => name,
-            Self::Foreign => "foreign work",
-        }
-    }
-}
 
 impl Stream {
     /// Queues `call` after all earlier work on its buffers. No lock of the stream is held meanwhile.
@@ -72,55 +46,80 @@ impl Stream {
         if capture::is_active() {
             return capture::submit(self, work, accesses, call);
         }
-        in_turn(accesses, |accesses| {
-            let mut doubts = self.wait_for_accesses(accesses, self.sequence())?;
-            let mut result = trace::span(self.sequence(), work.name(), || call(self.raw()));
-            if matches!(work, Work::Foreign) {
-                result = self.catch_up(accesses, &mut doubts).and(result);
-            }
-            // A call that failed may still have queued something, so it counts.
-            let finished = matches!(work, Work::Blocking(_)) && result.is_ok();
-            let at = (!finished).then(|| self.sequence().advance());
-            let mut record = matches!(work, Work::Transfer(_));
-            for access in accesses {
-                if result.is_err() {
-                    access.keep_contents(&mut doubts);
-                }
-                record |= access.note(self.sequence(), at, &doubts);
-            }
-            if record && !finished {
-                // Without it, a later wait only covers more than it needs to.
-                let _ = self.sequence().record(false);
-            }
-            result
+        if matches!(work, Work::Foreign) {
+            return self.submit_foreign(accesses, call);
+        }
+        exclusively(accesses, |accesses| {
+            let sources = self.wait_for_accesses(accesses)?;
+            let result = trace::span(self.sequence(), work.name(), || call(self.raw()));
+            self.note(work, accesses, sources, result)
         })
     }
 
-    /// Users' code can reach a captured buffer that it was lent, by a replay or through another part of it.
-    /// A write stands for all earlier uses, so it must wait for those too, or else not count as a write.
-    fn catch_up(&self, accesses: &mut [Access<'_>], doubts: &mut Uses) -> Result<()> {
-        if accesses.iter().filter_map(Access::tracker).any(|tracker| tracker.shared().is_some()) {
-            let waited = self.wait_for_accesses(accesses, self.sequence());
-            *doubts = waited.inspect_err(|_| accesses.iter_mut().for_each(Access::demote_if_captured))?;
-        }
-        Ok(())
-    }
-
-    /// Makes this stream wait for what the accesses depend on, apart from work on `own`. Returns their doubts.
-    #[inline]
-    pub(super) fn wait_for_accesses(
+    /// Runs users' code, which holds none of our locks.
+    fn submit_foreign<R>(
         &self,
         accesses: &mut [Access<'_>],
-        own: &crate::order::Sequence,
-    ) -> Result<Uses> {
-        let (mut waits, mut doubts) = (Uses::new(), Uses::new());
+        call: impl FnOnce(RawStream) -> Result<R>,
+    ) -> Result<R> {
+        let (mut sources, loan) =
+            exclusively(accesses, |accesses| Ok((self.wait_for_accesses(accesses)?, Loan::begin(accesses))))?;
+        let result = trace::span(self.sequence(), Work::Foreign.name(), || call(self.raw()));
+        exclusively(accesses, |accesses| {
+            // Meanwhile a captured buffer may have been used, by a replay or through another part of it.
+            if !loan.is_empty() {
+                let late = Dependencies::of(accesses, self.sequence());
+                late.sources.iter().for_each(|&source| keep_latest(&mut sources, source));
+                if let Err(error) = self.wait_for_all(&late.waits) {
+                    let at = self.sequence().advance();
+                    accesses.iter_mut().for_each(|access| access.note_unordered(at, &sources));
+                    return Err(error);
+                }
+            }
+            self.note(Work::Foreign, accesses, sources, result)
+        })
+    }
+
+    /// Has the buffers remember work whose driver call gave `result`.
+    #[inline]
+    fn note<R>(
+        &self,
+        work: Work<'_>,
+        accesses: &mut [Access<'_>],
+        mut sources: Uses,
+        result: Result<R>,
+    ) -> Result<R> {
+        if result.is_err() {
+            accesses.iter().for_each(|access| access.keep_contents(&mut sources));
+        }
+        // A call that failed may still have queued something, so it counts.
+        let finished = matches!(work, Work::Blocking(_)) && result.is_ok();
+        let at = (!finished).then(|| self.sequence().advance());
+        let mut record = matches!(work, Work::Transfer(_));
         for access in accesses {
-            access.depend(own, &mut waits, &mut doubts)?;
+            record |= access.note(self.sequence(), at, &sources);
         }
-        for &at in &waits {
-            self.wait_for(at, || at.cover())?;
+        if finished {
+            // The host has the data now.
+            sources.iter().try_for_each(Use::confirm)?;
+        } else if record {
+            // Without it, a later wait only covers more than it needs to.
+            let _ = self.sequence().record(false);
         }
-        Ok(doubts)
+        result
+    }
+
+    /// Makes this stream wait for what the accesses depend on. Returns the collectives that they were computed from.
+    #[inline]
+    fn wait_for_accesses(&self, accesses: &mut [Access<'_>]) -> Result<Uses> {
+        let dependencies = Dependencies::of(accesses, self.sequence());
+        dependencies.check()?;
+        self.wait_for_all(&dependencies.waits).map(|()| dependencies.sources)
+    }
+
+    #[inline]
+    fn wait_for_all(&self, uses: &[Use]) -> Result<()> {
+        uses.iter().try_for_each(|&at| self.wait_for(at, || at.cover()))
     }
 
     pub(super) fn wait_for(&self, at: Use, cover: impl FnOnce() -> Result<Option<Arc<Fence>>>) -> Result<()> {
@@ -129,6 +128,7 @@ impl Stream {
             return Ok(());
         }
         let Some(fence) = cover()? else { return Ok(()) };
+        let _between_launches = self.lock_launches();
         trace::waited(self.sequence(), fence.at, || {
             // SAFETY: we hold the stream, and `fence` keeps the recorded event, which is of this backend.
             self.open().call(|driver| unsafe { driver.wait_event(self.raw(), fence.raw) })
@@ -159,6 +159,7 @@ impl Stream {
         if self == other {
             return Ok(());
         }
+        let _between_launches = self.lock_launches();
         let mut waits = self.0.waits.lock();
         let scratch = match waits.scratch {
             Some(event) => event,
@@ -204,21 +205,4 @@ impl Stream {
         capture::refuse("synchronizing a stream")?;
         self.sequence().synchronize()
     }
-}
-
-/// Runs one operation while no other one touches those of its buffers that a graph has captured.
-#[inline]
-pub(super) fn in_turn<R>(accesses: &mut [Access<'_>], operation: impl FnOnce(&mut [Access<'_>]) -> R) -> R {
-    fn captured<'a>(access: &'a Access<'_>) -> Option<&'a Arc<Shared>> {
-        access.tracker().and_then(Tracker::shared)
-    }
-    if accesses.iter().all(|access| captured(access).is_none()) {
-        return operation(accesses);
-    }
-    let mut shared: SmallVec<[Arc<Shared>; 8]> = accesses.iter().filter_map(captured).cloned().collect();
-    // One order for all threads, so that they cannot deadlock.
-    shared.sort_unstable_by_key(Arc::as_ptr);
-    let _turns: SmallVec<[_; 8]> = shared.iter().map(|shared| shared.turn()).collect();
-    accesses.iter_mut().for_each(Access::gather);
-    operation(accesses)
 }

@@ -301,7 +301,7 @@ impl Recorder {
             && let Some(&(_, moment)) = from
                 .recent
                 .iter()
-                .rfind(|&&(before, _)| source.sequence.ledger.is_some() || before < source.position)
+                .rfind(|&&(before, _)| source.sequence.deferred.is_some() || before < source.position)
         {
             file.arrow((from.track, moment.min(finish - 0.003)), (track, finish - 0.002));
         }

@@ -5,10 +5,9 @@ use bytemuck::Pod;
 use crate::Result;
 use crate::driver::CopyKind;
 use crate::memory::{View, ViewMut};
-use crate::order::Access;
 use crate::stream::{Stream, Work};
 
-pub(super) fn fill<T: Pod>(mut dst: ViewMut<'_, T>, value: T, stream: &Stream) -> Result<()> {
+pub(super) fn fill<T: Pod>(dst: ViewMut<'_, T>, value: T, stream: &Stream) -> Result<()> {
     let (address, bytes, element) = (dst.address, dst.bytes(), bytemuck::bytes_of(&value));
     if bytes == 0 {
         return stream.open().check();
@@ -18,7 +17,7 @@ pub(super) fn fill<T: Pod>(mut dst: ViewMut<'_, T>, value: T, stream: &Stream) -
         .filter(|&unit| element.len().is_multiple_of(unit) && address.is_multiple_of(unit as u64));
     let widest = units.clone().next().unwrap_or(1);
     let repeating = units.into_iter().find(|&unit| element.chunks(unit).all(|part| *part == element[..unit]));
-    stream.submit(Work::Device("fill"), &mut [dst.overwrite()], |raw| {
+    stream.submit(Work::Device("fill"), &mut [dst.into_overwrite()], |raw| {
         // SAFETY: every range is aligned to its unit and within the buffer, whose tracker keeps it allocated.
         stream.open().call(|driver| unsafe {
             if let Some(unit) = repeating {
@@ -40,9 +39,9 @@ pub(super) fn fill<T: Pod>(mut dst: ViewMut<'_, T>, value: T, stream: &Stream) -
 }
 
 /// Both ranges are on the stream's device, and have the same length, which is not zero.
-pub(super) fn copy<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
+pub(super) fn copy<T>(dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
     let address = dst.address;
-    stream.submit(Work::Device("copy"), &mut [dst.overwrite(), Access::Read(src.tracker)], |raw| {
+    stream.submit(Work::Device("copy"), &mut [dst.into_overwrite(), src.read()], |raw| {
         // SAFETY: the borrows keep the ranges apart, and the trackers keep them allocated.
         stream
             .open()

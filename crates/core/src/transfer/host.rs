@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::staging::{self, HostCopy};
 use crate::driver::CopyKind;
 use crate::memory::{PinnedBuffer, View, ViewMut};
-use crate::order::Access;
+use crate::order::{Access, Extent};
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
 
@@ -13,6 +13,11 @@ use crate::{Error, Result};
 const INLINE: usize = 64 << 10;
 const UPLOAD: &str = "upload";
 const DOWNLOAD: &str = "download";
+
+pub(super) fn host_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| Error::host(format!("the host has no memory for {len} elements")))
+}
 
 pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream) -> Result<()> {
     Error::same_length(dst.len, src.len())?;
@@ -22,19 +27,24 @@ pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream
     }
     let src: &[u8] = bytemuck::cast_slice(src);
     if bytes <= INLINE.min(open.traits.direct_copy_limit) {
-        // Counted as a partial write, since it may queue nothing. Spoiled contents take the other path.
-        let inline = dst.tracker.is_certain()
-            && stream.submit(Work::Uncaptured(UPLOAD), &mut [Access::Write(dst.tracker)], |raw| {
-                // SAFETY: the range is within the buffer, whose tracker keeps it allocated.
-                open.call(|driver| unsafe { driver.upload_inline(raw, address, src) })
-            })?;
+        // Counted as keeping the old contents, since it may queue nothing. So those that a collective could
+        // poison take the other path.
+        let inline = dst.tracker.origin(dst.extent()).1.is_empty()
+            && stream.submit(
+                Work::Uncaptured(UPLOAD),
+                &mut [ViewMut::from(&mut dst).into_write()],
+                |raw| {
+                    // SAFETY: the range is within the buffer, whose tracker keeps it allocated.
+                    open.call(|driver| unsafe { driver.upload_inline(raw, address, src) })
+                },
+            )?;
         if inline {
             return Ok(());
         }
     }
     let transfer = HostCopy { kind: CopyKind::Upload, host: src.as_ptr().cast_mut(), device: address, bytes };
     // SAFETY: both ranges are borrowed until this returns, and an upload only reads the host's.
-    stream.submit(Work::Blocking(UPLOAD), &mut [dst.overwrite()], |_| unsafe {
+    stream.submit(Work::Blocking(UPLOAD), &mut [dst.into_overwrite()], |_| unsafe {
         copy_borrowed(transfer, stream)
     })
 }
@@ -51,10 +61,7 @@ pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream)
         bytes: src.bytes(),
     };
     // SAFETY: both ranges are borrowed until this returns, and any bytes are valid plain data.
-    stream.submit(Work::Blocking(DOWNLOAD), &mut [Access::Read(src.tracker)], |_| unsafe {
-        copy_borrowed(transfer, stream)
-    })?;
-    src.tracker.verdict()
+    stream.submit(Work::Blocking(DOWNLOAD), &mut [src.read()], |_| unsafe { copy_borrowed(transfer, stream) })
 }
 
 /// Copies to or from ordinary memory, and returns only when no work uses it any more.
@@ -77,16 +84,16 @@ unsafe fn copy_borrowed(transfer: HostCopy, stream: &Stream) -> Result<()> {
     // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
     let queued =
         open.call(|driver| unsafe { driver.copy(sequence.raw(), transfer.kind, dst, src, transfer.bytes) });
-    queued.and(sequence.drain())
+    queued.and(sequence.drain_borrowed())
 }
 
 pub(super) fn upload_pinned<T: Pod>(
-    mut dst: ViewMut<'_, T>,
+    dst: ViewMut<'_, T>,
     src: &PinnedBuffer<T>,
     stream: &Stream,
 ) -> Result<()> {
     let transfer = pinned(CopyKind::Upload, View::from(&dst), src)?;
-    copy_pinned(transfer, UPLOAD, [dst.overwrite(), Access::Read(&src.tracker)], stream)
+    copy_pinned(transfer, UPLOAD, [dst.into_overwrite(), Access::Read(&src.tracker, Extent::ALL)], stream)
 }
 
 pub(super) fn download_pinned<T: Pod>(
@@ -95,7 +102,7 @@ pub(super) fn download_pinned<T: Pod>(
     stream: &Stream,
 ) -> Result<()> {
     let transfer = pinned(CopyKind::Download, src, dst)?;
-    copy_pinned(transfer, DOWNLOAD, [Access::Replace(&mut dst.tracker), Access::Read(src.tracker)], stream)
+    copy_pinned(transfer, DOWNLOAD, [Access::Replace(&mut dst.tracker, Extent::ALL), src.read()], stream)
 }
 
 fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: &PinnedBuffer<T>) -> Result<HostCopy> {

@@ -3,14 +3,9 @@
 use bytemuck::Pod;
 
 use super::{Layout, device, host, peer, strided};
+use crate::Result;
 use crate::memory::{Buffer, PinnedBuffer, Returned, View, ViewMut};
 use crate::stream::{Place, Stream};
-use crate::{Error, Result};
-
-pub(super) fn host_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::host(format!("the host has no memory for {len} elements")))
-}
 
 macro_rules! reading {
     ($($readable:ty),*) => {$(
@@ -22,7 +17,7 @@ macro_rules! reading {
 
             /// Downloads it into a new vector.
             pub fn to_vec<'s>(&self, stream: impl Into<Option<&'s Stream>>) -> Result<Vec<T>> {
-                let mut elements = host_vec(self.len)?;
+                let mut elements = host::host_vec(self.len)?;
                 self.download(&mut elements, stream).map(|()| elements)
             }
 

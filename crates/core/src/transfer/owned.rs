@@ -53,8 +53,7 @@ impl<P: Send + 'static> Transfer<P> {
     ) -> Self {
         /// One for each stream, so that a busy stream holds up only its own transfers.
         static WORKERS: Table<Worker> = Table::new();
-        let (request, parts) = (Request::new(), Arc::new(Mutex::new(Some(parts))));
-        request.mark_pending();
+        let (request, parts) = (Request::for_worker(), Arc::new(Mutex::new(Some(parts))));
         let started = Stream::or_current(stream, device, |stream| {
             capture::refuse("a copy of host memory")?;
             stream.open().check()?;
@@ -79,17 +78,20 @@ impl<P: Send + 'static> Transfer<P> {
 impl<P> Transfer<P> {
     /// Blocks until the copy has run, and gives back what it owned.
     ///
-    /// # Panics
-    /// If awaiting it by reference has already given that back.
+    /// It is an error if awaiting it by reference has already given that back, and in a child that was forked
+    /// before the copy had run.
     pub fn join(self) -> Result<P, Returned<P>> {
         self.finish(self.done.wait())
     }
 
     fn finish(&self, outcome: Result<()>) -> Result<P, Returned<P>> {
-        let parts = self.parts.lock().take().expect("a transfer is not polled after it has finished");
-        match outcome {
-            Ok(()) => Ok(parts),
-            Err(error) => Err(Returned::new(error, parts)),
+        // The copy has let go of the lock, unless this is a forked child.
+        match (outcome, self.parts.try_lock().and_then(|mut parts| parts.take())) {
+            (Ok(()), Some(parts)) => Ok(parts),
+            (Err(error), Some(parts)) => Err(Returned::new(error, parts)),
+            (outcome, None) => Err(Returned::without_value(outcome.err().unwrap_or_else(|| {
+                Error::invalid("this transfer was awaited before, and gave back its buffer and data then")
+            }))),
         }
     }
 }

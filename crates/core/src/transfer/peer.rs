@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::{device, host};
 use crate::device::Device;
 use crate::memory::{Buffer, View, ViewMut};
-use crate::order::Access;
+use crate::order::{Access, exclusively};
 use crate::process::{Lazy, Table};
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream, Work, capture, context};
@@ -24,7 +24,7 @@ pub(super) fn copy<T: Pod>(dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Strea
         return device::copy(dst, src, stream);
     }
     capture::refuse("a copy between devices")?;
-    src.tracker.home.open.check()?;
+    src.tracker.home().open.check()?;
     if has_direct_path(src.device(), dst.device())? {
         direct(dst, src, stream)
     } else {
@@ -59,10 +59,10 @@ fn delivers(from: Device, to: Device) -> Result<bool> {
     Ok(delivered)
 }
 
-fn direct<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
-    let (address, target, source) = (dst.address, stream.open(), src.tracker.home.open);
+fn direct<T>(dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
+    let (address, target, source) = (dst.address, stream.open(), src.tracker.home().open);
     let peers = target.driver.peers().ok_or_else(|| stream.device().unsupported("peer copies"))?;
-    stream.submit(Work::Transfer("peer copy"), &mut [dst.overwrite(), Access::Read(src.tracker)], |raw| {
+    stream.submit(Work::Transfer("peer copy"), &mut [dst.into_overwrite(), src.read()], |raw| {
         // SAFETY: the path is enabled, and the trackers keep both ranges allocated.
         target.call(|_| unsafe {
             peers.copy_from_peer(raw, address, &*source.driver, src.address, src.bytes())
@@ -73,16 +73,15 @@ fn direct<T>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Resu
 fn through_host<T: Pod>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
     let reader = context::current_stream(src.device())?;
     let step = (RELAY / size_of::<T>()).clamp(1, src.len);
-    let mut relay = super::methods::host_vec(step)?;
-    if step < src.len && !dst.tracker.is_certain() {
-        // No single piece replaces the whole, as spoiled contents need.
-        device::fill((&mut dst).into(), T::zeroed(), stream)?;
-    }
-    for start in (0..src.len).step_by(step) {
-        let range = start..src.len.min(start + step);
-        let relay = &mut relay[..range.len()];
-        host::download(src.slice(range.clone())?, relay, &reader)?;
-        host::upload(dst.slice_mut(range)?, relay, stream)?;
-    }
-    Ok(())
+    let mut relay = host::host_vec(step)?;
+    // The pieces are one operation: no replay on another thread may come between them, at either end.
+    let (mut written, extent) = (dst.tracker.of_part(dst.extent()), dst.extent());
+    exclusively(&mut [Access::Replace(&mut written, extent), src.read()], |_| {
+        (0..src.len).step_by(step).try_for_each(|start| {
+            let range = start..src.len.min(start + step);
+            let relay = &mut relay[..range.len()];
+            host::download(src.slice(range.clone())?, relay, &reader)?;
+            host::upload(dst.slice_mut(range)?, relay, stream)
+        })
+    })
 }

@@ -125,8 +125,10 @@ impl Job {
         if let Err(error) = self.pump(&mut lane) {
             self.next.fetch_max(self.transfer.bytes, Ordering::Relaxed);
             self.failure.lock().get_or_insert(error);
-            // The slots may be reused only once their copies have stopped. If this fails, the device is lost.
-            let _ = self.sequence.drain();
+            // The slots may be reused only once their copies have stopped. If that cannot be known, they are leaked.
+            if self.sequence.drain().is_err() {
+                return Lane::default();
+            }
         }
         lane
     }

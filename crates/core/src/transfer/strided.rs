@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use crate::driver::{CopyKind, Rows};
 use crate::memory::{View, ViewMut};
-use crate::order::Access;
+use crate::order::{Access, Extent};
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
 
@@ -60,6 +60,13 @@ impl Layout {
         &self.shape
     }
 
+    /// From its first element to its last, in an array at `address`, and whether it has all between. It is not empty.
+    fn extent<T>(&self, address: u64) -> (Extent, bool) {
+        let span = 1 + self.axes().map(|(len, stride)| (len - 1) * stride).sum::<usize>();
+        let start = address + (self.offset * size_of::<T>()) as u64;
+        (Extent::of::<T>(start, span), span == self.shape.iter().product())
+    }
+
     /// Length and stride of each axis that has more than one index.
     fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
         self.shape.iter().copied().zip(self.strides.iter().copied()).filter(|&(len, _)| len != 1)
@@ -98,9 +105,13 @@ pub(super) fn copy<T>(
     let rows =
         axes.pop().map(|axis| Rows { width, count: axis.len, dst_pitch: axis.dst, src_pitch: axis.src });
     let start = (dst.address + (to.offset * size) as u64, src.address + (from.offset * size) as u64);
+    let (written, is_dense) = to.extent::<T>(dst.address);
+    // The gaps in a slice keep their contents.
+    let output =
+        if is_dense { Access::Replace(dst.tracker, written) } else { Access::Write(dst.tracker, written) };
     stream.submit(
         Work::Device("strided copy"),
-        &mut [Access::Write(dst.tracker), Access::Read(src.tracker)],
+        &mut [output, Access::Read(src.tracker, from.extent::<T>(src.address).0)],
         |raw| {
             (0..axes.iter().map(|axis| axis.len).product()).try_for_each(|mut rest: usize| {
                 let (mut dst, mut src) = start;

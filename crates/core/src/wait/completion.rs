@@ -2,66 +2,22 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use enum_dispatch::enum_dispatch;
 use parking_lot::Mutex;
 
-use super::event::Event;
-use super::group::{Group, Members};
-use super::request::{Request, Round};
+use super::pending::{Notify, Pending, Slot};
 use super::watcher::run_callback;
 use crate::{Error, Result};
 
-/// Called once with the outcome, on whichever thread learns it. It must not block.
-pub(crate) struct Notify {
-    call: Box<dyn FnOnce(Result<()>) + Send>,
-    /// The future that it is for, if any.
-    slot: Option<Weak<Mutex<Slot>>>,
-}
-
-impl Notify {
-    pub(super) fn call(self, outcome: Result<()>) {
-        (self.call)(outcome);
-    }
-
-    /// One for the same waiter that calls `step`, which is to pass this one on.
-    pub(super) fn after(self, step: impl FnOnce(Result<()>, Self) + Send + 'static) -> Self {
-        Self { slot: self.slot.clone(), call: Box::new(|outcome| step(outcome, self)) }
-    }
-
-    /// Whether its future was dropped, so that it need not be kept.
-    pub(super) fn is_cancelled(&self) -> bool {
-        self.slot.as_ref().is_some_and(|slot| slot.strong_count() == 0)
-    }
-}
-
-#[enum_dispatch]
-pub(crate) trait Pending {
-    /// Whether it has finished. Never blocks.
-    fn poll(&self) -> Result<bool>;
-    /// Blocks until it has finished, or returns `false` at the deadline.
-    fn block(&self, deadline: Option<Instant>) -> Result<bool>;
-    fn notify(&self, notify: Notify);
-    /// Whether it is already known to have succeeded. Starts nothing and calls no driver.
-    fn has_succeeded(&self) -> bool;
-}
-
-#[enum_dispatch(Pending)]
-#[derive(Clone)]
-pub(crate) enum Kind {
-    Event(Event),
-    Round(Round),
-    Members(Members),
-}
-
 /// The work that something had outstanding at one moment. Work added later is not part of it.
 #[derive(Clone)]
-pub struct Completion(pub(crate) Kind);
+pub struct Completion(pub(super) Arc<dyn Pending>);
 
-/// Anything that can be waited for, such as an [`Event`], a [`Request`], a [`Group`] or a [`Completion`].
+/// Anything that can be waited for, such as an [`Event`](crate::Event), a [`Request`](crate::Request), a
+/// [`Group`](crate::Group) or a [`Completion`].
 ///
 /// Waiting is repeatable and returns at once when nothing is pending. All four can also be awaited, by
 /// value or by reference, on any executor.
@@ -120,10 +76,10 @@ pub struct CompletionFuture {
     slot: Option<Arc<Mutex<Slot>>>,
 }
 
-#[derive(Debug)]
-enum Slot {
-    Waiting(Waker),
-    Finished(Result<()>),
+impl CompletionFuture {
+    pub(super) fn new(completion: Completion) -> Self {
+        Self { completion, slot: None }
+    }
 }
 
 impl Future for CompletionFuture {
@@ -155,17 +111,24 @@ impl Future for CompletionFuture {
     }
 }
 
+/// Lets a [`Wait`] be awaited, by value and by reference.
 macro_rules! awaitable {
-    ($($waitable:ty),*) => {$(
+    (@ $waitable:ty) => {
         impl IntoFuture for $waitable {
             type Output = Result<()>;
-            type IntoFuture = CompletionFuture;
+            type IntoFuture = super::completion::CompletionFuture;
 
-            fn into_future(self) -> CompletionFuture {
-                CompletionFuture { completion: self.completion(), slot: None }
+            fn into_future(self) -> Self::IntoFuture {
+                Self::IntoFuture::new(self.completion())
             }
         }
-    )*};
+    };
+    ($waitable:ty) => {
+        awaitable!(@ $waitable);
+        awaitable!(@ &$waitable);
+    };
 }
 
-awaitable!(Completion, &Completion, Event, &Event, Request, &Request, Group, &Group);
+pub(super) use awaitable;
+
+awaitable!(Completion);

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::completion::{Completion, Kind, Notify, Pending, Wait};
+use super::completion::{Completion, Wait, awaitable};
+use super::pending::{Notify, Pending};
 use super::watcher::{self, Backoff};
 use crate::device::Device;
 use crate::driver::RawEvent;
@@ -31,7 +32,7 @@ use crate::{Error, Result};
 #[derive(Clone)]
 pub struct Event {
     pub(crate) at: Use,
-    /// `None` for work that had already run, or that is promised and not yet queued.
+    /// `None` for work that had already run, or that is deferred.
     fence: Option<Arc<Fence>>,
 }
 
@@ -40,9 +41,9 @@ impl Event {
         Self { at, fence }
     }
 
-    /// The event of an operation that is already queued or promised. Never blocks.
+    /// The event of an operation that is already queued or deferred. Never blocks.
     pub(crate) fn covering(at: Use) -> Result<Self> {
-        Ok(Self::new(at, if at.sequence.ledger.is_some() { None } else { at.cover()? }))
+        Ok(Self::new(at, if at.sequence.deferred.is_some() { None } else { at.cover()? }))
     }
 
     /// The device whose stream it was recorded on.
@@ -90,14 +91,14 @@ impl Pending for Event {
             Some(fence) if fence.timed || !self.at.is_known_done() => fence.query()?,
             _ => self.at.is_done()?,
         };
-        self.at.verdict().map(|()| complete)
+        self.at.check().map(|()| complete)
     }
 
     fn block(&self, deadline: Option<Instant>) -> Result<bool> {
         let Some(deadline) = deadline else {
             self.at.sequence.open.check()?;
             self.fence()?.map_or(Ok(()), |fence| fence.synchronize())?;
-            return self.at.verdict().map(|()| true);
+            return self.at.check().map(|()| true);
         };
         // No driver has a wait with a deadline.
         let backoff = Backoff::new();
@@ -109,19 +110,29 @@ impl Pending for Event {
     }
 
     fn notify(&self, notify: Notify) {
-        watcher::watch(self.clone(), notify);
+        watcher::watch(self.at, Arc::new(self.clone()), notify);
     }
 
     fn has_succeeded(&self) -> bool {
-        self.at.is_known_done() && self.at.verdict().is_ok()
+        self.at.has_succeeded()
     }
 }
 
 impl Wait for Event {
     fn completion(&self) -> Completion {
-        Completion(Kind::Event(self.clone()))
+        Completion(Arc::new(self.clone()))
+    }
+
+    fn is_complete(&self) -> Result<bool> {
+        self.poll()
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.block(None).map(drop)
     }
 }
+
+awaitable!(Event);
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::completion::{Completion, Kind, Notify, Pending, Wait};
+use super::completion::{Completion, Wait, awaitable};
 use super::event::Event;
+use super::pending::{Notify, Pending};
 use crate::Result;
 use crate::order::Use;
 
@@ -16,8 +17,35 @@ use crate::order::Use;
 ///
 /// A wait lasts until every member has finished, and gives the first error among them. A member that
 /// failed stays until [`clear`](Self::clear). Clones are the same group.
-#[derive(Clone, Default, Debug)]
-pub struct Group(Arc<Mutex<VecDeque<Completion>>>);
+#[derive(Clone, Default)]
+pub struct Group(Arc<Mutex<Arc<Mutex<List>>>>);
+
+type Member = Arc<dyn Pending>;
+
+/// Members are numbered as they are pushed. Those that have finished leave from the front.
+#[derive(Default)]
+struct List {
+    /// The number of the first in `unfinished`.
+    front: u64,
+    unfinished: VecDeque<Member>,
+    /// With their numbers. They are asked again, as the failure may be that of a single call.
+    failed: VecDeque<(u64, Member)>,
+}
+
+impl List {
+    fn end(&self) -> u64 {
+        self.front + self.unfinished.len() as u64
+    }
+
+    fn pop(&mut self) -> Option<Member> {
+        self.unfinished.pop_front().inspect(|_| self.front += 1)
+    }
+
+    /// Takes out the first members, as far as they are known to have succeeded.
+    fn drain(&mut self) -> Vec<Member> {
+        std::iter::from_fn(|| self.unfinished.front()?.has_succeeded().then(|| self.pop())?).collect()
+    }
+}
 
 impl Group {
     /// An empty group.
@@ -27,32 +55,39 @@ impl Group {
 
     /// Adds what `work` has outstanding now.
     pub fn push(&self, work: &(impl Wait + ?Sized)) {
-        match work.completion() {
-            // Kept flat, so that groups that take over from each other do not nest without end.
-            Completion(Kind::Members(members)) => self.drained().extend(members.0.iter().cloned()),
-            single => self.drained().push_back(single),
+        let Completion(work) = work.completion();
+        // Kept flat, so that groups that take over from each other do not nest without end.
+        let members = work.members();
+        let list = self.0.lock().clone();
+        let mut list = list.lock();
+        let succeeded = list.drain();
+        match members {
+            Some(members) => list.unfinished.extend(members),
+            None => list.unfinished.push_back(work),
         }
+        // Dropping members may run users' code, so the lock goes first.
+        drop((list, succeeded));
     }
 
     /// Forgets all members. Their work goes on.
     pub fn clear(&self) {
-        self.0.lock().clear();
-    }
-
-    fn drained(&self) -> parking_lot::MutexGuard<'_, VecDeque<Completion>> {
-        let mut members = self.0.lock();
-        while members.front().is_some_and(|first| first.0.has_succeeded()) {
-            members.pop_front();
-        }
-        members
+        let _forgotten = std::mem::take(&mut *self.0.lock());
     }
 }
 
 impl Wait for Group {
     fn completion(&self) -> Completion {
-        let mut members = self.0.lock();
-        members.retain(|member| !member.0.has_succeeded());
-        Completion(Kind::Members(Members(members.iter().cloned().collect())))
+        let list = self.0.lock().clone();
+        let end = list.lock().end();
+        Completion(Arc::new(Prefix { list, end }))
+    }
+}
+
+awaitable!(Group);
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Group").finish_non_exhaustive()
     }
 }
 
@@ -61,61 +96,102 @@ pub(crate) fn drop_after(uses: &[Use], value: impl Send + 'static) {
     if uses.is_empty() {
         return drop(value);
     }
-    let events = uses.iter().map(|&at| Event::new(at, None).completion()).collect();
+    let events = Group::new();
+    uses.iter().for_each(|&at| events.push(&Event::new(at, None)));
     let (uses, value) = (uses.to_vec(), ManuallyDrop::new(value));
-    Completion(Kind::Members(Members(events))).on_complete(move |outcome| {
-        // The error may be of a single call, or of work that was given up and is still winding down.
+    events.on_complete(move |outcome| {
+        // The error may be of a single call, or of work that was aborted and is still winding down.
         if outcome.is_ok() || uses.iter().all(|at| at.wait().is_ok()) {
             drop(ManuallyDrop::into_inner(value));
         }
     });
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct Members(Arc<[Completion]>);
+/// The members that a group had at one moment. Taking it copies none, so that polling costs only what has finished.
+#[derive(Clone)]
+struct Prefix {
+    list: Arc<Mutex<List>>,
+    end: u64,
+}
 
-impl Members {
-    fn each(&self, finished: impl Fn(&Kind) -> Result<bool>) -> Result<bool> {
-        let mut so_far = Ok(true);
-        for member in self.0.iter() {
-            match finished(&member.0) {
-                Ok(false) => return Ok(false),
-                outcome => so_far = so_far.and(outcome),
+/// How far a [`Prefix`] has come.
+enum Progress {
+    WaitsFor(Member),
+    Finished(Result<()>),
+}
+
+impl Prefix {
+    /// Asks each member in turn whether it has `finished`, with no lock held.
+    fn advance(&self, finished: impl Fn(&dyn Pending) -> Result<bool>) -> Progress {
+        while let Some((number, member)) = self.first_unfinished() {
+            let outcome = if member.has_succeeded() { Ok(true) } else { finished(&*member) };
+            if matches!(outcome, Ok(false)) {
+                return Progress::WaitsFor(member);
+            }
+            let mut list = self.list.lock();
+            if list.front == number && list.pop().is_some() && outcome.is_err() {
+                list.failed.push_back((number, member.clone()));
             }
         }
-        so_far
+        while let Some((number, member)) = self.first_failed() {
+            match finished(&*member) {
+                Ok(false) => return Progress::WaitsFor(member),
+                Err(error) => return Progress::Finished(Err(error)),
+                Ok(true) => self.list.lock().failed.retain(|(other, _)| *other != number),
+            }
+        }
+        Progress::Finished(Ok(()))
     }
 
-    fn notify_from(self, first: usize, mut so_far: Result<()>, notify: Notify) {
-        for (index, member) in self.0.iter().enumerate().skip(first) {
-            match member.0.poll() {
-                Ok(false) => {
-                    let rest = self.clone();
-                    return member.0.notify(notify.after(move |outcome, notify| {
-                        rest.notify_from(index + 1, so_far.and(outcome), notify)
-                    }));
-                }
-                outcome => so_far = so_far.and(outcome.map(drop)),
-            }
+    fn first_unfinished(&self) -> Option<(u64, Member)> {
+        let list = self.list.lock();
+        list.unfinished.front().filter(|_| list.front < self.end).map(|first| (list.front, first.clone()))
+    }
+
+    fn first_failed(&self) -> Option<(u64, Member)> {
+        self.list.lock().failed.front().filter(|(number, _)| *number < self.end).cloned()
+    }
+
+    fn outcome(&self, finished: impl Fn(&dyn Pending) -> Result<bool>) -> Result<bool> {
+        match self.advance(finished) {
+            Progress::WaitsFor(_) => Ok(false),
+            Progress::Finished(outcome) => outcome.map(|()| true),
         }
-        notify.call(so_far);
     }
 }
 
-impl Pending for Members {
+impl Pending for Prefix {
     fn poll(&self) -> Result<bool> {
-        self.each(Kind::poll)
+        self.outcome(|member| member.poll())
     }
 
     fn block(&self, deadline: Option<Instant>) -> Result<bool> {
-        self.each(|member| member.block(deadline))
+        self.outcome(|member| member.block(deadline))
     }
 
     fn notify(&self, notify: Notify) {
-        self.clone().notify_from(0, Ok(()), notify);
+        match self.advance(|member| member.poll()) {
+            Progress::Finished(outcome) => notify.call(outcome),
+            Progress::WaitsFor(member) => {
+                let (rest, awaited) = (self.clone(), member.clone());
+                member.notify(notify.after(move |outcome, notify| match outcome {
+                    // It could not be watched, and asking again would never end.
+                    Err(error) if matches!(awaited.poll(), Ok(false)) => notify.call(Err(error)),
+                    _ => rest.notify(notify),
+                }));
+            }
+        }
     }
 
     fn has_succeeded(&self) -> bool {
-        self.0.iter().all(|member| member.0.has_succeeded())
+        self.members().into_iter().flatten().all(|member| member.has_succeeded())
+    }
+
+    fn members(&self) -> Option<Vec<Member>> {
+        let list = self.list.lock();
+        let failed = list.failed.iter().map(|(number, member)| (*number, member));
+        let ours =
+            failed.chain((list.front..).zip(&list.unfinished)).take_while(|(number, _)| *number < self.end);
+        Some(ours.map(|(_, member)| member).filter(|member| !member.has_succeeded()).cloned().collect())
     }
 }

@@ -3,6 +3,7 @@
 mod completion;
 mod event;
 mod group;
+mod pending;
 mod request;
 mod watcher;
 

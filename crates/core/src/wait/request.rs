@@ -1,14 +1,15 @@
 //! Host work that is waited for like device work.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::completion::{Completion, Kind, Notify, Pending, Wait};
-use super::group::Members;
-use crate::process::Worker;
+use super::completion::{Completion, Wait, awaitable};
+use super::group::Group;
+use super::pending::{Notify, Pending};
+use crate::process::{Worker, fork};
 use crate::{Error, Result};
 
 /// Host work that someone marks pending and later completes, such as a push to a parameter server.
@@ -31,6 +32,8 @@ pub struct Request(Arc<State>);
 struct State {
     latest: Mutex<Option<Arc<Outcome>>>,
     foreign: Option<Arc<Foreign>>,
+    /// If a thread of anyaccel's completes it, the fork generation in which that thread exists.
+    generation: Option<u32>,
 }
 
 /// A foreign blocking wait, and the rounds for which it has not been called yet.
@@ -38,6 +41,8 @@ struct Foreign {
     wait: Mutex<Box<dyn FnMut() -> Result<()> + Send>>,
     due: Mutex<Vec<Arc<Outcome>>>,
     worker: Worker,
+    /// The fork generation in which the worker was first given a wait.
+    generation: OnceLock<u32>,
 }
 
 impl Request {
@@ -55,8 +60,20 @@ impl Request {
             wait: Mutex::new(Box::new(wait)),
             due: Mutex::default(),
             worker: Worker::new("anyaccel-request"),
+            generation: OnceLock::new(),
         };
-        Self(Arc::new(State { latest: Mutex::default(), foreign: Some(Arc::new(foreign)) }))
+        Self(Arc::new(State { latest: Mutex::default(), foreign: Some(Arc::new(foreign)), generation: None }))
+    }
+
+    /// A pending request that a thread of anyaccel's is to complete.
+    pub(crate) fn for_worker() -> Self {
+        let request = Self(Arc::new(State {
+            latest: Mutex::default(),
+            foreign: None,
+            generation: Some(fork::watch()),
+        }));
+        request.mark_pending();
+        request
     }
 
     /// Makes waiters wait until the request is completed, and forgets an earlier failure.
@@ -88,12 +105,17 @@ impl Drop for State {
 
 impl Wait for Request {
     fn completion(&self) -> Completion {
-        Completion(match self.0.latest.lock().clone() {
-            Some(outcome) => Kind::Round(Round { outcome, foreign: self.0.foreign.clone() }),
-            None => Kind::Members(Members::default()),
-        })
+        let State { latest, foreign, generation } = &*self.0;
+        match latest.lock().clone() {
+            Some(outcome) => {
+                Completion(Arc::new(Round { outcome, foreign: foreign.clone(), generation: *generation }))
+            }
+            None => Group::new().completion(),
+        }
     }
 }
+
+awaitable!(Request);
 
 impl std::fmt::Debug for Request {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -124,18 +146,27 @@ impl Outcome {
 }
 
 /// One stretch from being marked pending to being completed.
-#[derive(Clone)]
-pub(crate) struct Round {
+struct Round {
     outcome: Arc<Outcome>,
     foreign: Option<Arc<Foreign>>,
+    generation: Option<u32>,
 }
 
 impl Round {
+    /// In a forked child, where the thread that was to complete it does not exist: what it came to before the fork.
+    fn inherited(&self) -> Option<Result<()>> {
+        let started = self.foreign.as_ref().and_then(|foreign| foreign.generation.get().copied());
+        self.generation.or(started).filter(|&generation| generation != fork::generation())?;
+        let known = self.outcome.state.try_lock().and_then(|state| state.0.clone());
+        Some(known.unwrap_or_else(|| Err(Error::Forked { backend: "this background work".into() })))
+    }
+
     /// Starts the foreign waits that are due. The last round fails if any of them does.
     fn started(&self) -> &Outcome {
         let Some(foreign) = &self.foreign else { return &self.outcome };
         let due = std::mem::take(&mut *foreign.due.lock());
         if let Some(last) = due.last().cloned() {
+            foreign.generation.get_or_init(fork::generation);
             let owner = foreign.clone();
             let queued = foreign.worker.run(move || {
                 let mut so_far = Ok(());
@@ -158,10 +189,13 @@ impl Round {
 
 impl Pending for Round {
     fn poll(&self) -> Result<bool> {
-        self.started().get().transpose().map(|outcome| outcome.is_some())
+        self.inherited().or_else(|| self.started().get()).transpose().map(|outcome| outcome.is_some())
     }
 
     fn block(&self, deadline: Option<Instant>) -> Result<bool> {
+        if let Some(outcome) = self.inherited() {
+            return outcome.map(|()| true);
+        }
         let outcome = self.started();
         let mut state = outcome.state.lock();
         match deadline {
@@ -174,6 +208,9 @@ impl Pending for Round {
     }
 
     fn notify(&self, notify: Notify) {
+        if let Some(outcome) = self.inherited() {
+            return notify.call(outcome);
+        }
         let mut state = self.started().state.lock();
         match state.0.clone() {
             None => {
@@ -193,6 +230,6 @@ impl Pending for Round {
     }
 
     fn has_succeeded(&self) -> bool {
-        matches!(self.outcome.get(), Some(Ok(())))
+        matches!(self.inherited().or_else(|| self.outcome.get()), Some(Ok(())))
     }
 }

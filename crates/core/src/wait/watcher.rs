@@ -4,12 +4,13 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::completion::{Notify, Pending};
-use super::event::Event;
+use super::pending::{Notify, Pending};
+use crate::order::Use;
 use crate::process::Table;
 use crate::process::Worker;
 use crate::process::fork;
@@ -39,7 +40,7 @@ type Key = (u32, u64, u64);
 
 #[derive(Default)]
 struct Watched {
-    events: BTreeMap<Key, (Event, Notify)>,
+    events: BTreeMap<Key, (Arc<dyn Pending>, Notify)>,
     arrivals: u64,
     polling: bool,
     /// How many events were left when those of dropped futures were last let go.
@@ -64,7 +65,8 @@ pub(crate) fn run_callback(callback: impl FnOnce() + Send + 'static) {
     }
 }
 
-pub(super) fn watch(event: Event, notify: Notify) {
+/// Tells `notify` when `event`, which stands for `at`, has finished.
+pub(super) fn watch(at: Use, event: Arc<dyn Pending>, notify: Notify) {
     let watcher = watcher();
     let mut watched = watcher.watched.lock();
     if !watched.polling {
@@ -75,7 +77,7 @@ pub(super) fn watch(event: Event, notify: Notify) {
         watched.polling = true;
     }
     watched.arrivals += 1;
-    let key = (event.at.sequence.id, event.at.position, watched.arrivals);
+    let key = (at.sequence.id, at.position, watched.arrivals);
     watched.events.insert(key, (event, notify));
     watcher.arrived.notify_one();
     watched.survivors = watched.survivors.min(watched.events.len());

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockRef, TcpKeepalive};
 
-use super::wire::{Command, LONGEST_VALUE, MAGIC, MOST_KEYS, NOT_READY, READY};
+use super::wire::{Command, Dialect, LONGEST_VALUE, MAGIC, MOST_KEYS, NOT_READY, READY};
 
 /// Keys are given whole, with the `/` that PyTorch's client puts before each.
 pub(super) struct Client {
     socket: TcpStream,
+    dialect: Dialect,
     /// How long a store may take over a reply that it can give at once.
     pub(super) patience: Duration,
 }
@@ -25,6 +26,17 @@ pub(super) fn tune(socket: SockRef<'_>) -> io::Result<()> {
 
 impl Client {
     pub(super) fn connect(address: SocketAddr, patience: Duration) -> io::Result<Self> {
+        use ErrorKind::{ConnectionReset, UnexpectedEof};
+        match Self::connect_in(Dialect::Validated, address, patience) {
+            // A store hangs up on the dialect that is not its own.
+            Err(error) if matches!(error.kind(), ConnectionReset | UnexpectedEof) => {
+                Self::connect_in(Dialect::Unvalidated, address, patience).map_err(|_| error)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn connect_in(dialect: Dialect, address: SocketAddr, patience: Duration) -> io::Result<Self> {
         let socket = TcpStream::connect_timeout(&address, patience)?;
         // While nothing listens on a local port, a call to it can be given that very port as its own.
         if socket.local_addr()? == address {
@@ -32,11 +44,18 @@ impl Client {
             return Err(ErrorKind::ConnectionRefused.into());
         }
         tune((&socket).into())?;
-        socket.set_write_timeout(Some(patience))?;
-        let mut client = Self { socket, patience };
-        let nonce = fastrand::u32(..);
-        client.send([Command::Validate(MAGIC), Command::Ping(nonce)])?;
-        if client.array()? == nonce.to_ne_bytes() { Ok(client) } else { Err(not_a_store()) }
+        let mut client = Self { socket, dialect, patience };
+        // Every store answers a cancellation. One that has no validation reads the magic number and these four as
+        // the length of a key, which is too large to allocate on any machine.
+        let validate = (dialect == Dialect::Validated).then_some(Command::Validate(MAGIC));
+        client.send(validate.into_iter().chain([const { Command::CancelWait }; 4]))?;
+        if client.array()? == [NOT_READY; 4] { Ok(client) } else { Err(not_a_store()) }
+    }
+
+    /// Adds to a counter, and gives its new value.
+    pub(super) fn add(&mut self, key: &str, amount: i64) -> io::Result<i64> {
+        self.send([Command::Add(key.as_bytes(), amount)])?;
+        self.array().map(i64::from_ne_bytes)
     }
 
     pub(super) fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
@@ -122,8 +141,10 @@ impl Client {
 
     pub(super) fn send<'a>(&mut self, requests: impl IntoIterator<Item = Command<'a>>) -> io::Result<()> {
         let mut bytes = Vec::new();
-        requests.into_iter().for_each(|request| request.encode(&mut bytes));
-        self.socket.write_all(&bytes)
+        requests.into_iter().for_each(|request| request.encode(self.dialect, &mut bytes));
+        self.transfer(bytes.len(), self.patience, |mut socket, done, left| {
+            socket.set_write_timeout(Some(left)).and_then(|()| socket.write(&bytes[done..]))
+        })
     }
 
     fn blob(&mut self) -> io::Result<Vec<u8>> {
@@ -141,14 +162,40 @@ impl Client {
     }
 
     fn read(&mut self, bytes: &mut [u8], timeout: Duration) -> io::Result<()> {
-        self.socket.set_read_timeout(Some(timeout.max(Duration::from_millis(1))))?;
-        self.socket.read_exact(bytes).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock | ErrorKind::TimedOut => {
-                io::Error::new(ErrorKind::TimedOut, "no reply came")
-            }
-            ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "the connection was closed"),
-            _ => error,
+        self.transfer(bytes.len(), timeout, |mut socket, done, left| {
+            socket.set_read_timeout(Some(left)).and_then(|()| socket.read(&mut bytes[done..]))
         })
+    }
+
+    /// Calls `step` with the bytes moved so far and the time left, until `len` have moved.
+    ///
+    /// A socket's own timeout starts again with each byte and each signal, so it could be put off for ever.
+    fn transfer(
+        &self,
+        len: usize,
+        timeout: Duration,
+        mut step: impl FnMut(&TcpStream, usize, Duration) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let (start, mut done) = (Instant::now(), 0);
+        while done < len {
+            let left = timeout.saturating_sub(start.elapsed());
+            match step(&self.socket, done, left.max(Duration::from_millis(1))) {
+                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
+                Ok(count) => done += count,
+                // With no time left there is still one try, as this process may have been stopped meanwhile.
+                Err(error) if error.kind() == ErrorKind::Interrupted && !left.is_zero() => {}
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Interrupted | ErrorKind::WouldBlock | ErrorKind::TimedOut
+                    ) =>
+                {
+                    return Err(io::Error::new(ErrorKind::TimedOut, "no reply came"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 }
 

@@ -10,9 +10,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
+use super::address::Endpoint;
 use super::client::Client;
-use super::host::{Host, WILL};
-use super::{Endpoint, Monitor};
+use super::host::{Host, ON_DISCONNECT};
+use super::monitor::Monitor;
 use crate::{Error, Result};
 
 /// A rank, as the others are told of it.
@@ -34,34 +35,34 @@ pub(crate) fn meet(
     new_id: impl Fn() -> Result<Vec<u8>>,
 ) -> Result<(Vec<u8>, Monitor)> {
     let deadline = Instant::now() + timeout;
-    let mut meeting = Meeting { endpoint, participant, timeout, deadline, ticket: random(), host: None };
+    let mut handshake = Handshake { endpoint, participant, timeout, deadline, ticket: random(), host: None };
     let mut pause = Duration::from_millis(2);
     loop {
-        let attempt = meeting.connect().and_then(|mut store| {
+        let attempt = handshake.connect().and_then(|mut store| {
             let verdict = if participant.rank == 0 {
-                meeting.lead(&mut store, &new_id)
+                handshake.lead(&mut store, &new_id)
             } else {
-                meeting.follow(&mut store)
+                handshake.follow(&mut store)
             };
             Ok((verdict?, store))
         });
         let reason = match attempt {
-            Ok((Ok(Welcome { round, hosted, id }), store)) => {
+            Ok((Ok(Accepted { round, hosted, id }), store)) => {
                 return Ok((
                     id,
-                    Monitor::new(store, meeting.host.take(), hosted, meeting.key(&round, "gone")),
+                    Monitor::new(store, handshake.host.take(), hosted, handshake.key(&round, "")),
                 ));
             }
             Ok((Err(reason), _)) => reason,
-            Err(Setback::Final(reason)) => reason,
-            Err(Setback::Passing(error)) if Instant::now() >= deadline => {
+            Err(Failure::Final(reason)) => reason,
+            Err(Failure::Transient(error)) if Instant::now() >= deadline => {
                 let owner = if endpoint.provided { "the launcher" } else { "rank 0" };
                 format!(
                     "{owner} did not answer at {endpoint} within {timeout:?} ({error}); check that it is running, \
                      and that MASTER_ADDR and MASTER_PORT lead to it from every node"
                 )
             }
-            Err(Setback::Passing(_)) => {
+            Err(Failure::Transient(_)) => {
                 std::thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
                 pause = (pause * 2).min(Duration::from_millis(250));
                 continue;
@@ -71,33 +72,37 @@ pub(crate) fn meet(
     }
 }
 
-enum Setback {
+enum Failure {
     /// The store is not there yet, or is being replaced.
-    Passing(io::Error),
+    Transient(io::Error),
     Final(String),
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        Self::Passing(error)
+        Self::Transient(error)
     }
 }
 
-struct Welcome {
+struct Accepted {
     round: String,
     /// Whether rank 0 runs the store.
     hosted: bool,
     id: Vec<u8>,
 }
 
-/// A welcome, or why there is no job.
-type Verdict = Result<Welcome, String>;
+/// An acceptance, or why there is no job.
+type Verdict = Result<Accepted, String>;
+
+/// In a store that a rank 0 runs for its own job. A store without it is a launcher's, and may be adopted.
+const PRIVATE: &str = "/anyaccel/private";
+const SHARED_PORT: &str = "give each job its own MASTER_PORT";
 
 const HOSTED: u8 = b'H';
-const GUEST: u8 = b'G';
+const ADOPTED: u8 = b'G';
 const REFUSED: u8 = b'R';
 
-struct Meeting<'a> {
+struct Handshake<'a> {
     endpoint: &'a Endpoint,
     participant: &'a Participant,
     timeout: Duration,
@@ -106,7 +111,7 @@ struct Meeting<'a> {
     host: Option<Host>,
 }
 
-impl Meeting<'_> {
+impl Handshake<'_> {
     fn key(&self, round: &str, name: impl std::fmt::Display) -> String {
         format!("{}/{round}/{name}", self.endpoint.prefix)
     }
@@ -115,7 +120,7 @@ impl Meeting<'_> {
         (1..self.participant.size).map(|rank| self.key(round, rank)).collect()
     }
 
-    fn connect(&mut self) -> Result<Client, Setback> {
+    fn connect(&mut self) -> Result<Client, Failure> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         let patience = left.clamp(Duration::from_millis(500), Duration::from_secs(10));
         let addresses = self.endpoint.resolve()?;
@@ -130,7 +135,7 @@ impl Meeting<'_> {
             return Err(failure.into());
         }
         for &address in &addresses {
-            match Host::start(address, self.participant.size as usize) {
+            match Host::start(address, self.participant.size as usize, &[PRIVATE]) {
                 Ok(host) => {
                     self.host = Some(host);
                     return Ok(Client::connect(address, patience)?);
@@ -141,51 +146,75 @@ impl Meeting<'_> {
                 break;
             }
         }
-        Err(Setback::Final(format!(
+        Err(Failure::Final(format!(
             "rank 0 cannot listen at {} ({failure}); set MASTER_ADDR to an address of its node and \
              MASTER_PORT to a free port",
             self.endpoint
         )))
     }
 
-    fn lead(&self, store: &mut Client, new_id: &dyn Fn() -> Result<Vec<u8>>) -> Result<Verdict, Setback> {
+    fn lead(&self, store: &mut Client, new_id: &dyn Fn() -> Result<Vec<u8>>) -> Result<Verdict, Failure> {
+        if self.host.is_none() && self.is_private(store)? {
+            return Ok(Err(format!("another job's rank 0 is listening at {}; {SHARED_PORT}", self.endpoint)));
+        }
         let round = random();
-        store.set(WILL, &Monitor::will(&self.key(&round, "gone"), 0))?;
+        store.set(ON_DISCONNECT, &Monitor::on_disconnect(&self.key(&round, ""), 0))?;
         store.set(&self.key("round", ""), round.as_bytes())?;
         let keys = self.sign_in_keys(&round);
         store.wait(&keys, self.deadline)?;
-        let guests: Vec<_> =
-            store.get_all(&keys)?.iter().map(|entry| Guest::parse(entry.as_ref()?)).collect();
+        let registrations: Vec<_> =
+            store.get_all(&keys)?.iter().map(|entry| Registration::parse(entry.as_ref()?)).collect();
         if let Some(host) = &self.host {
             host.stop_listening();
         }
         let hosted = self.host.is_some();
-        let id = self.review(&guests).and_then(|()| new_id().map_err(|error| format!("on rank 0, {error}")));
+        let repeated = store.get_all(&[self.key(&round, "repeated")])?.pop().flatten();
+        let id = repeated
+            .map_or_else(
+                || self.review(&registrations),
+                |rank| Err(self.repetition(&String::from_utf8_lossy(&rank))),
+            )
+            .and_then(|()| new_id().map_err(|error| format!("on rank 0, {error}")));
         let verdict = match &id {
-            Ok(id) => [&[if hosted { HOSTED } else { GUEST }], &id[..]].concat(),
+            Ok(id) => [&[if hosted { HOSTED } else { ADOPTED }], &id[..]].concat(),
             Err(reason) => [&[REFUSED], reason.as_bytes()].concat(),
         };
-        for guest in guests.iter().flatten() {
-            store.set(&self.key(&round, &guest.ticket), &verdict)?;
+        for registration in registrations.iter().flatten() {
+            store.set(&self.key(&round, &registration.ticket), &verdict)?;
         }
         // Setting has no reply. This round trip shows that the verdicts have arrived.
         store.get(&self.key("round", ""))?;
-        Ok(id.map(|id| Welcome { round, hosted, id }))
+        Ok(id.map(|id| Accepted { round, hosted, id }))
+    }
+
+    fn is_private(&self, store: &mut Client) -> io::Result<bool> {
+        Ok(!self.endpoint.provided && store.check_each(&[PRIVATE.into()])?[0])
+    }
+
+    /// Nobody can tell which of the two belongs to this job, so neither is taken.
+    fn repetition(&self, rank: &str) -> String {
+        format!("two processes arrived at {} as rank {}; {SHARED_PORT}", self.endpoint, rank.escape_debug())
     }
 
     /// Checks ranks 1 and up against rank 0 and each other.
-    fn review(&self, guests: &[Option<Guest>]) -> Result<(), String> {
-        let present = || (1u32..).zip(guests).filter_map(|(rank, guest)| Some((rank, guest.as_ref()?)));
+    fn review(&self, registrations: &[Option<Registration>]) -> Result<(), String> {
+        let present = || {
+            (1u32..)
+                .zip(registrations)
+                .filter_map(|(rank, registration)| Some((rank, registration.as_ref()?)))
+        };
         let terms = self.terms();
-        if let Some((rank, guest)) = present().find(|(_, guest)| guest.terms != terms) {
-            let theirs = guest.terms.escape_debug();
+        if let Some((rank, registration)) = present().find(|(_, registration)| registration.terms != terms) {
+            let theirs = registration.terms.escape_debug();
             return Err(format!("rank 0 has {terms}, but rank {rank} has {theirs}; start all ranks alike"));
         }
-        if guests.iter().any(Option::is_none) {
-            return Err(self.absence(guests.iter().map(Option::is_some)));
+        if registrations.iter().any(Option::is_none) {
+            return Err(self.absence(registrations.iter().map(Option::is_some)));
         }
         let mut owners = HashMap::from([(self.participant.device.as_str(), 0)]);
-        for (rank, Guest { device, .. }) in present().filter(|(_, guest)| !guest.device.is_empty()) {
+        for (rank, Registration { device, .. }) in
+            present().filter(|(_, registration)| !registration.device.is_empty())
+        {
             if let Some(first) = owners.insert(device, rank) {
                 return Err(format!(
                     "ranks {first} and {rank} are on the same device ({}); give each rank its own, or to \
@@ -213,28 +242,40 @@ impl Meeting<'_> {
         format!("{ranks} did not arrive at {} within {:?}; {advice}", self.endpoint, self.timeout)
     }
 
-    fn follow(&self, store: &mut Client) -> Result<Verdict, Setback> {
+    fn follow(&self, store: &mut Client) -> Result<Verdict, Failure> {
         let announcement = [self.key("round", "")];
-        store.set(WILL, b"")?;
+        store.set(ON_DISCONNECT, b"")?;
         if !store.wait(&announcement, self.deadline)? {
             return Ok(Err(self.absence([])));
         }
+        let is_private = self.is_private(store)?;
         let mut round = String::new();
         let mut pause = Duration::from_millis(50);
         loop {
             let latest = String::from_utf8_lossy(&store.get(&announcement[0])?).into_owned();
             if latest != round {
                 round = latest;
-                store.set(WILL, &Monitor::will(&self.key(&round, "gone"), self.participant.rank))?;
+                store.set(
+                    ON_DISCONNECT,
+                    &Monitor::on_disconnect(&self.key(&round, ""), self.participant.rank),
+                )?;
                 let entry = format!("{}\n{}\n{}", self.ticket, self.terms(), self.participant.device);
-                store.set(&self.key(&round, self.participant.rank), entry.as_bytes())?;
+                let (rank, key) =
+                    (self.participant.rank.to_string(), self.key(&round, self.participant.rank));
+                if !is_private {
+                    // The round may be a stale one, with an entry from an earlier start of this rank.
+                    store.set(&key, entry.as_bytes())?;
+                } else if store.set_once(&key, entry.as_bytes())? != entry.as_bytes() {
+                    store.set_once(&self.key(&round, "repeated"), rank.as_bytes())?;
+                    return Ok(Err(self.repetition(&rank)));
+                }
             }
             let mine = [self.key(&round, &self.ticket)];
             if store.wait(&mine, self.deadline.min(Instant::now() + pause))? {
                 let verdict = store.get(&mine[0])?;
                 return Ok(match verdict.split_first() {
-                    Some((&tag @ (HOSTED | GUEST), id)) => {
-                        Ok(Welcome { round, hosted: tag == HOSTED, id: id.into() })
+                    Some((&tag @ (HOSTED | ADOPTED), id)) => {
+                        Ok(Accepted { round, hosted: tag == HOSTED, id: id.into() })
                     }
                     _ => Err(String::from_utf8_lossy(verdict.get(1..).unwrap_or_default()).into_owned()),
                 });
@@ -248,13 +289,13 @@ impl Meeting<'_> {
 }
 
 /// What a rank wrote when it signed in.
-struct Guest {
+struct Registration {
     ticket: String,
     terms: String,
     device: String,
 }
 
-impl Guest {
+impl Registration {
     fn parse(entry: &[u8]) -> Option<Self> {
         let mut lines = str::from_utf8(entry).ok()?.splitn(3, '\n').map(String::from);
         Some(Self { ticket: lines.next()?, terms: lines.next()?, device: lines.next()? })

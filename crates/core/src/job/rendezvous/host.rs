@@ -19,7 +19,7 @@ use super::wire::{Command, MAGIC, NOT_READY, READY, Unparsed, put_blob};
 
 /// Setting this key to `other key`, a line feed and `value` marks a connection as a rank's, and has the host
 /// set that other key when the connection ends. To PyTorch's store it is a key like any other.
-pub(super) const WILL: &str = "/anyaccel/will";
+pub(super) const ON_DISCONNECT: &str = "/anyaccel/will";
 /// Connections allowed beyond one for each rank.
 pub(super) const SPARE_CONNECTIONS: usize = 64;
 /// The most bytes of replies that a client may leave unread.
@@ -43,7 +43,8 @@ struct Shared {
 }
 
 impl Host {
-    pub(super) fn start(address: SocketAddr, ranks: usize) -> io::Result<Self> {
+    /// The store has `keys`, with empty values, before anybody can ask.
+    pub(super) fn start(address: SocketAddr, ranks: usize, keys: &[&str]) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // Elsewhere the option would let two hosts share the port.
         socket.set_reuse_address(cfg!(unix))?;
@@ -61,12 +62,14 @@ impl Host {
             waker: Waker::new(poll.registry(), WAKER)?,
             trouble: OnceLock::new(),
         });
+        let mut table = Table::default();
+        keys.iter().for_each(|key| _ = table.set(key.as_bytes(), b""));
         let server = Server {
             poll,
             shared: shared.clone(),
-            table: Table::default(),
+            table,
             clients: BTreeMap::new(),
-            strangers: BTreeSet::new(),
+            unidentified: BTreeSet::new(),
             due: BTreeSet::new(),
             most_clients,
             last_client: WAKER.0,
@@ -101,7 +104,7 @@ struct Client {
     input: Vec<u8>,
     output: Vec<u8>,
     validated: bool,
-    will: Vec<u8>,
+    on_disconnect: Vec<u8>,
 }
 
 struct Server {
@@ -110,7 +113,7 @@ struct Server {
     table: Table,
     clients: BTreeMap<usize, Client>,
     /// The clients that are not known to be ranks, oldest first.
-    strangers: BTreeSet<usize>,
+    unidentified: BTreeSet<usize>,
     /// The clients that may have something to read or write.
     due: BTreeSet<usize>,
     most_clients: usize,
@@ -158,7 +161,7 @@ impl Server {
                     return true;
                 }
                 None => {
-                    while let Some(id) = self.strangers.pop_first() {
+                    while let Some(id) = self.unidentified.pop_first() {
                         self.dismiss(id);
                     }
                     return false;
@@ -170,7 +173,7 @@ impl Server {
 
     fn admit(&mut self, mut socket: TcpStream) {
         if self.clients.len() >= self.most_clients {
-            let Some(oldest) = self.strangers.pop_first() else { return };
+            let Some(oldest) = self.unidentified.pop_first() else { return };
             self.dismiss(oldest);
         }
         self.last_client += 1;
@@ -178,19 +181,20 @@ impl Server {
         let interest = Interest::READABLE | Interest::WRITABLE;
         if tune((&socket).into()).and(self.poll.registry().register(&mut socket, Token(id), interest)).is_ok()
         {
-            let client = Client { socket, input: vec![], output: vec![], validated: false, will: vec![] };
+            let client =
+                Client { socket, input: vec![], output: vec![], validated: false, on_disconnect: vec![] };
             self.clients.insert(id, client);
-            self.strangers.insert(id);
+            self.unidentified.insert(id);
             self.due.insert(id);
         }
     }
 
     fn dismiss(&mut self, id: usize) {
         let Some(client) = self.clients.remove(&id) else { return };
-        self.strangers.remove(&id);
+        self.unidentified.remove(&id);
         self.table.cancel(id);
-        if let Some(end) = client.will.iter().position(|&byte| byte == b'\n') {
-            let (key, value) = (&client.will[..end], &client.will[end + 1..]);
+        if let Some(end) = client.on_disconnect.iter().position(|&byte| byte == b'\n') {
+            let (key, value) = (&client.on_disconnect[..end], &client.on_disconnect[end + 1..]);
             if self.table.get(key).is_none() {
                 self.table.set(key, value);
                 self.wake();
@@ -235,9 +239,9 @@ impl Server {
             Command::Validate(MAGIC) => client.validated = true,
             Command::Validate(_) => return None,
             _ if !client.validated => return None,
-            Command::Set(key, will) if key == WILL.as_bytes() => {
-                client.will = will.to_vec();
-                self.strangers.remove(&id);
+            Command::Set(key, order) if key == ON_DISCONNECT.as_bytes() => {
+                client.on_disconnect = order.to_vec();
+                self.unidentified.remove(&id);
             }
             Command::Set(key, value) => table.set(key, value)?,
             Command::CompareAndSet { key, expected, desired } => {

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::client::Client;
-use super::host::{Host, SPARE_CONNECTIONS, WILL};
+use super::host::{Host, ON_DISCONNECT, SPARE_CONNECTIONS};
 use super::table::MOST_BYTES;
 use super::wire::{Command, LONGEST_KEY, LONGEST_VALUE};
 use super::*;
@@ -34,26 +34,26 @@ fn participant(rank: u32, size: u32) -> Participant {
     Participant { rank, size, terms: "cuda".into(), device: format!("GPU-{rank}") }
 }
 
-fn seats(size: u32) -> Vec<Participant> {
+fn participants(size: u32) -> Vec<Participant> {
     (0..size).map(|rank| participant(rank, size)).collect()
 }
 
 type Outcome = Result<(Vec<u8>, Monitor)>;
 
-fn meet_all(address: SocketAddr, seats: &[Participant], timeout: Duration, id: &[u8]) -> Vec<Outcome> {
+fn meet_all(address: SocketAddr, participants: &[Participant], timeout: Duration, id: &[u8]) -> Vec<Outcome> {
     let endpoint = &endpoint(address);
     thread::scope(|scope| {
         let start = |participant| {
             let rank = move || meet(endpoint, participant, timeout, || Ok(id.into()));
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, rank).unwrap()
         };
-        let ranks: Vec<_> = seats.iter().map(start).collect();
+        let ranks: Vec<_> = participants.iter().map(start).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }
 
 /// Checks that every rank got `id`. Rank 0 comes last, so that its host has nobody to linger for.
-fn lifelines(outcomes: Vec<Outcome>, id: &[u8]) -> Vec<Monitor> {
+fn monitors(outcomes: Vec<Outcome>, id: &[u8]) -> Vec<Monitor> {
     let met = outcomes.into_iter().rev().map(Result::unwrap);
     met.inspect(|(got, _)| assert_eq!(got, id)).map(|(_, monitor)| monitor).collect()
 }
@@ -81,28 +81,28 @@ fn is_closed(socket: &mut TcpStream) -> bool {
 #[test]
 fn ranks_get_the_id_and_the_port_is_then_free_for_another_meeting() {
     let address = free_address();
-    let _first = lifelines(meet_all(address, &seats(4), LONG, b"first"), b"first");
+    let _first = monitors(meet_all(address, &participants(4), LONG, b"first"), b"first");
     assert!(TcpStream::connect(address).is_err());
-    lifelines(meet_all(address, &seats(4), LONG, b"second"), b"second");
+    monitors(meet_all(address, &participants(4), LONG, b"second"), b"second");
 }
 
 #[test]
 fn no_rank_reads_an_old_id_from_a_store_that_outlives_the_job() {
     let address = free_address();
-    let _store = Host::start(address, 3).unwrap();
-    lifelines(meet_all(address, &seats(3), LONG, b"old"), b"old");
+    let _store = Host::start(address, 3, &[]).unwrap();
+    monitors(meet_all(address, &participants(3), LONG, b"old"), b"old");
 
     let mut spy = Client::connect(address, LONG).unwrap();
     let stale_round = String::from_utf8(spy.get("/test/round/").unwrap()).unwrap();
     let key = format!("/test/{stale_round}/1");
     let stale_entry = spy.get(&key).unwrap();
     thread::scope(|scope| {
-        let early = scope.spawn(|| meet_all(address, &seats(3)[1..], LONG, b""));
+        let early = scope.spawn(|| meet_all(address, &participants(3)[1..], LONG, b""));
         while spy.get(&key).unwrap() == stale_entry {
             thread::yield_now();
         }
-        let _leader = lifelines(meet_all(address, &seats(3)[..1], LONG, b"new"), b"new");
-        lifelines(early.join().unwrap(), b"new");
+        let _leader = monitors(meet_all(address, &participants(3)[..1], LONG, b"new"), b"new");
+        monitors(early.join().unwrap(), b"new");
     });
 }
 
@@ -110,16 +110,16 @@ fn no_rank_reads_an_old_id_from_a_store_that_outlives_the_job() {
 fn ranks_that_never_arrive_are_named_to_every_other() {
     let some = [participant(0, 5), participant(1, 5), participant(3, 5)];
     assert_all_say(meet_all(free_address(), &some, SHORT, b""), "ranks 2 and 4 did not arrive");
-    assert_all_say(meet_all(free_address(), &seats(3)[1..], SHORT, b""), "rank 0 did not answer");
+    assert_all_say(meet_all(free_address(), &participants(3)[1..], SHORT, b""), "rank 0 did not answer");
 
     let address = free_address();
-    let _store = Host::start(address, 3).unwrap();
-    assert_all_say(meet_all(address, &seats(3)[1..], SHORT, b""), "rank 0 did not arrive");
+    let _store = Host::start(address, 3, &[]).unwrap();
+    assert_all_say(meet_all(address, &participants(3)[1..], SHORT, b""), "rank 0 did not arrive");
 }
 
 #[test]
 fn ranks_on_one_device_or_with_other_terms_are_named_to_all() {
-    let mut ranks = seats(4);
+    let mut ranks = participants(4);
     ranks[3].device = ranks[1].device.clone();
     assert_all_say(
         meet_all(free_address(), &ranks, LONG, b""),
@@ -138,9 +138,80 @@ fn a_port_that_another_program_holds_is_named() {
     );
 }
 
+/// Waits until the store at `address` has `key`, and gives its value.
+fn await_key(address: SocketAddr, key: &str) -> String {
+    let fetch = |mut spy: Client| spy.wait(&[key.into()], Instant::now() + LONG).and_then(|_| spy.get(key));
+    let value =
+        std::iter::repeat_with(|| Client::connect(address, LONG).and_then(fetch)).find_map(Result::ok);
+    String::from_utf8(value.unwrap()).unwrap()
+}
+
+#[test]
+fn a_second_job_on_the_port_is_refused_and_the_first_goes_on() {
+    let address = free_address();
+    thread::scope(|scope| {
+        let first = scope.spawn(|| meet_all(address, &[participant(0, 2)], LONG, b"first"));
+        await_key(address, "/test/round/");
+        assert_all_say(
+            meet_all(address, &[participant(0, 2)], LONG, b"second"),
+            "another job's rank 0 is listening",
+        );
+        let follower = monitors(meet_all(address, &[participant(1, 2)], LONG, b""), b"first");
+        drop((follower, monitors(first.join().unwrap(), b"first")));
+    });
+}
+
+#[test]
+fn a_rank_that_arrives_twice_fails_the_job() {
+    let (address, text) = (free_address(), "as rank 1; give each job its own MASTER_PORT");
+    thread::scope(|scope| {
+        let early = scope.spawn(|| meet_all(address, &participants(3)[..2], LONG, b"id"));
+        await_key(address, &format!("/test/{}/1", await_key(address, "/test/round/")));
+        assert_all_say(meet_all(address, &[participant(1, 3)], LONG, b""), text);
+        assert_all_say(meet_all(address, &[participant(2, 3)], LONG, b""), text);
+        assert_all_say(early.join().unwrap(), text);
+    });
+}
+
+#[test]
+#[cfg(unix)]
+fn signals_do_not_put_off_the_deadline() {
+    use std::os::unix::thread::JoinHandleExt;
+    extern "C" fn ignore(_: libc::c_int) {}
+    // SAFETY: the handler does nothing, and no other test uses this signal.
+    unsafe { libc::signal(libc::SIGUSR2, ignore as *const () as libc::sighandler_t) };
+    let (address, start) = (free_address(), Instant::now());
+    let rank = thread::spawn(move || meet(&endpoint(address), &participant(0, 2), SHORT, || Ok(Vec::new())));
+    while !rank.is_finished() {
+        assert!(start.elapsed() < LONG, "the deadline never came");
+        // SAFETY: the thread has not been joined.
+        unsafe { libc::pthread_kill(rank.as_pthread_t() as _, libc::SIGUSR2) };
+        thread::sleep(SHORT / 50);
+    }
+    assert_all_say(vec![rank.join().unwrap()], "rank 1 did not arrive");
+}
+
+#[test]
+fn a_failure_is_heard_after_another_rank_has_left_and_ranks_count_who_has_stopped() {
+    let mut ranks = monitors(meet_all(free_address(), &participants(3), LONG, b"id"), b"id");
+    let (left, failed) =
+        (Notice::Left { rank: 2, collectives: 1 }, Notice::Failed { rank: 1, cause: "why".into() });
+    ranks[0].announce(&left);
+    assert_eq!(ranks[0].count_stopped(1), Some(1));
+    assert_eq!((hear(&mut ranks[2]), ranks[2].failure()), (left.clone(), None));
+
+    assert_eq!(ranks[1].announce(&failed), Some(&left));
+    let start = Instant::now();
+    while ranks[2].failure().is_none() && start.elapsed() < LONG {
+        ranks[2].poll();
+    }
+    assert_eq!(ranks[2].failure(), Some(&failed));
+    assert_eq!([ranks[1].count_stopped(1), ranks[2].count_stopped(1)], [Some(2), Some(3)]);
+}
+
 #[test]
 fn survivors_hear_which_rank_went_first() {
-    let job = || lifelines(meet_all(free_address(), &seats(3), LONG, b"id"), b"id");
+    let job = || monitors(meet_all(free_address(), &participants(3), LONG, b"id"), b"id");
     let mut ranks = job();
     ranks.remove(0);
     ranks.iter_mut().for_each(|rank| assert_eq!(hear(rank), Notice::Died { rank: 2 }));
@@ -161,10 +232,7 @@ fn a_meeting_outlives_stray_and_silent_clients_and_then_ends_them() {
     let address = free_address();
     thread::scope(|scope| {
         let leader = scope.spawn(|| meet_all(address, &[participant(0, 2)], LONG, b"id"));
-        let announced = |mut spy: Client| spy.wait(&["/test/round/".into()], Instant::now() + LONG);
-        while Client::connect(address, LONG).and_then(announced).is_err() {
-            thread::yield_now();
-        }
+        await_key(address, "/test/round/");
         let connect = || TcpStream::connect(address).unwrap();
         for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0, 1, 2, 3, 4], &[13, 0, 0, 0, 0]] {
             let mut stray = connect();
@@ -175,8 +243,8 @@ fn a_meeting_outlives_stray_and_silent_clients_and_then_ends_them() {
         assert!(is_closed(&mut silent[0]), "the oldest makes room");
         connect().write_all(&[0, 0xce]).unwrap();
 
-        let follower = lifelines(meet_all(address, &[participant(1, 2)], LONG, b""), b"id");
-        let _leader = lifelines(leader.join().unwrap(), b"id");
+        let follower = monitors(meet_all(address, &[participant(1, 2)], LONG, b""), b"id");
+        let _leader = monitors(leader.join().unwrap(), b"id");
         assert!(silent.iter_mut().all(is_closed));
         drop(follower);
     });
@@ -185,10 +253,10 @@ fn a_meeting_outlives_stray_and_silent_clients_and_then_ends_them() {
 #[test]
 fn a_client_past_a_limit_is_dropped_and_the_others_go_on() {
     let address = free_address();
-    let _host = Host::start(address, 1).unwrap();
+    let _host = Host::start(address, 1, &[]).unwrap();
     let connect = || Client::connect(address, LONG).unwrap();
     let mut good = connect();
-    good.set(WILL, b"").unwrap();
+    good.set(ON_DISCONNECT, b"").unwrap();
     let (key, value) = ("k".repeat(LONGEST_KEY), vec![7; LONGEST_VALUE]);
     assert_eq!(good.set_once(&key, &value).unwrap(), value);
 
@@ -212,7 +280,7 @@ fn time_meeting(size: u32) -> Duration {
         libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
     }
     let start = Instant::now();
-    let _met = lifelines(meet_all(free_address(), &seats(size), LONG, b"id"), b"id");
+    let _met = monitors(meet_all(free_address(), &participants(size), LONG, b"id"), b"id");
     start.elapsed()
 }
 
@@ -230,7 +298,7 @@ fn meeting_time_grows_about_linearly_up_to_1024_ranks() {
 #[ignore = "needs PyTorch"]
 fn pytorchs_client_works_against_our_host() {
     let address = free_address();
-    let _host = Host::start(address, 2).unwrap();
+    let _host = Host::start(address, 2, &[]).unwrap();
     let mut ours = Client::connect(address, LONG).unwrap();
     ours.set_once("/from-rust", b"hello").unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../testing/python/store_client.py");

@@ -24,6 +24,15 @@ pub(super) enum Command<'a> {
     Ping(u32),
 }
 
+/// How a store numbers its commands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    /// Ours, and that of PyTorch 2.2 and later. Ping came only with 2.5.
+    Validated,
+    /// PyTorch 2.1.0's. There is no [`Command::Validate`], so each opcode is one less.
+    Unvalidated,
+}
+
 /// Why bytes are not a request.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Unparsed {
@@ -52,10 +61,10 @@ impl<'a> Command<'a> {
         Ok((request, bytes.len() - input.0.len()))
     }
 
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+    pub(super) fn encode(&self, dialect: Dialect, out: &mut Vec<u8>) {
         let count = |keys: &[&[u8]]| (keys.len() as u64).to_ne_bytes();
         let mut put = |opcode: u8, before: &[u8], blobs: &[&[u8]], after: &[u8]| {
-            out.push(opcode);
+            out.push(opcode - u8::from(dialect == Dialect::Unvalidated));
             out.extend(before);
             blobs.iter().for_each(|blob| put_blob(out, blob));
             out.extend(after);
@@ -121,7 +130,7 @@ mod tests {
 
     fn encoded(request: &Command<'_>) -> Vec<u8> {
         let mut bytes = Vec::new();
-        request.encode(&mut bytes);
+        request.encode(Dialect::Validated, &mut bytes);
         bytes
     }
 

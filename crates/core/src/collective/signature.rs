@@ -1,0 +1,90 @@
+//! Whether ranks have asked for the same thing.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::driver::{Call, DataType, Operation, Reduction};
+use crate::{Error, Result};
+
+/// The calls of one operation or group.
+pub(super) type Calls = SmallVec<[Call; 1]>;
+
+/// What a call must have in common with its counterparts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Signature {
+    pub(super) operation: Operation,
+    reduction: Reduction,
+    data_type: DataType,
+    pub(super) other: u32,
+    count: u64,
+}
+
+/// The `i32` words in which a signature travels.
+pub(super) const WORDS: usize = 6;
+
+pub(super) fn is_pairwise(operation: Operation) -> bool {
+    matches!(operation, Operation::Send | Operation::Receive)
+}
+
+pub(super) fn reduces(operation: Operation) -> bool {
+    matches!(operation, Operation::AllReduce | Operation::Reduce | Operation::ReduceScatter)
+}
+
+impl Signature {
+    pub(super) fn of(call: &Call) -> Self {
+        let Call { operation, reduction, data_type, other, count, .. } = *call;
+        Self { operation, reduction, data_type, other, count: count as u64 }
+    }
+
+    /// Checks it, as the call of `rank`, against its counterpart on `peer`.
+    pub(super) fn agree(self, rank: u32, theirs: Self, peer: u32) -> Result<()> {
+        let expected = match self.operation {
+            Operation::Send => Self { operation: Operation::Receive, other: rank, ..self },
+            Operation::Receive => Self { operation: Operation::Send, other: rank, ..self },
+            _ => self,
+        };
+        if theirs == expected {
+            return Ok(());
+        }
+        let cause = format!("ranks disagree: rank {rank} called {self}, but rank {peer} called {theirs}");
+        Err(Error::Aborted { cause })
+    }
+
+    pub(super) fn to_words(self) -> [i32; WORDS] {
+        let Self { operation, reduction, data_type, other, count } = self;
+        [
+            operation as i32,
+            reduction as i32,
+            data_type as i32,
+            other as i32,
+            count as i32,
+            (count >> 32) as i32,
+        ]
+    }
+
+    pub(super) fn from_words(words: &[i32]) -> Option<Self> {
+        let &[operation, reduction, data_type, other, low, high] = words else { return None };
+        Some(Self {
+            operation: *Operation::ALL.get(operation as usize)?,
+            reduction: *Reduction::ALL.get(reduction as usize)?,
+            data_type: *DataType::ALL.get(data_type as usize)?,
+            other: other as u32,
+            count: u64::from(high as u32) << 32 | u64::from(low as u32),
+        })
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} {}", self.operation, self.count, self.data_type)?;
+        if reduces(self.operation) {
+            write!(f, " by {}", self.reduction)?;
+        }
+        match self.operation {
+            Operation::Send | Operation::Reduce => write!(f, " to rank {}", self.other),
+            Operation::Receive | Operation::Broadcast => write!(f, " from rank {}", self.other),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The state of deferred work: collectives, which are ordered when they are called, queued later, and may be aborted.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Error, Result};
+
+/// Which positions of a sequence have really been queued, and from which one they have failed.
+#[derive(Default)]
+pub(crate) struct Deferred {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// The first position that failed, or 0.
+    first_failed: AtomicU64,
+    peers: OnceLock<PeerCheck>,
+    /// Whether the program has been given the failure, or asked for it.
+    reported: AtomicBool,
+    /// Whether the program has dropped the communicator.
+    released: AtomicBool,
+}
+
+/// Fails if a rank in another process has said that it is aborting. It does not block.
+type PeerCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+#[derive(Default)]
+struct State {
+    queued: u64,
+    failure: Option<Error>,
+    /// Whether failed work may still reach the stream at any time, so that it never counts as over.
+    abandoned: bool,
+}
+
+impl Deferred {
+    pub(crate) fn note_queued(&self, position: u64) {
+        let mut state = self.state.lock();
+        state.queued = position.max(state.queued);
+        self.changed.notify_all();
+    }
+
+    pub(super) fn is_queued(&self, position: u64) -> bool {
+        self.state.lock().queued >= position
+    }
+
+    /// Blocks until the work up to `position` is on the stream, or has failed and is known not to come.
+    pub(super) fn wait_until_queued(&self, position: u64) -> Result<()> {
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| state.queued < position && !state.abandoned);
+        if state.queued < position { state.failure.clone().map_or(Ok(()), Err) } else { Ok(()) }
+    }
+
+    /// Fails `position`, which is not 0, and all later ones. Another call changes only the error.
+    pub(crate) fn fail_from(&self, position: u64, error: Error) {
+        let mut state = self.state.lock();
+        if state.failure.replace(error).is_none() {
+            self.first_failed.store(position, Ordering::SeqCst);
+        }
+    }
+
+    /// Says that the failed positions that are not queued never will be.
+    pub(crate) fn abandon(&self) {
+        self.state.lock().abandoned = true;
+        self.changed.notify_all();
+    }
+
+    pub(super) fn has_failed(&self, position: u64) -> bool {
+        (1..=position).contains(&self.first_failed.load(Ordering::SeqCst))
+    }
+
+    /// The error of `position`, if it has failed.
+    pub(crate) fn failure(&self, position: u64) -> Option<Error> {
+        self.has_failed(position).then(|| self.state.lock().failure.clone()).flatten()
+    }
+
+    pub(crate) fn set_peer_check(&self, check: PeerCheck) {
+        let _ = self.peers.set(check);
+    }
+
+    /// Fails all after `done` if a peer has announced an abort.
+    ///
+    /// An aborted engine can end its peers' work with garbage, and a rank announces that first. So whoever sees
+    /// work end asks here before trusting it, however late this process's watchdog may be.
+    pub(super) fn check_peers(&self, done: u64) {
+        if !self.has_failed(u64::MAX)
+            && let Some(Err(error)) = self.peers.get().map(|check| check())
+        {
+            self.fail_from(done + 1, error);
+        }
+    }
+
+    pub(crate) fn note_reported(&self) {
+        self.reported.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn note_released(&self) {
+        self.released.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the program knows of the failure and has dropped the communicator, as it does to recover.
+    pub(super) fn is_acknowledged(&self) -> bool {
+        self.reported.load(Ordering::Relaxed) && self.released.load(Ordering::Relaxed)
+    }
+}
