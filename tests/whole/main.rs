@@ -10,7 +10,7 @@ mod faults;
 #[cfg(all(target_os = "linux", feature = "cuda"))]
 mod fork;
 mod memory;
-mod ordering;
+mod random;
 mod support;
 mod threads;
 mod trace;
