@@ -87,3 +87,36 @@ fn a_fault_is_an_error_that_warns_of_the_kill_that_follows() {
         std::thread::sleep(PATIENCE);
     });
 }
+
+#[test]
+fn a_stalled_collective_is_named_before_synapse_takes_it_for_a_fault() {
+    Sim::gaudi().env("SCAL_TIMEOUT_NO_PROGRESS", "4000000").timeout(PATIENCE).run(|sim| {
+        let (world, _idle) = pair(sim, &Communicator::options(), true);
+        assert!(world.all_reduce(&mut ones(), Reduction::Sum).unwrap().wait().is_err());
+        assert!(matches!(assert_fails(world.check(), "all_reduce of 4 f32"), Error::Timeout { .. }));
+    });
+}
+
+#[test]
+fn a_group_that_is_too_large_is_refused_and_the_communicator_lives() {
+    // The checked mode trades two calls for each send.
+    for (checked, most) in [(false, 1024), (true, 512)] {
+        Sim::gaudi().timeout(PATIENCE).run(|sim| {
+            let (world, _idle) = pair(sim, &Communicator::options().checked(checked), false);
+            let sent = ones();
+            let to_itself = |calls: usize| {
+                let mut received: Vec<_> =
+                    (0..calls / 2).map(|_| Buffer::<f32>::new(4, device(0)).unwrap()).collect();
+                world.group(|group| {
+                    received
+                        .iter_mut()
+                        .try_for_each(|part| group.send(&sent, 0).and_then(|()| group.receive(part, 0)))
+                })?;
+                received[calls / 2 - 1].to_vec(None)
+            };
+            assert_fails(to_itself(most + 2), "at most 1024");
+            assert_eq!(sim.count("hcclSend"), 0);
+            assert_eq!(to_itself(most).unwrap(), [1.0; 4]);
+        });
+    }
+}

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::checked;
 use super::element::Number;
 use super::local::Local;
-use super::signature::{Calls, reduces};
+use super::signature::{Calls, is_pairwise, reduces};
 use super::world::World;
 use crate::driver::{Call, Operation, Reduction};
 use crate::order::Access;
@@ -186,6 +186,21 @@ impl<'a> CollectiveGroup<'a> {
         Ok(())
     }
 
+    /// An engine fails on a group that is too large, which would end the communicator.
+    fn check_size(&self, is_compared: bool) -> Result<()> {
+        let device = self.local().stream().device();
+        let Some(limit) = device.manager().abilities().collectives.group_limit else { return Ok(()) };
+        let twice = self.calls.iter().filter(|call| is_compared && is_pairwise(call.operation)).count();
+        let size = self.calls.len() + twice;
+        if size <= limit {
+            return Ok(());
+        }
+        let note = if twice > 0 { ", as sends and receives count twice in the checked mode" } else { "" };
+        Err(Error::invalid(format!(
+            "a group on {device} has at most {limit} operations, and this has {size}{note}; split it"
+        )))
+    }
+
     pub(super) fn end(mut self) -> Result<Event> {
         let rank = self.local().rank;
         let to_self = |operation| {
@@ -200,11 +215,13 @@ impl<'a> CollectiveGroup<'a> {
         }
         capture::refuse("a collective")?;
         let (world, local) = (self.world, self.local());
+        // The schedule compares the ranks of a whole world in any case.
+        let is_compared = world.checked && !world.is_whole() && !self.calls.is_empty();
+        self.check_size(is_compared)?;
         local.stream().open().check()?;
         let _issuing = local.issuing.lock();
         let mut issue = || {
-            // The schedule compares the ranks of a whole world in any case.
-            if world.checked && !world.is_whole() && !self.calls.is_empty() {
+            if is_compared {
                 checked::await_inputs(&self.accesses)?;
                 checked::confirm(world, &self.calls)?;
             }

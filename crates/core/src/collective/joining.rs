@@ -205,7 +205,8 @@ impl Joining {
             _ => self.connect(id, &mut monitor)?,
         };
         let members = 0..self.locals.len();
-        let world = World::new(self.size, self.locals, (self.timeout, self.checked), connection, monitor);
+        let timeout = connection.longest_timeout().map_or(self.timeout, |longest| longest.min(self.timeout));
+        let world = World::new(self.size, self.locals, (timeout, self.checked), connection, monitor);
         let watchdog = Arc::new(Watchdog::start(world)?);
         Ok(members.map(|member| Communicator::new(watchdog.clone(), member)).collect())
     }

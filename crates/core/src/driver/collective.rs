@@ -1,7 +1,7 @@
 //! The traits of a collective engine, such as NCCL, and the calls that it is given.
 
 use std::fmt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{DeviceDriver, DriverResult, RawStream};
 use crate::Settings;
@@ -97,6 +97,8 @@ pub struct CollectiveSupport {
     pub reductions: Vec<Reduction>,
     /// Its element types. Barriers and the checked mode need `i32` and the sum.
     pub types: Vec<DataType>,
+    /// The most operations in one group, if there is a limit.
+    pub group_limit: Option<usize>,
 }
 
 impl CollectiveSupport {
@@ -106,6 +108,7 @@ impl CollectiveSupport {
             operations: Operation::ALL.to_vec(),
             reductions: Reduction::ALL.iter().copied().filter(|&each| reduction(each)).collect(),
             types: DataType::ALL.iter().copied().filter(|&each| data_type(each)).collect(),
+            group_limit: None,
         }
     }
 }
@@ -215,6 +218,11 @@ pub unsafe trait Connection: Send + Sync {
 
     /// Fails if queued work cannot finish. It does not block, even during a launch.
     fn health(&self) -> DriverResult;
+
+    /// The longest that an operation's deadline may be, if the vendor's runtime ends a process whose work stalls.
+    fn longest_timeout(&self) -> Option<Duration> {
+        None
+    }
 
     /// Ends queued work, and any launch under way on another thread. Returns `false` if the engine may yet
     /// queue more of that launch: core then never reuses its memory.

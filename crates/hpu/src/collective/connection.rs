@@ -139,6 +139,10 @@ unsafe impl Connection for Communicator {
         unsafe { self.shared.api.health(*handle) }
     }
 
+    fn longest_timeout(&self) -> Option<Duration> {
+        super::stall::longest_timeout(|name| std::env::var(name).ok())
+    }
+
     fn abort(&self) -> bool {
         self.shared.aborting.store(true, Ordering::Release);
         let has_returned = self.shared.handle.try_lock_for(PATIENCE).is_some();

@@ -12,6 +12,7 @@ use anyaccel_core::{Settings, function_table};
 use crate::table::Synapse;
 
 const ID_BYTES: usize = 1024;
+const GROUP_LIMIT: usize = 1024;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -79,7 +80,10 @@ fn data_type(data_type: DataType) -> DriverResult<c_int> {
 }
 
 pub(crate) fn support() -> CollectiveSupport {
-    CollectiveSupport::matching(|each| reduction(each).is_ok(), |each| data_type(each).is_ok())
+    let mut support =
+        CollectiveSupport::matching(|each| reduction(each).is_ok(), |each| data_type(each).is_ok());
+    support.group_limit = Some(GROUP_LIMIT);
+    support
 }
 
 impl Hccl {

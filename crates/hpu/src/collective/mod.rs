@@ -2,6 +2,7 @@
 
 mod connection;
 mod library;
+mod stall;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{CollectiveDriver, Connection, DriverResult, Plan};
