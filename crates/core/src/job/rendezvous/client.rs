@@ -68,6 +68,14 @@ impl Client {
         self.blob()
     }
 
+    /// Like [`set_once`](Self::set_once), and wakes those who wait for the key. The store that PyTorch used until
+    /// 2.4 does that only for a plain set.
+    pub(super) fn publish(&mut self, key: &str, desired: &[u8]) -> io::Result<Vec<u8>> {
+        let value = self.set_once(key, desired)?;
+        self.set(key, &value)?;
+        self.get(key)
+    }
+
     /// The value of a key that exists.
     pub(super) fn get(&mut self, key: &str) -> io::Result<Vec<u8>> {
         self.send([Command::Get(key.as_bytes())])?;

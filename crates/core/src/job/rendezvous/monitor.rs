@@ -141,10 +141,10 @@ impl Monitor {
             monitor.stop_waiting(store)?;
             // In this order, so that whoever hears the first notice and then looks for a failure finds it.
             let failure = matches!(notice, Notice::Failed { .. })
-                .then(|| store.set_once(&monitor.key(FAILURE), notice.encode().as_bytes()))
+                .then(|| store.publish(&monitor.key(FAILURE), notice.encode().as_bytes()))
                 .transpose()?;
             let said = failure.clone().unwrap_or_else(|| notice.encode().into_bytes());
-            monitor.hear(&store.set_once(&monitor.key(FIRST), &said)?)?;
+            monitor.hear(&store.publish(&monitor.key(FIRST), &said)?)?;
             failure.map_or(Ok(()), |failure| monitor.hear(&failure))
         });
         self.first.as_ref()

@@ -324,6 +324,8 @@ fn ranks_meet_under_torchrun_and_get_a_new_id_after_a_restart() {
     assert_eq!(id, [attempt as u8]);
     let notice = Notice::Failed { rank: 1, cause: format!("attempt {attempt}") };
     if rank == 1 {
+        // So that the others are already waiting, and must be woken.
+        thread::sleep(SHORT);
         monitor.announce(&notice);
     }
     assert_eq!(hear(&mut monitor), notice);
