@@ -269,6 +269,9 @@ def main() -> None:
         },
         {
             "recovery: rebuild": partial(rebuild, ranks),
+            "recovery: passed on": trouble(
+                "passed-on", None, "`abort` was called on rank 2"
+            ),
             "recovery: restart": partial(restart, ranks),
         },
         {f"results: {size} ranks": partial(results, ranks, size) for size in (2, 4)},

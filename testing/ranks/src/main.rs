@@ -31,6 +31,7 @@ fn run(check: &str) -> Result<()> {
         "mismatch" => trouble::mismatch(&world),
         "disagreements" => disagreement::provoke(&world),
         "stall-and-rebuild" => trouble::stall_and_rebuild(world),
+        "passed-on" => trouble::pass_on(&world),
         "restart" => trouble::restart(&world),
         _ => Err(Error::host(format!("no check is called {check:?}"))),
     }

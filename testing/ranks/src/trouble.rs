@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyaccel::{Buffer, Communicator, Error, Reduction, Result};
+use anyaccel::{Buffer, Communicator, Error, Reduction, Result, Wait};
 
 /// Sums `len` ones over all ranks, and checks the result.
 fn count_ranks(world: &Communicator, len: usize) -> Result<()> {
@@ -46,6 +46,28 @@ pub fn stall_and_rebuild(world: Communicator) -> Result<()> {
     count_ranks(&Communicator::options().timeout(Duration::from_secs(60)).join(device)?, 1024)?;
     println!("rebuilt after: {error}");
     Ok(())
+}
+
+/// Rank 0 broadcasts, on a second communicator, a sum that the last rank never joins and then aborts.
+/// Each rank fails with what it gets from reading the broadcast.
+pub fn pass_on(first: &Communicator) -> Result<()> {
+    let [second, control] = [(); 2].map(|()| Communicator::join(first.device()));
+    let (second, control, is_last) = (second?, control?, first.rank().get() == first.size() - 1);
+    for world in [first, &second, &control] {
+        count_ranks(world, 1024)?;
+    }
+    second.broadcast(&mut Buffer::<f32>::zeroed(1024, first.device())?, 0)?.wait()?;
+    let mut data = Buffer::from_slice(&[1f32; 1024], first.device())?;
+    if !is_last {
+        first.all_reduce(&mut data, Reduction::Sum)?;
+    }
+    second.broadcast(&mut data, 0)?;
+    control.barrier()?;
+    if is_last {
+        first.abort();
+    }
+    let found = data.to_vec(None)?;
+    panic!("an aborted sum was delivered as {}", found[0])
 }
 
 /// Fails torchrun's first attempt.
