@@ -28,6 +28,10 @@ pub struct Settings {
     /// The last NVIDIA card is a faster model, which CUDA puts first.
     pub unequal: bool,
     pub mig: bool,
+    /// The NVIDIA card that is hot, has memory errors, and is crowded with other processes.
+    pub failing_card: Option<usize>,
+    /// The folder through which communicators join processes.
+    pub network: Option<PathBuf>,
     /// Each Gaudi card's module id.
     pub modules: Vec<u32>,
     /// The modules that another process holds.
@@ -65,6 +69,8 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     rocm: (read("ROCM_MAJOR").unwrap_or(7), read("ROCM_MINOR").unwrap_or(0)),
     unequal: read("UNEQUAL").unwrap_or(false),
     mig: read("MIG").unwrap_or(false),
+    failing_card: read("FAILING_CARD"),
+    network: read("NETWORK"),
     modules: list("MODULES").unwrap_or_else(|| (0..read("GAUDI_CARDS").unwrap_or(0)).collect()),
     busy_modules: list("BUSY_MODULES").unwrap_or_default(),
     gaudi_kills: env::var("TERMINATE_SYNAPSE_UPON_DFA").as_deref() != Ok("0"),

@@ -9,6 +9,7 @@ use super::{IN_PROGRESS, INVALID_ARGUMENT};
 use crate::abi::Out;
 use crate::engine::{Device, Mark, Table};
 use crate::ledger::{refuse, violation};
+use crate::settings::SETTINGS;
 use crate::status::{Result, require};
 
 pub struct Communicator {
@@ -77,6 +78,12 @@ struct Registry {
     worlds: BTreeMap<u64, Option<Arc<World>>>,
 }
 
+impl Registry {
+    fn world(&mut self, id: u64, size: usize, device: Device) -> Arc<World> {
+        self.worlds.entry(id).or_default().get_or_insert_with(|| World::new(id, size, device.vendor)).clone()
+    }
+}
+
 fn registry() -> MutexGuard<'static, Registry> {
     static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
     REGISTRY.lock().unwrap()
@@ -94,11 +101,10 @@ pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blo
     require((0..size).contains(&rank), INVALID_ARGUMENT)?;
     let (rank, size) = (rank as usize, size as usize);
     let mut registry = registry();
-    let world = registry
-        .worlds
-        .get_mut(&id)
-        .ok_or_else(|| refuse(INVALID_ARGUMENT, "the id was not made in this process"))?;
-    let world = world.get_or_insert_with(|| Arc::new(World::new(size, device.vendor))).clone();
+    if SETTINGS.network.is_none() && !registry.worlds.contains_key(&id) {
+        return Err(refuse(INVALID_ARGUMENT, "the id was not made in this process"));
+    }
+    let world = registry.world(id, size, device);
     world.enter(rank, size, device);
     let communicator = Arc::new(Communicator {
         rank,
@@ -127,13 +133,9 @@ pub fn split(out: &Out<usize>, parent: usize, blocking: bool) -> Result {
     let parent = find(parent)?;
     parent.ensure_ready()?;
     parent.begin_job();
-    let (id, size) = (*parent.world.child_id.get_or_init(new_id), parent.size());
-    let world = registry()
-        .worlds
-        .entry(id)
-        .or_default()
-        .get_or_insert_with(|| Arc::new(World::new(size, parent.device.vendor)))
-        .clone();
+    // Every process must arrive at the same id, and `new_id` never counts this far.
+    let (id, size) = (parent.world.id + (1 << 24), parent.size());
+    let world = registry().world(id, size, parent.device);
     parent.child.set(world).map_err(|_| refuse(INVALID_ARGUMENT, "the communicator was split before"))?;
     join(out, id, parent.rank as i32, size as i32, parent.device, blocking)
 }

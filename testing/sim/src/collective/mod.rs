@@ -1,7 +1,8 @@
-//! Communicators whose ranks are all in this process. Statuses are NCCL's; HCCL's face translates.
+//! Communicators, in one process or in several. Statuses are NCCL's; HCCL's face translates.
 
 mod communicator;
 mod group;
+mod network;
 mod operation;
 mod reduction;
 mod world;

@@ -1,9 +1,10 @@
 //! Where the ranks of one communicator meet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
+use super::network::{Message, Network};
 use super::{Call, DEVICE_ERROR, INVALID_USAGE, REMOTE_ERROR};
 use crate::engine::{Device, Vendor};
 use crate::ledger::refuse;
@@ -44,18 +45,66 @@ struct State {
     error: Option<Status>,
 }
 
+impl State {
+    fn post(&mut self, seat: Seat, part: Part) -> Turn {
+        let turns = self.turns.entry(seat).or_default();
+        *turns += 1;
+        let turn = (seat.0, *turns);
+        let parts = &mut self.exchanges.entry(turn).or_default().parts;
+        if let Some(other) = parts.values().find(|other| !other.0.matches(&part.0)) {
+            self.error = Some(refuse(INVALID_USAGE, format!("{:?} met {:?}", part.0, other.0)));
+        }
+        parts.insert(seat.1, part);
+        turn
+    }
+
+    /// The exchange is forgotten once all `seats` have collected.
+    fn collect(&mut self, turn: Turn, seats: usize) -> Vec<Part> {
+        let exchange = self.exchanges.entry(turn).or_default();
+        let parts = exchange.parts.values().cloned().collect();
+        exchange.collected += 1;
+        if exchange.collected == seats {
+            self.exchanges.remove(&turn);
+        }
+        parts
+    }
+}
+
 pub struct World {
     pub size: usize,
-    /// The id of the world that its ranks split from it.
-    pub child_id: OnceLock<u64>,
+    pub id: u64,
+    network: Option<Network>,
     vendor: Vendor,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl World {
-    pub fn new(size: usize, vendor: Vendor) -> Self {
-        Self { size, child_id: OnceLock::new(), vendor, state: Mutex::default(), changed: Condvar::new() }
+    pub fn new(id: u64, size: usize, vendor: Vendor) -> Arc<Self> {
+        let network = Network::open(id);
+        let world =
+            Arc::new(Self { size, id, network, vendor, state: Mutex::default(), changed: Condvar::new() });
+        if let Some(network) = &world.network {
+            let world = world.clone();
+            network.listen(move |message| world.hear(message));
+        }
+        world
+    }
+
+    fn tell(&self, message: Message) {
+        self.network.iter().for_each(|network| network.send(&message));
+    }
+
+    /// Applies what a rank of another process has done. That process collects for it.
+    fn hear(&self, message: Message) {
+        self.update(|state| match message {
+            Message::Connect(seat) => _ = state.connected.insert(seat),
+            Message::Abort(rank) => _ = state.aborted.insert(rank),
+            Message::Post(seat, part) => {
+                let turn = state.post(seat, part);
+                state.collect(turn, self.seats(turn.0));
+            }
+        });
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -95,7 +144,9 @@ impl World {
     }
 
     pub fn connect(&self, seat: Seat) {
-        self.update(|state| state.connected.insert(seat));
+        if self.update(|state| state.connected.insert(seat)) {
+            self.tell(Message::Connect(seat));
+        }
     }
 
     fn is_full(&self, state: &State, channel: Channel) -> bool {
@@ -111,34 +162,20 @@ impl World {
     }
 
     pub fn post(&self, seat: Seat, part: Part) -> Turn {
-        self.update(|state| {
-            let turns = state.turns.entry(seat).or_default();
-            *turns += 1;
-            let turn = (seat.0, *turns);
-            let parts = &mut state.exchanges.entry(turn).or_default().parts;
-            if let Some(other) = parts.values().find(|other| !other.0.matches(&part.0)) {
-                state.error = Some(refuse(INVALID_USAGE, format!("{:?} met {:?}", part.0, other.0)));
-            }
-            parts.insert(seat.1, part);
-            turn
-        })
+        self.tell(Message::Post(seat, part.clone()));
+        self.update(|state| state.post(seat, part))
     }
 
     /// Waits for every seat's part.
     pub fn collect(&self, rank: usize, turn: Turn) -> Result<Vec<Part>> {
         let seats = self.seats(turn.0);
         let mut state = self.wait(rank, |state| state.exchanges[&turn].parts.len() == seats)?;
-        let exchange = state.exchanges.entry(turn).or_default();
-        let parts = exchange.parts.values().cloned().collect();
-        exchange.collected += 1;
-        if exchange.collected == seats {
-            state.exchanges.remove(&turn);
-        }
-        Ok(parts)
+        Ok(state.collect(turn, seats))
     }
 
     /// Ends `rank`'s operations. The other ranks see an error, and theirs go on waiting.
     pub fn abort(&self, rank: usize) {
+        self.tell(Message::Abort(rank));
         self.update(|state| state.aborted.insert(rank));
     }
 

@@ -43,9 +43,8 @@ struct Process {
     instances: [u32; 2],
 }
 
-/// Whether the card is hot, has memory errors, and is crowded with other processes.
 fn is_failing(handle: usize) -> Result<bool> {
-    Ok(std::env::var("ACCELSIM_FAILING_CARD") == Ok(card(handle)?.index.to_string()))
+    Ok(SETTINGS.failing_card == Some(card(handle)?.index))
 }
 
 fn start() -> Result {
