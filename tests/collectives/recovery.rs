@@ -1,9 +1,11 @@
 //! What an abort poisons, and how a program goes on afterwards.
 
-use anyaccel::{Graph, Layout, PinnedBuffer, Reduction};
+use anyaccel::{Graph, Layout, PinnedBuffer, Reduction, Wait};
 use anyaccel_harness::{Control, compiler_test};
 
 use super::*;
+
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// Holds the communicator's stream until the result is dropped.
 fn stall(sim: &Control, rank: &Communicator) -> Box<dyn Send> {
@@ -48,6 +50,8 @@ fn an_aborted_output_is_an_error_on_every_rank_of_the_communicators_that_passed_
             let [second, third, unrelated] = [[d[0], d[2]], [d[2], d[3]], [d[0], d[3]]]
                 .map(|pair| Communicator::for_devices(&pair).unwrap());
             let (mut passed_on, mut independent) = (Vec::new(), None);
+            // Once its own gate opens, the sum may really finish before the abort has stopped it.
+            let gate = stall(sim, &second[1]);
             abort_a_sum(sim, &mut ones(8), |sum| {
                 let once = second[0].transfer(sum, &second[1]).unwrap();
                 let mut twice = [once.clone_to(d[2]).unwrap(), filled(&third[1], 1.0, 8)];
@@ -57,6 +61,11 @@ fn an_aborted_output_is_an_error_on_every_rank_of_the_communicators_that_passed_
                 passed_on.extend(twice.into_iter().chain([once]));
                 independent = Some(unrelated[0].transfer(&ones(8), &unrelated[1]).unwrap());
             });
+            assert_fails(
+                passed_on[1].ready_event().and_then(|ready| ready.wait_timeout(PATIENCE)),
+                "`abort` was called",
+            );
+            drop(gate);
             for buffer in &passed_on {
                 assert_fails(buffer.to_vec(None), "`abort` was called on rank 0");
             }
