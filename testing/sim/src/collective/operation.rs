@@ -74,6 +74,8 @@ impl Call {
             Kind::AllReduce(reduction) => self.element.reduce(reduction, inputs),
             Kind::Reduce(reduction, root) if root == rank => self.element.reduce(reduction, inputs),
             Kind::Reduce(..) | Kind::Send(_) => Vec::new(),
+            // As in NCCL, a root that broadcasts in place only reads.
+            Kind::Broadcast(root) if root == rank && self.from == self.to => Vec::new(),
             Kind::ReduceScatter(reduction) => self.element.reduce(reduction, &shares()),
             Kind::Broadcast(_) | Kind::AllGather | Kind::Receive(_) => inputs.concat(),
             Kind::AllToAll => shares().concat(),
