@@ -123,6 +123,8 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
         }
         let stats = settled();
         assert_eq!((stats.reserved_bytes, stats.pinned_bytes), (0, 0), "after failing {calls:?}");
+        // Only a staging slot keeps its event.
+        assert!(sim.live().events <= sim.live().pinned, "{:?} after failing {calls:?}", sim.live());
         if calls.is_empty() {
             break;
         }
@@ -131,7 +133,7 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
     assert_eq!(step().unwrap(), expected);
     settled();
     assert!(failed.len() > 30, "{failed:?}");
-    // What the driver refused to destroy is all that may be left. Streams and events are pooled.
+    // What the driver refused to destroy is all that may be left. Streams are pooled.
     let (live, refused) =
         (sim.live(), |prefix: &str| failed.iter().filter(|call| call.starts_with(prefix)).count());
     assert_eq!(
@@ -141,7 +143,7 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
     );
     assert_eq!(live.pinned_bytes as u64, assigned().memory_stats().unwrap().staging_bytes);
     assert!(live.graphs + live.executables <= refused("cuGraph"), "{live:?}");
-    assert!(live.events <= before.events + 100, "{live:?} after {} failures", failed.len());
+    assert!(live.events <= live.pinned, "{live:?}");
 }
 
 #[test]
@@ -176,6 +178,21 @@ fn failing_any_call_of_a_training_step_gives_an_error_or_the_right_result_with_a
             }
             model.take_loss()
         });
+    });
+}
+
+#[test]
+fn communicators_that_come_and_go_leave_no_events() {
+    Sim::cuda().run(|sim| {
+        let (device, stream) = (assigned(), stream(assigned()));
+        let mut data = Buffer::<f32>::zeroed(8, &stream).unwrap();
+        for _ in 0..40 {
+            let world = anyaccel::Communicator::join(device).unwrap();
+            world.all_reduce(&mut data, anyaccel::Reduction::Sum).unwrap().wait().unwrap();
+        }
+        assert!(sim.live().events < 10, "only the latest may keep any: {:?}", sim.live());
+        device.empty_cache().unwrap();
+        assert_eq!(sim.live().events, 0);
     });
 }
 

@@ -9,6 +9,7 @@ use crate::device::Device;
 use crate::driver::MemoryInfo;
 use crate::process::Table;
 use crate::stream::capture;
+use crate::stream::pool::Pools;
 
 /// By device, the pinned memory that stages copies.
 pub(crate) static STAGING_BYTES: Table<AtomicU64> = Table::new();
@@ -63,7 +64,7 @@ impl Device {
         self.open()?.call(|driver| driver.memory_info())
     }
 
-    /// Waits for the work on dropped buffers, then gives cached device and pinned memory back to the driver.
+    /// Waits for the work on dropped buffers, then gives cached memory and idle events back to the driver.
     pub fn empty_cache(self) -> Result<()> {
         capture::refuse("emptying the cache")?;
         if self.opened().is_none() {
@@ -71,6 +72,7 @@ impl Device {
         }
         let open = self.open()?;
         Arena::of(open).empty()?;
-        PinnedPool::of(open).shrink_to(0)
+        PinnedPool::of(open).shrink_to(0)?;
+        Pools::of(self).map(Pools::release_events)
     }
 }

@@ -13,6 +13,7 @@ mod poison;
 mod progress;
 mod sequence;
 mod shared;
+mod spare;
 mod tracker;
 
 pub(crate) use access::{Access, Dependencies};
@@ -21,4 +22,5 @@ pub(crate) use exclusion::{Loan, exclusively};
 pub(crate) use poison::Extent;
 pub(crate) use sequence::{Fence, Sequence, Use, Uses, keep_latest};
 pub(crate) use shared::Shared;
+pub(crate) use spare::{destroy_event, destroy_refused_events};
 pub(crate) use tracker::Tracker;

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::deferred::Deferred;
 use super::progress::Progress;
+use super::spare::{Spares, destroy_event};
 use crate::device::OpenDevice;
 use crate::driver::{RawEvent, RawStream};
 use crate::{Error, Result};
@@ -31,8 +32,7 @@ pub(crate) struct Sequence {
     pub(crate) deferred: Option<&'static Deferred>,
     /// In order of position.
     fences: Mutex<VecDeque<Arc<Fence>>>,
-    /// Events to record again: untimed, timed.
-    spare: Mutex<[Vec<RawEvent>; 2]>,
+    spares: Spares,
     /// Whether the user may have destroyed the raw stream. A fence then covers all its work, unless that is lost.
     retired: RwLock<bool>,
 }
@@ -51,7 +51,7 @@ impl Sequence {
             raw: AtomicUsize::new(raw.0),
             deferred,
             fences: Mutex::default(),
-            spare: Mutex::default(),
+            spares: Spares::new(),
             retired: RwLock::new(false),
         }
     }
@@ -84,7 +84,7 @@ impl Sequence {
 
     /// Records an event that stands for `position`, or for all that is queued.
     pub(crate) fn record_as(&'static self, position: Option<u64>, timed: bool) -> Result<Arc<Fence>> {
-        let spare = self.spare.lock()[usize::from(timed)].pop();
+        let spare = self.spares.take(timed);
         let raw = spare.map_or_else(|| self.open.call(|driver| driver.create_event(timed)), Ok)?;
         let (queued, recorded) = self.progress.covered_by(|| {
             // SAFETY: the event is ours alone, and the stream is held by the caller or not yet retired.
@@ -113,6 +113,24 @@ impl Sequence {
         } else if fences.len() == MOST_FENCES {
             fences.drain(..TRIM_EVERY + 1);
         }
+    }
+
+    /// Destroys its spare events, and those of fences that have completed. Says whether no fence is left.
+    pub(crate) fn release_events(&self) -> bool {
+        let last = self.fences.lock().back().cloned();
+        // Only to learn what is done, as above.
+        let _ = last.map(|last| last.query());
+        let mut fences = self.fences.lock();
+        fences.retain(|fence| !fence.at.is_known_done());
+        let emptied = fences.is_empty();
+        drop(fences);
+        self.spares.release(self.open, false);
+        emptied
+    }
+
+    /// Says that it will record no more, so that its events are destroyed rather than kept.
+    pub(crate) fn end(&self) {
+        self.spares.release(self.open, true);
     }
 
     fn earliest_fence(&self, position: u64) -> Option<Arc<Fence>> {
@@ -344,17 +362,9 @@ impl Fence {
 impl Drop for Fence {
     fn drop(&mut self) {
         let sequence = self.at.sequence;
-        if sequence.open.is_forked() {
-            return;
-        }
-        let mut spares = sequence.spare.lock();
-        let spare = &mut spares[usize::from(self.timed)];
-        if spare.len() < MOST_FENCES {
-            spare.push(self.raw);
-        } else {
-            drop(spares);
+        if !sequence.open.is_forked() && !sequence.spares.keep(self.raw, self.timed) {
             // SAFETY: this was the last reference to the event.
-            let _ = sequence.open.call(|driver| unsafe { driver.destroy_event(self.raw) });
+            unsafe { destroy_event(sequence.open, self.raw) };
         }
     }
 }

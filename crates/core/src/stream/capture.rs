@@ -14,7 +14,7 @@ use super::handle::Stream;
 use super::work::Work;
 use crate::device::OpenDevice;
 use crate::driver::{GraphDriver, RawEvent, RawGraph, RawStream};
-use crate::order::{Access, Extent, Shared, Tracker};
+use crate::order::{Access, Extent, Shared, Tracker, destroy_event};
 use crate::process::Table;
 use crate::{Error, Result};
 
@@ -273,7 +273,7 @@ impl Capture {
     fn clean_up(&mut self) {
         for event in self.events.drain(..) {
             // SAFETY: the capture has ended, and nothing else has the event.
-            let _ = self.open.call(|driver| unsafe { driver.destroy_event(event) });
+            unsafe { destroy_event(self.open, event) };
         }
         let streams = self.streams.drain(..).map(|(stream, raw)| (stream.0.priority, raw));
         IDLE_STREAMS.at(self.open.device.id()).lock().extend(streams);

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::handle::{Role, Stream};
+use crate::device::OpenDevice;
 use crate::order::{Access, Deferred, Dependencies, Fence, Sequence, Use, Uses, exclusively, keep_latest};
+use crate::process::Table;
 use crate::{Error, Result};
 
 /// A sequence of its own over a real stream. Its owner issues one position at a time, and queues them in order.
@@ -20,10 +22,33 @@ pub(crate) struct DeferredQueue {
     waits: Mutex<VecDeque<(u64, Arc<Fence>)>>,
 }
 
+/// By device, each queue's sequence and whether the queue is gone. That of one that is gone stays while it has fences.
+static SEQUENCES: Table<Mutex<Vec<(&'static Sequence, bool)>>> = Table::new();
+
+pub(super) fn release_events(open: &OpenDevice) {
+    SEQUENCES.at(open.device.id()).lock().retain(|&(sequence, ended)| !(sequence.release_events() && ended));
+}
+
+impl Drop for DeferredQueue {
+    fn drop(&mut self) {
+        let open = self.sequence.open;
+        if open.is_forked() {
+            return;
+        }
+        self.sequence.end();
+        let mut sequences = SEQUENCES.at(open.device.id()).lock();
+        sequences.iter_mut().for_each(|(known, ended)| *ended |= known.id == self.sequence.id);
+    }
+}
+
 impl DeferredQueue {
     pub(crate) fn new(stream: Stream) -> Self {
         let state = Box::leak(Box::default());
         let sequence = Box::leak(Box::new(Sequence::new(stream.open(), stream.raw(), Some(state))));
+        let mut sequences = SEQUENCES.at(stream.device().id()).lock();
+        // So a program that forms communicators again and again keeps the events of only the latest.
+        sequences.retain(|&(earlier, ended)| !(ended && earlier.release_events()));
+        sequences.push((sequence, false));
         Self { stream, sequence, state, waits: Mutex::default() }
     }
 

@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use super::capture;
 use super::handle::{Queue, Role, Stream, Unleased};
 use super::priority::Priority;
+use super::{capture, deferred};
 use crate::Result;
 use crate::device::{Device, OpenDevice};
 use crate::driver::RawStream;
+use crate::order::{destroy_event, destroy_refused_events};
 use crate::process::{Lazy, Table};
 
 pub(crate) struct Pools {
@@ -113,6 +114,18 @@ impl Pools {
             (Role::Foreign(_), None) => queue.sequence.tail().wait(),
             (_, _held) => queue.sequence.synchronize(),
         })
+    }
+
+    /// Destroys the events that the device's streams and communicators keep and do not need.
+    pub(crate) fn release_events(&self) {
+        for queue in self.queues() {
+            queue.sequence.release_events();
+            let scratch = queue.waits.lock().scratch.take();
+            // SAFETY: it was used only under that lock, and a wait outlives its event.
+            scratch.into_iter().for_each(|event| unsafe { destroy_event(self.open, event) });
+        }
+        deferred::release_events(self.open);
+        destroy_refused_events(self.open);
     }
 }
 
