@@ -3,21 +3,11 @@
 use anyaccel::{Buffer, DeviceManager, Error, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
 use anyaccel_harness::Sim;
 
-use crate::support::{MIB, assigned, stream};
+use crate::support::{MIB, assigned, fork, join, stream};
 
 /// Runs `child` in a forked process, and fails if that panics or hangs.
 fn in_a_child(child: impl FnOnce()) {
-    // SAFETY: the child only runs the closure, and leaves without the parent's exit handlers.
-    unsafe {
-        let pid = libc::fork();
-        assert!(pid >= 0);
-        if pid == 0 {
-            libc::alarm(60);
-            libc::_exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err().into());
-        }
-        let mut status = -1;
-        assert_eq!((libc::waitpid(pid, &mut status, 0), status), (pid, 0));
-    }
+    join(fork(child, libc::_exit));
 }
 
 fn list_then_use_in_a_child() {

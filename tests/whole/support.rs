@@ -44,3 +44,26 @@ impl Gate {
         Self(sender)
     }
 }
+
+/// Runs `child` in a forked process. That leaves by `exit`, or by `_exit` to skip the exit handlers.
+#[cfg(target_os = "linux")]
+pub fn fork(child: impl FnOnce(), leave: unsafe extern "C" fn(libc::c_int) -> !) -> libc::pid_t {
+    // SAFETY: the child only runs the closure, and never returns.
+    unsafe {
+        let pid = libc::fork();
+        assert!(pid >= 0);
+        if pid == 0 {
+            libc::alarm(60);
+            leave(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err().into());
+        }
+        pid
+    }
+}
+
+/// Fails if the forked child panics or hangs.
+#[cfg(target_os = "linux")]
+pub fn join(child: libc::pid_t) {
+    let mut status = -1;
+    // SAFETY: `status` is writable.
+    assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+}

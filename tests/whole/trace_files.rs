@@ -9,7 +9,7 @@ use anyaccel::{Buffer, Device, Settings};
 use anyaccel_harness::Sim;
 use serde_json::Value;
 
-use crate::support::{assigned, cpu, stream};
+use crate::support::{assigned, cpu, join, stream};
 
 const PART: &str = "TRACE_TEST_PART";
 
@@ -40,22 +40,7 @@ fn finish(command: &mut Command) {
 }
 
 fn fork(child: impl FnOnce()) -> libc::pid_t {
-    // SAFETY: the child only runs the closure, and then exits as a program does.
-    unsafe {
-        let pid = libc::fork();
-        assert!(pid >= 0);
-        if pid == 0 {
-            libc::alarm(60);
-            libc::exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err().into());
-        }
-        pid
-    }
-}
-
-fn join(child: libc::pid_t) {
-    let mut status = -1;
-    // SAFETY: `status` is writable.
-    assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+    crate::support::fork(child, libc::exit)
 }
 
 /// Runs `program` as `script` says. `expected` has the ranges in `trace.json`, then those of each other file.
