@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod compile;
 mod doctor;
 mod list;
 mod output;
@@ -34,6 +35,8 @@ enum Command {
     Check(check::Arguments),
     /// Measure bandwidth, launch cost and overlap on one device
     Bench(bench::Arguments),
+    /// Compile kernel source with no GPU, to check it or to ship it ready
+    Compile(compile::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Doctor => doctor::run(),
         Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Compile(arguments) => compile::run(&arguments),
     };
     report.print()
 }

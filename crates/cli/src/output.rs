@@ -57,6 +57,12 @@ impl Report {
         }
     }
 
+    /// Prints its lines on standard error, where a compiler's log belongs.
+    pub fn print_as_diagnostics(self) {
+        // Nothing is left to tell if that is closed.
+        let _ = io::stderr().write_all(self.text.as_bytes());
+    }
+
     /// Prints the rest, and gives the exit status.
     pub fn print(mut self) -> ExitCode {
         self.flush();

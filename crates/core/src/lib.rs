@@ -34,7 +34,8 @@ pub use collective::{CollectiveGroup, Communicator, CommunicatorId, Communicator
 pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
 pub use driver::{
-    Availability, Capabilities, DeviceInfo, MemoryInfo, PhysicalId, RawEvent, RawStream, Reduction,
+    Availability, Capabilities, DeviceInfo, DeviceProperties, MemoryInfo, PhysicalId, RawEvent, RawStream,
+    Reduction,
 };
 pub use error::{Error, Result};
 pub use graph::Graph;
@@ -53,6 +54,7 @@ pub mod __private {
     pub use inventory;
 
     pub use crate::__forward_manager as forward_manager;
+    pub use crate::kernel::{PRELUDE, portable_headers, standard_headers};
     pub use crate::manager::{Registration, choose, find};
     pub use crate::process::{Worker, poll_until};
 }

@@ -4,9 +4,16 @@ use std::env;
 use std::ffi::{c_char, c_int};
 use std::path::{Path, PathBuf};
 
-use anyaccel_core::driver::{DriverResult, Library, LibraryReport, Search};
+use anyaccel_core::__private::standard_headers;
+use anyaccel_core::driver::{
+    Compiled, DriverError, DriverResult, Failure, Library, LibraryReport, Search, Source,
+};
 use anyaccel_core::{Settings, function_table};
-use anyaccel_gpu::{Compiler, Failed, Outcome, Output, Program, Status, call, named, pip_folders};
+use anyaccel_gpu::{
+    Failed, Outcome, Output, Program, Rtc, Status, Toolchain, call, file_of, named, pip_folders,
+};
+
+use crate::toolkit;
 
 const FILES: &[&str] = if cfg!(windows) {
     &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"]
@@ -24,6 +31,8 @@ function_table! {
             fn nvrtcCreateProgram(
                 *mut Program, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
             ) -> Status;
+            fn nvrtcAddNameExpression(Program, *const c_char) -> Status;
+            fn nvrtcGetLoweredName(Program, *const c_char, *mut *const c_char) -> Status;
             fn nvrtcCompileProgram(Program, c_int, *const *const c_char) -> Status;
             fn nvrtcDestroyProgram(*mut Program) -> Status;
             fn nvrtcGetProgramLogSize(Program, *mut usize) -> Status;
@@ -36,12 +45,60 @@ function_table! {
     }
 }
 
+/// What to compile for.
+pub(crate) struct Target {
+    pub settings: Settings,
+    /// The newest CUDA version that the driver supports.
+    pub driver: i32,
+    pub architecture: Architecture,
+}
+
+#[derive(Debug)]
+pub(crate) enum Architecture {
+    /// A device's compute capability, such as 90. An NVRTC that is older than the device makes PTX.
+    OfDevice(c_int),
+    /// Exactly this, such as `sm_90a` or `compute_80`.
+    Named(String),
+}
+
+impl Toolchain for Target {
+    type Library = Nvrtc;
+
+    fn identity(&self) -> String {
+        let files = search().fingerprint(&self.settings);
+        format!("NVRTC {} {:?} {files}", self.driver / 1000, self.architecture)
+    }
+
+    fn load(&self) -> Result<Nvrtc, String> {
+        let capability =
+            if let Architecture::OfDevice(capability) = self.architecture { Some(capability) } else { None };
+        let (nvrtc, report) = Nvrtc::load(&self.settings, self.driver, capability);
+        let nvrtc = nvrtc.ok_or_else(|| format!("kernel source without NVRTC: {}", report.failure()))?;
+        Ok(match &self.architecture {
+            Architecture::Named(name) => Nvrtc { target: name.clone(), ..nvrtc },
+            Architecture::OfDevice(_) => nvrtc,
+        })
+    }
+
+    fn compile(&self, nvrtc: &Nvrtc, source: &Source) -> DriverResult<Compiled> {
+        nvrtc.compile(source)
+    }
+}
+
 /// A compiler, set up for one architecture.
 pub(crate) struct Nvrtc {
-    compiler: Compiler,
+    rtc: Rtc,
+    cubin: Output,
+    ptx: Output,
     version: String,
+    /// Such as `sm_90`.
     target: String,
-    output: Output,
+    /// Where the toolkit's headers may be.
+    include_dirs: Vec<PathBuf>,
+}
+
+fn search() -> Search {
+    Search::new("NVRTC", FILES.iter().copied()).folders(folders())
 }
 
 impl Nvrtc {
@@ -51,13 +108,14 @@ impl Nvrtc {
         driver: i32,
         architecture: Option<c_int>,
     ) -> (Option<Self>, LibraryReport) {
-        let search = Search::new("NVRTC", FILES.iter().copied()).folders(folders());
         // SAFETY: the names are NVRTC's, whose signatures the table declares.
-        let (nvrtc, mut report) =
-            unsafe { search.load(settings, |library| Self::accept(library, driver, architecture)) };
+        let (mut nvrtc, mut report) =
+            unsafe { search().load(settings, |library| Self::accept(library, driver, architecture)) };
         report.version = nvrtc.as_ref().map(|nvrtc| nvrtc.version.clone());
-        if let (Some(file), Some(version)) = (&report.loaded, &report.version) {
-            load_builtins(Path::new(file), version);
+        if let (Some(file), Some(nvrtc)) = (&report.loaded, &mut nvrtc) {
+            let file = file_of(nvrtc.rtc.compile.1 as *const _).unwrap_or_else(|| file.into());
+            load_builtins(&file, &nvrtc.version);
+            nvrtc.include_dirs = toolkit::candidates(&file);
         }
         (nvrtc, report)
     }
@@ -77,14 +135,12 @@ impl Nvrtc {
             return Err(format!("no longer compiles for sm_{wanted}; install an older NVRTC"));
         };
         // A cubin loads on any driver of the same major version. PTX needs a driver as new as its compiler.
-        let (kind, output) = if nearest == wanted {
-            ("sm", Output { size: named!(table.nvrtcGetCUBINSize), read: named!(table.nvrtcGetCUBIN) })
-        } else {
-            ("compute", Output { size: named!(table.nvrtcGetPTXSize), read: named!(table.nvrtcGetPTX) })
-        };
-        let compiler = Compiler {
+        let target = format!("{}_{nearest}", if nearest == wanted { "sm" } else { "compute" });
+        let rtc = Rtc {
             create: named!(table.nvrtcCreateProgram),
+            add_name: named!(table.nvrtcAddNameExpression),
             compile: named!(table.nvrtcCompileProgram),
+            symbol: named!(table.nvrtcGetLoweredName),
             destroy: named!(table.nvrtcDestroyProgram),
             describe: table.nvrtcGetErrorString,
             log: Output {
@@ -92,14 +148,49 @@ impl Nvrtc {
                 read: named!(table.nvrtcGetProgramLog),
             },
         };
-        let target = format!("--gpu-architecture={kind}_{nearest}");
-        Ok(Self { compiler, version: format!("{major}.{minor}"), target, output })
+        let cubin = Output { size: named!(table.nvrtcGetCUBINSize), read: named!(table.nvrtcGetCUBIN) };
+        let ptx = Output { size: named!(table.nvrtcGetPTXSize), read: named!(table.nvrtcGetPTX) };
+        Ok(Self { rtc, cubin, ptx, version: format!("{major}.{minor}"), target, include_dirs: Vec::new() })
     }
 
-    pub fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {
-        // SAFETY: all functions come from one library, which has said that it knows the target.
-        unsafe { self.compiler.build(source, &self.target, self.output) }
+    pub fn compile(&self, source: &Source) -> DriverResult<Compiled> {
+        let target = source.flags.iter().rev().find_map(|flag| architecture_in(flag)).unwrap_or(&self.target);
+        let mut options = vec![format!("--gpu-architecture={target}")];
+        // As on the CPU, a function needs no `__device__`.
+        options.push("--device-as-default-execution-space".into());
+        options.extend(source.fast_math.then(|| "--use_fast_math".into()));
+        options.extend(source.line_info.then(|| "--generate-line-info".into()));
+        options.extend(source.flags.iter().filter(|flag| architecture_in(flag).is_none()).cloned());
+        let headers: Vec<_> =
+            self.include_dirs.iter().filter(|folder| toolkit::has_headers(folder)).collect();
+        options.extend(headers.iter().map(|folder| format!("-I{}", folder.display())));
+        let output = if target.starts_with("sm_") { self.cubin } else { self.ptx };
+        // SAFETY: all functions come from one library, which refuses options that it does not know.
+        let built = unsafe { self.rtc.build(source, standard_headers(), options, output) };
+        let mut compiled = built.map_err(|error| self.advise(error))?;
+        compiled.inputs.extend(self.include_dirs.iter().cloned());
+        Ok(compiled)
     }
+
+    /// Says what to install if a header is missing and so is a part of the toolkit.
+    fn advise(&self, error: DriverError) -> DriverError {
+        let is_whole = toolkit::MARKS
+            .iter()
+            .all(|mark| self.include_dirs.iter().any(|folder| folder.join(mark).exists()));
+        if is_whole || !error.to_string().contains("open source file") {
+            return error;
+        }
+        let advice = "not all of the toolkit's headers are beside NVRTC; install the CUDA toolkit, or from pip \
+                      `cuda-toolkit[nvrtc,cudart,cccl,crt]`, in the version";
+        DriverError::new(Failure::Compile, format!("{error}\nnote: {advice} {}", self.version))
+    }
+}
+
+/// The `sm_90a` of `-arch=sm_90a`, or of `sm_90a` alone.
+fn architecture_in(flag: &str) -> Option<&str> {
+    let rest = ["-arch", "--gpu-architecture"].iter().find_map(|start| flag.strip_prefix(start));
+    let name = rest.map_or(flag, |rest| rest.trim_start_matches(['=', ' ']));
+    (name.starts_with("sm_") || name.starts_with("compute_")).then_some(name)
 }
 
 impl Table {

@@ -2,16 +2,18 @@
 
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows, Search};
-use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Nccl, Outcome, Vendor, call, named};
+use anyaccel_core::driver::{Compiler, DeviceProperties, DriverError, DriverResult, Launch, Rows, Search};
+use anyaccel_gpu::{
+    Calls, Failed, FunctionLimit, Gpu, LazyCompiler, Nccl, Outcome, PropertyCodes, Vendor, call, named,
+    values_of,
+};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction, CUpointer_attribute, CUstream};
 
-use crate::compiler::Nvrtc;
+use crate::compiler::{Architecture, Target};
 use crate::library::Api;
 use crate::table::Table;
 
@@ -24,8 +26,7 @@ pub(crate) struct Cuda {
     /// The primary context, which is retained for good.
     context: CUcontext,
     architecture: c_int,
-    settings: Settings,
-    compiler: OnceLock<Result<Nvrtc, String>>,
+    compiler: LazyCompiler<Target>,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -41,14 +42,12 @@ impl Cuda {
             let (architecture, mut context) = (api.architecture(device)?, null_mut());
             // SAFETY: the pointer is to a local.
             unsafe { call!(api.table, cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-            Ok(Self {
-                api,
-                device,
-                context,
-                architecture,
+            let target = Target {
                 settings: settings.clone(),
-                compiler: OnceLock::new(),
-            })
+                driver: api.version,
+                architecture: Architecture::OfDevice(architecture),
+            };
+            Ok(Self { api, device, context, architecture, compiler: LazyCompiler::new(target) })
         };
         let cuda = retain().map_err(|failed| api.error(failed))?;
         // SAFETY: the calls are those of the driver that made the context.
@@ -83,6 +82,12 @@ unsafe impl Vendor for Cuda {
         CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z,
     ];
     const MOST_SHARED: Self::DeviceAttribute = CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+    const PROPERTIES: PropertyCodes<Self::DeviceAttribute> = PropertyCodes {
+        processors: CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        warp_size: CU_DEVICE_ATTRIBUTE_WARP_SIZE,
+        cache_bytes: CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
+        cooperative_launch: CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH,
+    };
     const FUNCTION_LIMIT: FunctionLimit<Self::FunctionAttribute> = FunctionLimit {
         threads: CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
         static_shared: CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
@@ -181,12 +186,42 @@ unsafe impl Vendor for Cuda {
         &NCCL
     }
 
-    fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {
-        let compiler = self.compiler.get_or_init(|| {
-            let (nvrtc, report) = Nvrtc::load(&self.settings, self.api.version, Some(self.architecture));
-            nvrtc.ok_or_else(|| format!("kernel source without NVRTC: {}", report.failure()))
-        });
-        compiler.as_ref().map_err(|what| DriverError::new(Failure::Unsupported, what))?.compile(source)
+    unsafe fn parameter_sizes(&self, function: CUfunction) -> Outcome<Option<Vec<usize>>> {
+        let (Some(describe), mut sizes) = (self.api.table.cuFuncGetParamInfo, Vec::new()) else {
+            return Ok(None);
+        };
+        loop {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: the caller vouches for the function, and the pointers are to locals.
+            match unsafe { describe(function, sizes.len(), &mut offset, &mut size) } {
+                0 => sizes.push(size),
+                // The only way to learn their number.
+                Failed::INVALID_VALUE => return Ok(Some(sizes)),
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    unsafe fn launch_cooperatively(&self, stream: CUstream, launch: &Launch<'_>) -> Outcome<DriverResult> {
+        let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
+        let (function, shared, values) = (launch.function.as_ptr(), launch.shared_bytes, values_of(launch));
+        // SAFETY: the caller vouches for the handles and the values, which the driver only reads.
+        unsafe {
+            call!(
+                self.api.table,
+                cuLaunchCooperativeKernel(function, x, y, z, width, height, depth, shared, stream, values)
+            )
+        }
+        .map(Ok)
+    }
+
+    fn complete(&self, properties: &mut DeviceProperties) {
+        (properties.bf16, properties.tf32) = (self.architecture >= 80, self.architecture >= 80);
+        properties.fp8 = self.architecture >= 89;
+    }
+
+    fn compiler(&self) -> &dyn Compiler {
+        &self.compiler
     }
 }
 
@@ -222,6 +257,7 @@ fn calls(table: &Table) -> Calls<Cuda> {
         load_module: named!(table.cuModuleLoadData),
         function: named!(table.cuModuleGetFunction),
         function_attribute: named!(table.cuFuncGetAttribute),
+        occupancy: named!(table.cuOccupancyMaxActiveBlocksPerMultiprocessor),
         launch: named!(table.cuLaunchKernel),
         begin_capture: named!(table.cuStreamBeginCapture_v2),
         end_capture: named!(table.cuStreamEndCapture),

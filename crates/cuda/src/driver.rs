@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver, DriverError,
-    DriverResult, Failure, LibraryReport, PciCard,
+    Availability, Capabilities, Compiler, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver,
+    DriverError, DriverResult, Failure, LibraryReport, PciCard,
 };
 use anyaccel_gpu::mask::{Mask, Numbers};
-use anyaccel_gpu::{Startup, Vendor, stream_overlap, unavailability};
+use anyaccel_gpu::{LazyCompiler, Startup, Vendor, stream_overlap, unavailability};
 
-use crate::compiler::Nvrtc;
+use crate::compiler::{Architecture, Nvrtc, Target};
 use crate::device::Cuda;
 use crate::library::Api;
 use crate::listing::nothing_visible;
@@ -111,6 +111,11 @@ impl Driver for CudaDriver {
         let api = self.api(settings)?;
         self.startup.start(|| api.start())?;
         Ok(Box::new(Cuda::open(*api, index, settings)?))
+    }
+
+    fn compiler(&self, architecture: &str, settings: &Settings) -> DriverResult<Box<dyn Compiler>> {
+        let architecture = Architecture::Named(architecture.into());
+        Ok(Box::new(LazyCompiler::new(Target { settings: settings.clone(), driver: i32::MAX, architecture })))
     }
 
     fn visibility(&self) -> Vec<(String, String)> {

@@ -16,6 +16,7 @@ mod state;
 mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
+mod toolkit;
 mod visibility;
 
 pub use manager::CudaManager;

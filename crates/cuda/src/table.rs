@@ -15,10 +15,11 @@ use cudarc::driver::sys::{
 
 /// Declares the table, and fails to compile if a `checked` signature is not cudarc's.
 macro_rules! table {
-    (checked { $(fn $name:ident($($input:ty),*);)* } unchecked { $($unchecked:tt)* }) => {
+    (checked { $(fn $name:ident($($input:ty),*);)* } unchecked { $($unchecked:tt)* } optional { $($optional:tt)* }) => {
         function_table! {
             pub(crate) struct Table {
                 required { $(fn $name($($input),*) -> Status;)* $($unchecked)* }
+                optional { $($optional)* }
             }
         }
         $(const _: unsafe fn($($input),*) -> CUresult = sys::$name;)*
@@ -77,6 +78,10 @@ table! {
         fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
         fn cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
         fn cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+        fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, CUfunction, c_int, usize);
+        fn cuLaunchCooperativeKernel(
+            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void
+        );
         fn cuLaunchKernel(
             CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint,
             CUstream, *mut *mut c_void, *mut *mut c_void
@@ -94,6 +99,10 @@ table! {
         fn cuEventElapsedTime(*mut f32, CUevent, CUevent) -> Status;
         fn cuGetErrorName(Status, *mut *const c_char) -> Status;
         fn cuGetErrorString(Status, *mut *const c_char) -> Status;
+    }
+    // From CUDA 12.4.
+    optional {
+        fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize) -> Status;
     }
 }
 

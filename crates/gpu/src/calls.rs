@@ -69,6 +69,7 @@ calls! {
     fn load_module(*mut *mut V::Module, *const c_void);
     fn function(*mut *mut V::Function, *mut V::Module, *const c_char);
     fn function_attribute(*mut c_int, V::FunctionAttribute, *mut V::Function);
+    fn occupancy(*mut c_int, *mut V::Function, c_int, usize);
     fn launch(
         *mut V::Function, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint,
         *mut V::Stream, *mut *mut c_void, *mut *mut c_void

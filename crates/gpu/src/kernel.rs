@@ -1,28 +1,36 @@
 //! Loading and launching kernels.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 
 use anyaccel_core::driver::{
-    Code, DriverError, DriverResult, Failure, KernelDriver, Launch, LaunchLimits, RawFunction, RawModule,
-    RawStream,
+    Code, Compiler, DeviceProperties, DriverError, DriverResult, Failure, KernelDriver, Launch, LaunchLimits,
+    RawFunction, RawModule, RawStream,
 };
 
 use crate::calls::run;
 use crate::{Failed, Gpu, Outcome, Vendor};
 
+/// A launch's arguments as both vendors take them.
+#[inline]
+pub fn values_of(launch: &Launch<'_>) -> *mut *mut c_void {
+    if launch.values.is_empty() { null_mut() } else { launch.values.as_ptr().cast_mut() }
+}
+
 impl<V: Vendor> Gpu<V> {
+    fn attribute(&self, attribute: V::DeviceAttribute) -> Outcome<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { run!(self.calls.device_attribute, &mut value, attribute, self.vendor.ordinal()) }?;
+        Ok(value as u32)
+    }
+
     /// Reads a kernel's limits, which also loads a kernel that the driver would load lazily.
     ///
     /// # Safety
     /// The device is current and `function` is live.
     unsafe fn limits(&self, function: *mut V::Function) -> Outcome<LaunchLimits> {
-        let of_device = |attribute| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { run!(self.calls.device_attribute, &mut value, attribute, self.vendor.ordinal()) }?;
-            Ok(value as u32)
-        };
+        let of_device = |attribute| self.attribute(attribute);
         let of_function = |attribute| {
             let mut value = 0;
             // SAFETY: the caller vouches for the function, and the pointer is to a local.
@@ -46,10 +54,26 @@ impl<V: Vendor> Gpu<V> {
 
 // SAFETY: as for `DeviceDriver`. Both vendors copy a launch's arguments before they return.
 unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
+    fn compiler(&self) -> DriverResult<Option<&dyn Compiler>> {
+        Ok(Some(self.vendor.compiler()))
+    }
+
+    fn properties(&self) -> DriverResult<DeviceProperties> {
+        self.enter(|_| {
+            let mut properties = DeviceProperties::default();
+            properties.processors = self.attribute(V::PROPERTIES.processors)? as usize;
+            properties.warp_size = self.attribute(V::PROPERTIES.warp_size)? as usize;
+            properties.shared_bytes = self.attribute(V::MOST_SHARED)? as usize;
+            properties.cache_bytes = self.attribute(V::PROPERTIES.cache_bytes)? as usize;
+            properties.cooperative_launch = self.attribute(V::PROPERTIES.cooperative_launch)? != 0;
+            self.vendor.complete(&mut properties);
+            Ok(properties)
+        })
+    }
+
     unsafe fn load_module(&self, code: Code<'_>) -> DriverResult<RawModule> {
         let image = match code {
-            Code::Source(source) => self.vendor.compile(source)?,
-            Code::Binary(image) => image.to_vec(),
+            Code::Binary(image) | Code::Compiled(image) => image.to_vec(),
             _ => return Err(DriverError::new(Failure::Unsupported, "this form of device code")),
         };
         let mut module = null_mut();
@@ -61,10 +85,7 @@ unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
     }
 
     unsafe fn function(&self, module: RawModule, name: &str) -> DriverResult<(RawFunction, LaunchLimits)> {
-        let missing = || {
-            let message = format!("the code has no kernel {name:?}; declare it `extern \"C\" __global__`");
-            DriverError::new(Failure::Call, message)
-        };
+        let missing = || DriverError::new(Failure::Call, format!("the code has no kernel {name:?}"));
         let (symbol, mut function) = (CString::new(name).map_err(|_| missing())?, null_mut());
         // SAFETY: the caller vouches for the module, and the function has just come from it.
         let found = self.enter(|calls| unsafe {
@@ -79,11 +100,29 @@ unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
         found.map(|limits| (RawFunction::from_ptr(function), limits)).ok_or_else(missing)
     }
 
+    unsafe fn parameter_sizes(&self, function: RawFunction) -> DriverResult<Option<Vec<usize>>> {
+        // SAFETY: the caller vouches for the function.
+        self.enter(|_| unsafe { self.vendor.parameter_sizes(function.as_ptr()) })
+    }
+
+    unsafe fn occupancy(&self, function: RawFunction, threads: u32, shared_bytes: u32) -> DriverResult<u32> {
+        let (mut blocks, threads, shared_bytes) = (0, threads as i32, shared_bytes as usize);
+        // SAFETY: the caller vouches for the function, and the pointer is to a local.
+        self.enter(|calls| unsafe {
+            run!(calls.occupancy, &mut blocks, function.as_ptr(), threads, shared_bytes)
+        })?;
+        Ok(blocks as u32)
+    }
+
     unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
         let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
         let (function, shared, stream) = (launch.function.as_ptr(), launch.shared_bytes, stream.as_ptr());
-        let values = if launch.values.is_empty() { null_mut() } else { launch.values.as_ptr().cast_mut() };
+        let values = values_of(launch);
         let _arguments = self.lock_arguments();
+        if launch.cooperative {
+            // SAFETY: the caller vouches for the handles and the values, and has checked that the blocks fit.
+            return self.enter(|_| unsafe { self.vendor.launch_cooperatively(stream, launch) })?;
+        }
         // SAFETY: the caller vouches for the handles and the values, which the driver only reads.
         self.enter(|calls| unsafe {
             run!(calls.launch, function, x, y, z, width, height, depth, shared, stream, values, null_mut())

@@ -10,6 +10,7 @@ mod device;
 mod diagnosis;
 mod graph;
 mod kernel;
+mod loader;
 pub mod mask;
 mod nccl;
 mod peer;
@@ -19,14 +20,16 @@ mod status;
 mod vendor;
 
 pub use calls::{Calls, Named};
-pub use compiler::{Compiler, Output, Program};
+pub use compiler::{LazyCompiler, Output, Program, Rtc, Toolchain};
 pub use device::Gpu;
 pub use diagnosis::{stream_overlap, unavailability};
+pub use kernel::values_of;
+pub use loader::file_of;
 pub use nccl::Nccl;
 pub use pip::{pip_folders, pip_packages};
 pub use startup::{Listing, Startup};
 pub use status::{Failed, Outcome, Status, static_text, text};
-pub use vendor::{FunctionLimit, Vendor};
+pub use vendor::{FunctionLimit, PropertyCodes, Vendor};
 
 use anyaccel_core::driver::{Capabilities, Kind};
 

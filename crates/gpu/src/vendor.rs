@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use anyaccel_core::driver::{DriverError, DriverResult, Rows};
+use anyaccel_core::driver::{Compiler, DeviceProperties, DriverError, DriverResult, Launch, Rows};
 
 use crate::{Failed, Nccl, Outcome};
 
@@ -12,6 +12,15 @@ pub struct FunctionLimit<A> {
     pub threads: A,
     /// The bytes of shared memory that the kernel declares itself.
     pub static_shared: A,
+}
+
+/// A vendor's codes for the attributes of a device that become its [`DeviceProperties`].
+#[allow(missing_docs)]
+pub struct PropertyCodes<A> {
+    pub processors: A,
+    pub warp_size: A,
+    pub cache_bytes: A,
+    pub cooperative_launch: A,
 }
 
 /// One open device, as far as CUDA and HIP differ.
@@ -57,6 +66,8 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     const MOST_THREADS: [Self::DeviceAttribute; 3];
     /// The attribute for the most shared memory that a block can be given.
     const MOST_SHARED: Self::DeviceAttribute;
+    /// The attributes that describe the device.
+    const PROPERTIES: PropertyCodes<Self::DeviceAttribute>;
     /// The attributes that limit one kernel.
     const FUNCTION_LIMIT: FunctionLimit<Self::FunctionAttribute>;
 
@@ -118,6 +129,21 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     /// The collective library.
     fn nccl() -> &'static Nccl;
 
-    /// Compiles source to an image that this device can load.
-    fn compile(&self, source: &str) -> DriverResult<Vec<u8>>;
+    /// The size of each of a kernel's parameters, if the driver tells them.
+    unsafe fn parameter_sizes(&self, _function: *mut Self::Function) -> Outcome<Option<Vec<usize>>> {
+        Ok(None)
+    }
+
+    /// Queues a launch whose blocks all run at once. The inner error says why that cannot be done.
+    unsafe fn launch_cooperatively(
+        &self,
+        stream: *mut Self::Stream,
+        launch: &Launch<'_>,
+    ) -> Outcome<DriverResult>;
+
+    /// Adds what the attributes do not tell.
+    fn complete(&self, properties: &mut DeviceProperties);
+
+    /// The compiler for this device.
+    fn compiler(&self) -> &dyn Compiler;
 }

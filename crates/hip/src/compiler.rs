@@ -3,14 +3,24 @@
 use std::ffi::c_char;
 use std::ptr::null;
 
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, Library, LibraryReport, Search};
+use anyaccel_core::__private::portable_headers;
+use anyaccel_core::driver::{
+    Compiled, DriverError, DriverResult, Failure, Library, LibraryReport, Search, Source,
+};
 use anyaccel_core::{Settings, function_table};
-use anyaccel_gpu::{Compiler, Outcome, Output, Status, call, named, static_text};
+use anyaccel_gpu::{Outcome, Output, Rtc, Status, Toolchain, call, named, static_text};
 
 use crate::library::Api;
 use crate::listing::architecture;
 use crate::search::search;
 use crate::table::CompilerTable;
+
+/// As CUDA's fast maths, which unlike Clang's keeps infinities and NaNs.
+const FAST_MATH: [&str; 3] =
+    ["-fgpu-flush-denormals-to-zero", "-fno-hip-fp32-correctly-rounded-divide-sqrt", "-fapprox-func"];
+/// The variables through which hipRTC and comgr take further options.
+const VARIABLES: [&str; 3] =
+    ["HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND", "AMD_COMGR_DRIVER_OPTIONS_APPEND"];
 
 function_table! {
     /// The compiler beneath hipRTC, which alone can tell the architectures that it knows.
@@ -22,27 +32,60 @@ function_table! {
     }
 }
 
+/// What to compile for.
+pub(crate) struct Target {
+    pub settings: Settings,
+    pub api: Api,
+    /// The file that the runtime was loaded from.
+    pub runtime: String,
+    /// Such as `gfx942:xnack-`.
+    pub name: String,
+}
+
+impl Toolchain for Target {
+    type Library = Hiprtc;
+
+    fn identity(&self) -> String {
+        let files = searches(&self.api, &self.runtime).map(|search| search.fingerprint(&self.settings));
+        format!("hipRTC {:?} {} {files:?} {:?}", self.api.version, self.name, VARIABLES.map(std::env::var_os))
+    }
+
+    fn load(&self) -> Result<Hiprtc, String> {
+        let (hiprtc, report) = Hiprtc::load(&self.settings, &self.api, &self.runtime);
+        hiprtc.ok_or_else(|| format!("kernel source without hipRTC: {}", report.failure()))
+    }
+
+    fn compile(&self, hiprtc: &Hiprtc, source: &Source) -> DriverResult<Compiled> {
+        hiprtc.compile(source, &self.name)
+    }
+}
+
 pub(crate) struct Hiprtc {
-    compiler: Compiler,
+    rtc: Rtc,
     output: Output,
     version: String,
     architectures: Vec<String>,
 }
 
+/// For the hipRTC and the comgr that go with the runtime, which was loaded from `runtime`.
+fn searches(api: &Api, runtime: &str) -> [Search; 2] {
+    let own = api.version.map(|(major, minor)| {
+        if cfg!(windows) {
+            format!("hiprtc{major:02}{minor:02}.dll")
+        } else {
+            format!("libhiprtc.so.{major}")
+        }
+    });
+    // Up to ROCm 5.2 the compiler is inside the runtime.
+    let inside = (api.version < Some((5, 3))).then(|| runtime.into());
+    let files: Vec<_> = own.into_iter().chain(["libhiprtc.so".into()]).chain(inside).collect();
+    [search("HIPRTC", &files), search("COMGR", &comgr_files(api))]
+}
+
 impl Hiprtc {
     /// Finds the compiler that goes with the runtime, which was loaded from `runtime`.
     pub fn load(settings: &Settings, api: &Api, runtime: &str) -> (Option<Self>, LibraryReport) {
-        let own = api.version.map(|(major, minor)| {
-            if cfg!(windows) {
-                format!("hiprtc{major:02}{minor:02}.dll")
-            } else {
-                format!("libhiprtc.so.{major}")
-            }
-        });
-        // Up to ROCm 5.2 the compiler is inside the runtime.
-        let inside = (api.version < Some((5, 3))).then(|| runtime.into());
-        let files: Vec<_> = own.into_iter().chain(["libhiprtc.so".into()]).chain(inside).collect();
-        let (comgr, search) = (search("COMGR", &comgr_files(api)), search("HIPRTC", &files));
+        let [search, comgr] = searches(api, runtime);
         // SAFETY: the names are hipRTC's and comgr's.
         let (hiprtc, mut report) =
             unsafe { search.load(settings, |library| Self::accept(library, &comgr, settings)) };
@@ -65,9 +108,11 @@ impl Hiprtc {
             });
             (table, comgr?)
         };
-        let compiler = Compiler {
+        let rtc = Rtc {
             create: named!(table.hiprtcCreateProgram),
+            add_name: named!(table.hiprtcAddNameExpression),
             compile: named!(table.hiprtcCompileProgram),
+            symbol: named!(table.hiprtcGetLoweredName),
             destroy: named!(table.hiprtcDestroyProgram),
             describe: table.hiprtcGetErrorString,
             log: Output {
@@ -76,7 +121,7 @@ impl Hiprtc {
             },
         };
         Ok(Self {
-            compiler,
+            rtc,
             output: Output { size: named!(table.hiprtcGetCodeSize), read: named!(table.hiprtcGetCode) },
             version: format!("{major}.{minor}"),
             architectures: comgr.architectures().map_err(|failed| failed.refusal())?,
@@ -84,16 +129,42 @@ impl Hiprtc {
     }
 
     /// Compiles for a target such as `gfx942:xnack-`.
-    pub fn compile(&self, source: &str, target: &str) -> DriverResult<Vec<u8>> {
+    pub fn compile(&self, source: &Source, target: &str) -> DriverResult<Compiled> {
         // hipRTC ends the process when it is given an architecture that it does not know.
-        if !self.architectures.iter().any(|known| known == architecture(target)) {
+        let is_feature = |feature| ["xnack+", "xnack-", "sramecc+", "sramecc-"].contains(&feature);
+        if !self.architectures.iter().any(|known| known == architecture(target))
+            || !target.split(':').skip(1).all(is_feature)
+        {
             let what = format!("kernel source for {target:?} with this hipRTC; install a newer ROCm");
             return Err(DriverError::new(Failure::Unsupported, what));
         }
-        // SAFETY: all functions come from one library, which knows the target.
-        let image = unsafe { self.compiler.build(source, &format!("--offload-arch={target}"), self.output) }?;
-        refuse_implicit_kernels(&image).map(|()| image)
+        if let Some(flag) = source.flags.iter().find(|flag| !is_harmless(flag)) {
+            let log = format!(
+                "hipRTC takes -D, -U, -O, -W, -g, -std=, and -f and -m options for code generation, not {flag:?}"
+            );
+            return Err(DriverError::new(Failure::Compile, log));
+        }
+        let mut options = vec![format!("--offload-arch={target}")];
+        // hipRTC brings all the headers that it needs, and the host's would only clash with them.
+        options.push("-nostdinc".into());
+        options.extend(FAST_MATH.iter().filter(|_| source.fast_math).map(|&option| option.into()));
+        options.extend(source.line_info.then(|| "-gline-tables-only".into()));
+        options.extend(source.flags.iter().cloned());
+        // SAFETY: all functions come from one library, which knows the target, and the flags are harmless.
+        let compiled = unsafe { self.rtc.build(source, portable_headers(), options, self.output) }?;
+        refuse_implicit_kernels(&compiled.image).map(|()| compiled)
     }
+}
+
+/// hipRTC is Clang within this process, where other flags could load a plug-in, read other files or end the process.
+fn is_harmless(flag: &str) -> bool {
+    let starts = |starts: &[&str]| starts.iter().any(|start| flag.starts_with(start));
+    let is_switch = starts(&["-f", "-m", "-W"])
+        && !flag.contains(['=', ','])
+        && !starts(&["-mllvm", "-fplugin", "-fsyntax"]);
+    !flag.contains(char::is_whitespace)
+        && flag.len() > 1
+        && (is_switch || starts(&["-D", "-U", "-O", "-g", "-std=", "-ffp-contract="]))
 }
 
 /// The runtime launches a code object's constructors when it loads it, and its destructors when it lets it go.
@@ -141,6 +212,12 @@ mod tests {
 
     use super::*;
 
+    fn source(text: &str) -> Source {
+        let mut source = Source::default();
+        source.text = text.into();
+        source
+    }
+
     fn real() -> Hiprtc {
         let settings = Settings::from_env().unwrap();
         let (api, runtime) = Api::load(&settings);
@@ -152,27 +229,26 @@ mod tests {
     #[test]
     #[ignore = "needs ROCm before 6.4"]
     fn an_unknown_architecture_is_an_error_and_the_process_lives() {
-        let error = real().compile("", "gfx950").unwrap_err();
+        let error = real().compile(&source(""), "gfx950").unwrap_err();
         assert_eq!(error.failure(), Failure::Unsupported, "{error}");
     }
 
     #[test]
     #[ignore = "needs ROCm 6 or later, and a source file in KERNEL_SOURCE"]
     fn hiprtc_compiles_for_instinct_cards() {
-        let (hiprtc, source) = (real(), fs::read_to_string(env::var("KERNEL_SOURCE").unwrap()).unwrap());
+        let (hiprtc, text) = (real(), fs::read_to_string(env::var("KERNEL_SOURCE").unwrap()).unwrap());
         for target in ["gfx90a", "gfx942:sramecc+:xnack-"] {
-            let image = hiprtc.compile(&source, target).unwrap_or_else(|log| panic!("{log}"));
+            let image = hiprtc.compile(&source(&text), target).unwrap_or_else(|log| panic!("{log}")).image;
             let wanted = architecture(target).as_bytes();
             assert!(
                 image.starts_with(b"\x7fELF") && image.windows(wanted.len()).any(|bytes| bytes == wanted)
             );
         }
-        let error = hiprtc.compile("__global__ void f() { nonsense(); }", "gfx90a").unwrap_err();
+        let error = hiprtc.compile(&source("__global__ void f() { nonsense(); }"), "gfx90a").unwrap_err();
         assert!(error.failure() == Failure::Compile && error.to_string().contains("nonsense"), "{error}");
         for kind in ["constructor", "destructor"] {
-            let source =
-                format!("__device__ int n; __attribute__(({kind})) __device__ void f() {{ n += 1; }}");
-            let error = hiprtc.compile(&source, "gfx90a").unwrap_err();
+            let text = format!("__device__ int n; __attribute__(({kind})) __device__ void f() {{ n += 1; }}");
+            let error = hiprtc.compile(&source(&text), "gfx90a").unwrap_err();
             assert!(error.to_string().contains(&format!("has a global {kind}")), "{error}");
         }
     }

@@ -2,15 +2,18 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyaccel_core::Settings;
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, Rows};
-use anyaccel_gpu::{Calls, Failed, FunctionLimit, Gpu, Nccl, Outcome, Vendor, call, named};
+use anyaccel_core::driver::{Compiler, DeviceProperties, DriverError, DriverResult, Failure, Launch, Rows};
+use anyaccel_gpu::{
+    Calls, Failed, FunctionLimit, Gpu, LazyCompiler, Nccl, Outcome, PropertyCodes, Vendor, call, named,
+    values_of,
+};
 
-use crate::compiler::Hiprtc;
+use crate::compiler::Target;
 use crate::library::Api;
+use crate::listing::architecture;
 use crate::search::search;
 use crate::table::{self, Table};
 
@@ -21,10 +24,7 @@ pub(crate) struct Hip {
     api: Api,
     ordinal: c_int,
     target: String,
-    /// The file that the runtime was loaded from.
-    runtime: String,
-    settings: Settings,
-    compiler: OnceLock<Result<Hiprtc, String>>,
+    compiler: LazyCompiler<Target>,
 }
 
 impl Hip {
@@ -33,8 +33,9 @@ impl Hip {
         let ordinal = index.try_into().unwrap_or(-1);
         let target = api.target(ordinal).map_err(|failed| api.error(failed))?.unwrap_or_default();
         FIRST_IS_OPEN.fetch_or(ordinal == 0, Ordering::Relaxed);
-        let (runtime, settings) = (runtime.into(), settings.clone());
-        let hip = Self { api, ordinal, target, runtime, settings, compiler: OnceLock::new() };
+        let compiler =
+            Target { settings: settings.clone(), api, runtime: runtime.into(), name: target.clone() };
+        let hip = Self { api, ordinal, target, compiler: LazyCompiler::new(compiler) };
         // SAFETY: the calls are those of the runtime that has the device.
         unsafe { Gpu::new(hip, calls(&api.table)) }
     }
@@ -72,6 +73,12 @@ unsafe impl Vendor for Hip {
     const MOST_BLOCKS: [c_int; 3] = table::MAX_GRID_DIM;
     const MOST_THREADS: [c_int; 3] = table::MAX_BLOCK_DIM;
     const MOST_SHARED: c_int = table::MAX_SHARED_MEMORY_PER_BLOCK;
+    const PROPERTIES: PropertyCodes<c_int> = PropertyCodes {
+        processors: table::MULTIPROCESSOR_COUNT,
+        warp_size: table::WARP_SIZE,
+        cache_bytes: table::L2_CACHE_SIZE,
+        cooperative_launch: table::COOPERATIVE_LAUNCH,
+    };
     const FUNCTION_LIMIT: FunctionLimit<c_int> =
         FunctionLimit { threads: table::FUNCTION_MAX_THREADS, static_shared: table::FUNCTION_SHARED_BYTES };
     const MOST_THREADS_PER_AXIS: u64 = u32::MAX as u64;
@@ -145,15 +152,33 @@ unsafe impl Vendor for Hip {
         &RCCL
     }
 
-    fn compile(&self, source: &str) -> DriverResult<Vec<u8>> {
-        let compiler = self.compiler.get_or_init(|| {
-            let (hiprtc, report) = Hiprtc::load(&self.settings, &self.api, &self.runtime);
-            hiprtc.ok_or_else(|| format!("kernel source without hipRTC: {}", report.failure()))
-        });
-        compiler
-            .as_ref()
-            .map_err(|what| DriverError::new(Failure::Unsupported, what))?
-            .compile(source, &self.target)
+    unsafe fn launch_cooperatively(&self, stream: *mut c_void, launch: &Launch<'_>) -> Outcome<DriverResult> {
+        let mut capturing = 0;
+        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+        unsafe { call!(self.api.table, hipStreamIsCapturing(stream, &mut capturing)) }?;
+        // A runtime that cannot capture one runs it at once.
+        let Some(call) = self.api.table.hipModuleLaunchCooperativeKernel.filter(|_| capturing == 0) else {
+            return Ok(Err(DriverError::new(Failure::Unsupported, "cooperative launches in a graph")));
+        };
+        let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
+        let (function, shared) = (launch.function.as_ptr(), launch.shared_bytes);
+        // SAFETY: the caller vouches for the handles and the values, which the runtime only reads.
+        let status =
+            unsafe { call(function, x, y, z, width, height, depth, shared, stream, values_of(launch)) };
+        Failed::check("hipModuleLaunchCooperativeKernel", status).map(Ok)
+    }
+
+    fn complete(&self, properties: &mut DeviceProperties) {
+        let is =
+            |families: &[&str]| families.iter().any(|family| architecture(&self.target).starts_with(family));
+        properties.bf16 = is(&["gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"]);
+        properties.tf32 = is(&["gfx94"]);
+        properties.fp8 = is(&["gfx94", "gfx95", "gfx12"]);
+        properties.cooperative_launch &= self.api.table.hipModuleLaunchCooperativeKernel.is_some();
+    }
+
+    fn compiler(&self) -> &dyn Compiler {
+        &self.compiler
     }
 }
 
@@ -189,6 +214,7 @@ fn calls(table: &Table) -> Calls<Hip> {
         load_module: named!(table.hipModuleLoadData),
         function: named!(table.hipModuleGetFunction),
         function_attribute: named!(table.hipFuncGetAttribute),
+        occupancy: named!(table.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor),
         launch: named!(table.hipModuleLaunchKernel),
         begin_capture: named!(table.hipStreamBeginCapture),
         end_capture: named!(table.hipStreamEndCapture),

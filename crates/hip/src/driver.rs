@@ -6,12 +6,12 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver, DriverError,
-    DriverResult, Failure, LibraryReport, PciCard,
+    Availability, Capabilities, Compiler, DeviceDriver, DeviceInfo, DeviceState, Diagnosis, Driver,
+    DriverError, DriverResult, Failure, LibraryReport, PciCard,
 };
-use anyaccel_gpu::{Startup, Vendor, stream_overlap, unavailability};
+use anyaccel_gpu::{LazyCompiler, Startup, Vendor, stream_overlap, unavailability};
 
-use crate::compiler::Hiprtc;
+use crate::compiler::{Hiprtc, Target};
 use crate::device::Hip;
 use crate::library::Api;
 use crate::visibility::{Masks, VARIABLES};
@@ -72,6 +72,13 @@ impl Driver for HipDriver {
         let (api, runtime) = self.api(settings)?;
         self.startup.start(|| api.start())?;
         Ok(Box::new(Hip::open(*api, runtime, index, settings)?))
+    }
+
+    fn compiler(&self, architecture: &str, settings: &Settings) -> DriverResult<Box<dyn Compiler>> {
+        let (&api, runtime) = self.api(settings)?;
+        let target =
+            Target { settings: settings.clone(), api, runtime: runtime.into(), name: architecture.into() };
+        Ok(Box::new(LazyCompiler::new(target)))
     }
 
     fn visibility(&self) -> Vec<(String, String)> {

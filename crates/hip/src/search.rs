@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use anyaccel_core::driver::Search;
-use anyaccel_gpu::pip_packages;
+use anyaccel_gpu::{file_of, pip_packages};
 
 const LIBRARIES: &str = if cfg!(windows) { "bin" } else { "lib" };
 
@@ -45,20 +45,4 @@ pub(crate) fn note_runtime(function: *const c_void) {
     {
         RUNTIME_FOLDER.get_or_init(|| folder.into());
     }
-}
-
-#[cfg(unix)]
-fn file_of(function: *const c_void) -> Option<PathBuf> {
-    // SAFETY: zeros are a valid `Dl_info`, and the loader stores a string that lives as long as the library.
-    unsafe {
-        let mut info = std::mem::zeroed();
-        (libc::dladdr(function, &mut info) != 0)
-            .then(|| anyaccel_gpu::static_text(info.dli_fname))?
-            .map(PathBuf::from)
-    }
-}
-
-#[cfg(not(unix))]
-fn file_of(_: *const c_void) -> Option<PathBuf> {
-    None
 }

@@ -16,6 +16,10 @@ type Texts = *const *const c_char;
 pub(crate) const MAX_BLOCK_DIM: [c_int; 3] = [26, 27, 28];
 pub(crate) const MAX_GRID_DIM: [c_int; 3] = [29, 30, 31];
 pub(crate) const MAX_SHARED_MEMORY_PER_BLOCK: c_int = 74;
+pub(crate) const MULTIPROCESSOR_COUNT: c_int = 63;
+pub(crate) const WARP_SIZE: c_int = 87;
+pub(crate) const L2_CACHE_SIZE: c_int = 19;
+pub(crate) const COOPERATIVE_LAUNCH: c_int = 10;
 pub(crate) const FUNCTION_MAX_THREADS: c_int = 0;
 pub(crate) const FUNCTION_SHARED_BYTES: c_int = 1;
 pub(crate) const CAPTURE_RELAXED: c_int = 2;
@@ -83,12 +87,14 @@ function_table! {
             fn hipModuleLoadData(*mut Handle, *const c_void) -> Status;
             fn hipModuleGetFunction(*mut Handle, Handle, *const c_char) -> Status;
             fn hipFuncGetAttribute(*mut c_int, c_int, Handle) -> Status;
+            fn hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize) -> Status;
             fn hipModuleLaunchKernel(
                 Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint,
                 Handle, *mut *mut c_void, *mut *mut c_void
             ) -> Status;
 
             fn hipStreamBeginCapture(Handle, c_int) -> Status;
+            fn hipStreamIsCapturing(Handle, *mut c_int) -> Status;
             fn hipStreamEndCapture(Handle, *mut Handle) -> Status;
             fn hipGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> Status;
             fn hipGraphLaunch(Handle, Handle) -> Status;
@@ -96,6 +102,9 @@ function_table! {
             fn hipGraphExecDestroy(Handle) -> Status;
         }
         optional {
+            fn hipModuleLaunchCooperativeKernel(
+                Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void
+            ) -> Status;
             fn hipDeviceGetUuid(*mut [u8; 16], c_int) -> Status;
             fn hipDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int) -> Status;
             fn hipGetDeviceProperties(*mut Properties, c_int) -> Status;
@@ -110,6 +119,8 @@ function_table! {
             fn hiprtcVersion(*mut c_int, *mut c_int) -> Status;
             fn hiprtcGetErrorString(Status) -> *const c_char;
             fn hiprtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Texts, Texts) -> Status;
+            fn hiprtcAddNameExpression(Handle, *const c_char) -> Status;
+            fn hiprtcGetLoweredName(Handle, *const c_char, *mut *const c_char) -> Status;
             fn hiprtcCompileProgram(Handle, c_int, Texts) -> Status;
             fn hiprtcDestroyProgram(*mut Handle) -> Status;
             fn hiprtcGetProgramLogSize(Handle, *mut usize) -> Status;

@@ -23,6 +23,14 @@ equal! {
     MAX_GRID_DIM[2] => hipDeviceAttributeMaxGridDimZ, rocm_7::hipDeviceAttribute_t_hipDeviceAttributeMaxGridDimZ;
     MAX_SHARED_MEMORY_PER_BLOCK => hipDeviceAttributeMaxSharedMemoryPerBlock,
         rocm_7::hipDeviceAttribute_t_hipDeviceAttributeMaxSharedMemoryPerBlock;
+    MULTIPROCESSOR_COUNT => hipDeviceAttributeMultiprocessorCount,
+        rocm_7::hipDeviceAttribute_t_hipDeviceAttributeMultiprocessorCount;
+    WARP_SIZE => hipDeviceAttributeWarpSize,
+        rocm_7::hipDeviceAttribute_t_hipDeviceAttributeWarpSize;
+    L2_CACHE_SIZE => hipDeviceAttributeL2CacheSize,
+        rocm_7::hipDeviceAttribute_t_hipDeviceAttributeL2CacheSize;
+    COOPERATIVE_LAUNCH => hipDeviceAttributeCooperativeLaunch,
+        rocm_7::hipDeviceAttribute_t_hipDeviceAttributeCooperativeLaunch;
     FUNCTION_MAX_THREADS => HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
         rocm_7::hipFunction_attribute_HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
     FUNCTION_SHARED_BYTES => HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,

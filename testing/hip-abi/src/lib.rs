@@ -12,8 +12,9 @@ mod table;
 /// Each set of bindings, with the other standing in for what it lacks.
 mod rocm_5 {
     pub use cubecl_hip_sys::{
-        hipGetDevicePropertiesR0600, hiprtcCompileProgram, hiprtcCreateProgram, hiprtcDestroyProgram,
-        hiprtcGetCode, hiprtcGetCodeSize, hiprtcGetErrorString, hiprtcGetProgramLog, hiprtcGetProgramLogSize,
+        hipGetDevicePropertiesR0600, hipModuleLaunchCooperativeKernel, hiprtcAddNameExpression,
+        hiprtcCompileProgram, hiprtcCreateProgram, hiprtcDestroyProgram, hiprtcGetCode, hiprtcGetCodeSize,
+        hiprtcGetErrorString, hiprtcGetLoweredName, hiprtcGetProgramLog, hiprtcGetProgramLogSize,
         hiprtcVersion,
     };
     pub use hip_sys::hiprt::*;

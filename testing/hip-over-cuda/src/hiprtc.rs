@@ -1,22 +1,32 @@
 //! hipRTC's functions, and the two of comgr that list architectures.
 
-use std::ffi::{c_char, c_int};
-use std::slice;
+use std::ffi::{CString, c_char, c_int};
 
+use anyaccel_core::__private::portable_headers;
 use anyaccel_core::Settings;
+use anyaccel_core::driver::Source;
 use anyaccel_gpu::{Status, static_text};
 
 use crate::cuda::{DEVICE, Result, cuda, exports};
 use crate::nvrtc::Nvrtc;
 
+const INVALID_INPUT: Status = 3;
 const INVALID_OPTION: Status = 5;
 const COMPILATION: Status = 6;
 
 #[derive(Default)]
 struct Program {
-    source: String,
+    source: Source,
     log: String,
     code: Vec<u8>,
+    symbols: Vec<CString>,
+}
+
+/// # Safety
+/// `list` has `count` C strings.
+unsafe fn texts(list: *const *const c_char, count: c_int) -> impl Iterator<Item = String> {
+    // SAFETY: passed on to the caller.
+    (0..count as usize).filter_map(move |index| unsafe { static_text(*list.add(index)) })
 }
 
 impl Program {
@@ -34,7 +44,10 @@ impl Program {
         let (nvrtc, report) = Nvrtc::load(settings, driver, Some(capability[0] * 10 + capability[1]));
         let nvrtc = nvrtc.ok_or_else(|| report.failure());
         match nvrtc.and_then(|nvrtc| nvrtc.compile(&self.source).map_err(|log| log.to_string())) {
-            Ok(code) => self.code = code,
+            Ok(compiled) => {
+                self.symbols = compiled.symbols.into_iter().flat_map(CString::new).collect();
+                self.code = compiled.image;
+            }
             Err(log) => self.log = log,
         }
         if self.code.is_empty() { Err(COMPILATION) } else { Ok(()) }
@@ -50,9 +63,14 @@ exports! {
         Ok(())
     }
     fn hiprtcCreateProgram(
-        program: *mut *mut Program, source: *const c_char, _name: usize, _count: c_int, _headers: usize, _names: usize
+        program: *mut *mut Program, text: *const c_char, _name: usize,
+        count: c_int, headers: *const *const c_char, names: *const *const c_char
     ) {
-        let source = static_text(source).unwrap_or_default();
+        let mut source = Source::default();
+        source.text = static_text(text).unwrap_or_default();
+        source.headers = texts(names, count).zip(texts(headers, count)).collect();
+        // NVRTC has the toolkit's in their place.
+        source.headers.retain(|header| portable_headers().all(|ours| ours.0 != header.0));
         program.write(Box::into_raw(Box::new(Program { source, ..Program::default() })));
         Ok(())
     }
@@ -61,8 +79,17 @@ exports! {
         Ok(())
     }
     fn hiprtcCompileProgram(program: *mut Program, count: c_int, options: *const *const c_char) {
-        let mut options = slice::from_raw_parts(options, count as usize).iter().filter_map(|&option| static_text(option));
-        if options.any(|option| option == "--offload-arch=gfx942") { (*program).compile() } else { Err(INVALID_OPTION) }
+        let options: Vec<_> = texts(options, count).collect();
+        (*program).source.include_dirs = options.iter().filter_map(|option| option.strip_prefix("-I")).map(Into::into).collect();
+        if options.iter().any(|option| option == "--offload-arch=gfx942") { (*program).compile() } else { Err(INVALID_OPTION) }
+    }
+    fn hiprtcAddNameExpression(program: &mut Program, name: *const c_char) {
+        program.source.names.extend(static_text(name));
+        Ok(())
+    }
+    fn hiprtcGetLoweredName(program: &Program, name: *const c_char, symbol: *mut *const c_char) {
+        let index = program.source.names.iter().position(|known| static_text(name).as_ref() == Some(known));
+        index.and_then(|index| program.symbols.get(index)).map(|found| symbol.write(found.as_ptr())).ok_or(INVALID_INPUT)
     }
     fn hiprtcGetProgramLogSize(program: &Program, size: *mut usize) {
         size.write(program.log.len());

@@ -14,5 +14,8 @@
 mod cuda;
 mod hiprtc;
 #[path = "../../../crates/cuda/src/compiler.rs"]
+#[allow(dead_code, reason = "only the backend compiles without a device")]
 mod nvrtc;
 mod runtime;
+#[path = "../../../crates/cuda/src/toolkit.rs"]
+mod toolkit;

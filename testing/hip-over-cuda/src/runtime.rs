@@ -43,7 +43,11 @@ impl Side {
 fn attribute(hip: c_int) -> Result<c_int> {
     match hip {
         26..=31 => Ok(hip - 24),
+        10 => Ok(95),
+        19 => Ok(38),
+        63 => Ok(16),
         74 => Ok(8),
+        87 => Ok(10),
         _ => Err(Failed::INVALID_VALUE),
     }
 }
@@ -94,12 +98,20 @@ forward! {
     hipModuleLoadData => cuModuleLoadData(module: *mut usize, image: *const u8);
     hipModuleGetFunction => cuModuleGetFunction(function: *mut usize, module: usize, name: *const c_char);
     hipFuncGetAttribute => cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: usize);
+    hipModuleOccupancyMaxActiveBlocksPerMultiprocessor => cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: *mut c_int, function: usize, threads: c_int, shared: usize
+    );
+    hipModuleLaunchCooperativeKernel => cuLaunchCooperativeKernel(
+        function: usize, x: u32, y: u32, z: u32, width: u32, height: u32, depth: u32,
+        shared: u32, stream: usize, values: usize
+    );
     hipModuleLaunchKernel => cuLaunchKernel(
         function: usize, x: u32, y: u32, z: u32, width: u32, height: u32, depth: u32,
         shared: u32, stream: usize, values: usize, extra: usize
     );
 
     hipStreamBeginCapture => cuStreamBeginCapture_v2(stream: usize, mode: c_int);
+    hipStreamIsCapturing => cuStreamIsCapturing(stream: usize, status: *mut c_int);
     hipStreamEndCapture => cuStreamEndCapture(stream: usize, graph: *mut usize);
     hipGraphInstantiateWithFlags => cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64);
     hipGraphLaunch => cuGraphLaunch(executable: usize, stream: usize);

@@ -46,6 +46,18 @@ pub struct Settings {
     pub cpu_delay_seed: Option<u64>,
     /// `ANYACCEL_CPU_MPI`: whether the CPU ranks of a job use MPI even where they would not need to.
     pub cpu_mpi: bool,
+    /// `ANYACCEL_CPU_THREADS`: the most cores that run one launch of GPU source.
+    pub cpu_threads: Option<usize>,
+    /// `ANYACCEL_CPU_WARP_SIZE`: the lanes of a warp when the CPU runs GPU source, 32 or 64.
+    pub cpu_warp_size: u32,
+    /// `ANYACCEL_CPU_COMPILER`: the C++ compiler that builds GPU source for the CPU.
+    pub cpu_compiler: Option<PathBuf>,
+    /// `ANYACCEL_KERNEL_CACHE`, as a switch: whether compiled code is kept on disk.
+    pub kernel_cache: bool,
+    /// `ANYACCEL_KERNEL_CACHE`, as a path: the folder for that code, in place of the user's usual one.
+    pub kernel_cache_dir: Option<PathBuf>,
+    /// `ANYACCEL_KERNEL_CACHE_LIMIT`: the most bytes of compiled code to keep.
+    pub kernel_cache_limit: u64,
     /// `ANYACCEL_TRACE`: the file that receives a timeline.
     pub trace: Option<PathBuf>,
     /// `ANYACCEL_COLLECTIVE_TIMEOUT`: the deadline for joining a job and for each collective.
@@ -75,6 +87,12 @@ impl Default for Settings {
             cpu_devices: 1,
             cpu_delay_seed: None,
             cpu_mpi: false,
+            cpu_threads: None,
+            cpu_warp_size: 32,
+            cpu_compiler: None,
+            kernel_cache: true,
+            kernel_cache_dir: None,
+            kernel_cache_limit: 1 << 30,
             trace: None,
             collective_timeout: Duration::from_secs(600),
             collective_check: false,
@@ -87,6 +105,7 @@ impl Default for Settings {
 
 static INSTALLED: OnceLock<Result<Settings>> = OnceLock::new();
 const MOST_CPU_DEVICES: u32 = 4096;
+const MOST_CPU_THREADS: usize = 1024;
 /// What a path that is switched off becomes, where its field has no `None`.
 pub(crate) const NOWHERE: &str = "/dev/null";
 
@@ -124,6 +143,17 @@ impl Settings {
         }
         if self.copy_threads == Some(0) {
             return Err(Error::setting("ANYACCEL_COPY_THREADS", "0", "must be at least 1"));
+        }
+        if let Some(threads) = self.cpu_threads.filter(|threads| !(1..=MOST_CPU_THREADS).contains(threads)) {
+            let problem = format!("must be from 1 to {MOST_CPU_THREADS}");
+            return Err(Error::setting("ANYACCEL_CPU_THREADS", &threads.to_string(), problem));
+        }
+        if ![32, 64].contains(&self.cpu_warp_size) {
+            return Err(Error::setting(
+                "ANYACCEL_CPU_WARP_SIZE",
+                &self.cpu_warp_size.to_string(),
+                "must be 32 or 64",
+            ));
         }
         if self.collective_timeout.is_zero() {
             return Err(Error::setting("ANYACCEL_COLLECTIVE_TIMEOUT", "0", "must be above zero"));
@@ -168,6 +198,15 @@ impl Settings {
             "ANYACCEL_CPU_DEVICES" => self.cpu_devices = number(text)?,
             "ANYACCEL_CPU_DELAY_SEED" => self.cpu_delay_seed = Some(number(text)?),
             "ANYACCEL_CPU_MPI" => self.cpu_mpi = switch(text)?,
+            "ANYACCEL_CPU_THREADS" => self.cpu_threads = Some(number(text)?),
+            "ANYACCEL_CPU_WARP_SIZE" => self.cpu_warp_size = number(text)?,
+            "ANYACCEL_CPU_COMPILER" => self.cpu_compiler = switched(text, path, None, Some(NOWHERE.into())),
+            "ANYACCEL_KERNEL_CACHE" => {
+                let folder = switched(text, path, Some(PathBuf::new()), None);
+                self.kernel_cache = folder.is_some();
+                self.kernel_cache_dir = folder.filter(|folder| !folder.as_os_str().is_empty());
+            }
+            "ANYACCEL_KERNEL_CACHE_LIMIT" => self.kernel_cache_limit = size(text)?,
             "ANYACCEL_TRACE" => self.trace = switched(text, path, Some("anyaccel-trace.json".into()), None),
             "ANYACCEL_SYSFS" => self.sysfs = switched(text, path, Self::default().sysfs, NOWHERE.into()),
             "ANYACCEL_COLLECTIVE_TIMEOUT" => self.collective_timeout = duration(text)?,
@@ -276,12 +315,14 @@ mod tests {
     fn a_switch_is_never_taken_for_a_path() {
         for off in ["off", " OFF ", "0", "false", "No", "none"] {
             assert_eq!(read("ANYACCEL_TRACE", off).unwrap().trace, None);
+            assert!(!read("ANYACCEL_KERNEL_CACHE", off).unwrap().kernel_cache);
             assert_eq!(read("ANYACCEL_SYSFS", off).unwrap().sysfs, PathBuf::from(NOWHERE));
             assert_eq!(read("ANYACCEL_NVTX_LIBRARY", off).unwrap().libraries["NVTX"], PathBuf::from(NOWHERE));
         }
         for on in ["on", "1", "True", "yes"] {
             assert_eq!(read("ANYACCEL_TRACE", on).unwrap().trace, Some("anyaccel-trace.json".into()));
             assert_eq!(read("ANYACCEL_SYSFS", on).unwrap(), Settings::default());
+            assert_eq!(read("ANYACCEL_KERNEL_CACHE", on).unwrap(), Settings::default());
             assert_eq!(read("ANYACCEL_NVTX_LIBRARY", on).unwrap(), Settings::default());
         }
         assert_eq!(read("ANYACCEL_TRACE", "./off").unwrap().trace, Some("./off".into()));
@@ -297,6 +338,8 @@ mod tests {
             ("ANYACCEL_CPU_DEVICES", "0"),
             ("ANYACCEL_CPU_DEVICES", "1000000"),
             ("ANYACCEL_COPY_THREADS", "0"),
+            ("ANYACCEL_CPU_THREADS", "0"),
+            ("ANYACCEL_CPU_WARP_SIZE", "48"),
             ("ANYACCEL_MULTISTREAM", "maybe"),
             ("ANYACCEL_VIRTUAL_MEMORY", "2MiB"),
             ("ANYACCEL_DEVICE", "cuda:"),

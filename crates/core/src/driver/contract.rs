@@ -4,9 +4,9 @@ use std::any::Any;
 use std::time::Duration;
 
 use super::{
-    Availability, Capabilities, Code, CollectiveDriver, CopyKind, DeviceInfo, DeviceState, DeviceTraits,
-    Diagnosis, DriverResult, Launch, LaunchLimits, MemoryInfo, RawEvent, RawFunction, RawGraph, RawModule,
-    RawStream, Rows,
+    Availability, Capabilities, Code, CollectiveDriver, Compiler, CopyKind, DeviceInfo, DeviceProperties,
+    DeviceState, DeviceTraits, Diagnosis, DriverError, DriverResult, Failure, Launch, LaunchLimits,
+    MemoryInfo, RawEvent, RawFunction, RawGraph, RawModule, RawStream, Rows,
 };
 use crate::Settings;
 
@@ -46,6 +46,11 @@ pub trait Driver: Send + Sync + 'static {
     /// Whether the vendor's own interconnect joins two listed devices, if that is known.
     fn has_direct_link(&self, _from: &DeviceInfo, _to: &DeviceInfo, _settings: &Settings) -> Option<bool> {
         None
+    }
+
+    /// A compiler for an architecture such as `sm_90`, which needs no device.
+    fn compiler(&self, _architecture: &str, _settings: &Settings) -> DriverResult<Box<dyn Compiler>> {
+        Err(DriverError::new(Failure::Unsupported, "compiling without a device"))
     }
 
     /// Opens a named range in the vendor's profiler, and gives its id if one is listening.
@@ -223,11 +228,37 @@ pub unsafe trait KernelDriver: Send + Sync {
         false
     }
 
-    /// Compiles and loads code. Core keeps the module for the life of the process.
+    /// The compiler for this device. With one, core caches its output and loads [`Code::Compiled`]; without, it
+    /// loads [`Code::Source`].
+    fn compiler(&self) -> DriverResult<Option<&dyn Compiler>> {
+        Ok(None)
+    }
+
+    /// What kernels depend on.
+    fn properties(&self) -> DriverResult<DeviceProperties> {
+        Err(DriverError::new(Failure::Unsupported, "telling a device's properties"))
+    }
+
+    /// Loads code, and compiles it first if it is source. Core keeps the module for the life of the process.
     unsafe fn load_module(&self, code: Code<'_>) -> DriverResult<RawModule>;
 
-    /// Finds a kernel by its `extern "C"` name, loads it fully, and gives its limits on this device.
+    /// Finds a kernel by its symbol, loads it fully, and gives its limits on this device.
     unsafe fn function(&self, module: RawModule, name: &str) -> DriverResult<(RawFunction, LaunchLimits)>;
+
+    /// The size of each of a kernel's parameters, if they are known. Core then refuses launches that differ.
+    unsafe fn parameter_sizes(&self, _function: RawFunction) -> DriverResult<Option<Vec<usize>>> {
+        Ok(None)
+    }
+
+    /// How many blocks of a kernel one processor runs at once. The sizes are within the kernel's limits.
+    unsafe fn occupancy(
+        &self,
+        _function: RawFunction,
+        _threads: u32,
+        _shared_bytes: u32,
+    ) -> DriverResult<u32> {
+        Err(DriverError::new(Failure::Unsupported, "telling a kernel's occupancy"))
+    }
 
     /// Queues a launch that is within its limits.
     unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult;

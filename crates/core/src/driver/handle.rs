@@ -70,9 +70,11 @@ pub enum Code<'a> {
     Source(&'a str),
     /// PTX, a cubin or a code object. Core has appended a zero byte.
     Binary(&'a [u8]),
+    /// What the backend's own [`Compiler`](super::Compiler) made. Core has appended a zero byte.
+    Compiled(&'a [u8]),
 }
 
-/// The largest launch that a device accepts.
+/// The largest launch that a kernel accepts.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct LaunchLimits {
@@ -108,6 +110,17 @@ pub struct Param {
     pub(crate) size: usize,
     /// A buffer's length in elements.
     pub(crate) len: usize,
+    pub(crate) is_buffer: bool,
+}
+
+/// One argument of a launch, for a runtime that sets each in turn.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Argument<'a> {
+    /// Its value. A buffer's is its address, or zero for an optional one that is absent.
+    pub bytes: &'a [u8],
+    /// Whether it is a buffer.
+    pub is_buffer: bool,
 }
 
 /// A kernel's Rust body, given one pointer and one [`Param`] for each argument.
@@ -124,6 +137,8 @@ pub struct Launch<'a> {
     pub threads: [u32; 3],
     /// Bytes of dynamic shared memory for a block.
     pub shared_bytes: u32,
+    /// Whether all blocks must run at once. Set only if [`DeviceProperties`](super::DeviceProperties) allows it.
+    pub cooperative: bool,
     /// A pointer to each argument's value, as `cuLaunchKernel` takes them.
     pub values: &'a [*mut c_void],
     pub(crate) params: &'a [Param],
@@ -142,12 +157,23 @@ impl std::fmt::Debug for Launch<'_> {
 }
 
 impl Launch<'_> {
+    /// The name by which the user knows the kernel.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// Its arguments.
+    pub fn arguments(&self) -> impl Iterator<Item = Argument<'_>> {
+        self.values.iter().zip(self.params).map(|(&value, param)| Argument {
+            // SAFETY: each of `values` points to `param.size` initialized bytes during the launch.
+            bytes: unsafe { std::slice::from_raw_parts(value.cast::<u8>(), param.size) },
+            is_buffer: param.is_buffer,
+        })
+    }
+
     /// The kernel's Rust body with a copy of the arguments, for a backend whose memory the host can address.
     pub fn host_body(&self) -> Option<HostBody> {
-        let values = self.values.iter().zip(self.params).map(|(&value, param)| {
-            // SAFETY: each of `values` points to `param.size` initialized bytes during the launch.
-            unsafe { std::slice::from_raw_parts(value.cast::<u8>(), param.size) }.to_vec()
-        });
+        let values = self.arguments().map(|argument| argument.bytes.to_vec());
         Some(HostBody {
             name: self.name.clone(),
             body: self.body?.clone(),

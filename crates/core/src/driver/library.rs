@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::LibraryReport;
+use super::{LibraryReport, stamp};
 use crate::config::{NOWHERE, Settings};
 
 /// Where to look for one vendor library.
@@ -43,7 +43,9 @@ impl Search {
             report.refused.push((format!("ANYACCEL_{}_LIBRARY", self.name), "turns the library off".into()));
             return (None, report);
         }
-        for path in self.candidates(settings) {
+        let mut candidates = self.candidates(settings);
+        candidates.sort_by_cached_key(|path| !is_loaded(path));
+        for path in candidates {
             let shown = path.display().to_string();
             // SAFETY: the caller vouches for the names, and the user for an exact path.
             match unsafe { Library::open(&path) }.and_then(|library| accept(&library)) {
@@ -57,6 +59,26 @@ impl Search {
         (None, report)
     }
 
+    /// Text that changes when the files that [`load`](Self::load) would try do. It loads nothing, so it suits a
+    /// [`Compiler::identity`](super::Compiler::identity).
+    pub fn fingerprint(&self, settings: &Settings) -> String {
+        let path =
+            std::env::var_os(if cfg!(windows) { "PATH" } else { "LD_LIBRARY_PATH" }).unwrap_or_default();
+        let places = |file: PathBuf| match file.is_absolute() {
+            true => vec![file],
+            false => std::env::split_paths(&path)
+                .map(|folder| folder.join(&file))
+                .chain(["/etc/ld.so.cache".into()])
+                .collect(),
+        };
+        self.candidates(settings)
+            .into_iter()
+            .flat_map(places)
+            .filter(|file| file.exists())
+            .map(|file| stamp(&file))
+            .collect()
+    }
+
     fn candidates(&self, settings: &Settings) -> Vec<PathBuf> {
         if let Some(exact) = settings.libraries.get(self.name) {
             return vec![std::path::absolute(exact).unwrap_or_else(|_| exact.clone())];
@@ -66,9 +88,7 @@ impl Search {
             let is_new = move |path: &PathBuf| path != Path::new(file) && path.exists();
             std::iter::once(PathBuf::from(file)).chain(inside.filter(is_new))
         };
-        let mut candidates: Vec<_> = self.files.iter().flat_map(places).collect();
-        candidates.sort_by_cached_key(|path| !is_loaded(path));
-        candidates
+        self.files.iter().flat_map(places).collect()
     }
 }
 

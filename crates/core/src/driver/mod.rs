@@ -5,12 +5,15 @@
 //! abilities are traits of their own, reached through methods that default to `None`.
 
 mod collective;
+mod compiler;
 mod contract;
 mod failure;
 mod handle;
 mod info;
 mod library;
 mod pci;
+mod properties;
+mod stamp;
 mod state;
 mod virtual_memory;
 mod watch;
@@ -18,11 +21,12 @@ mod watch;
 pub use collective::{
     Call, CollectiveDriver, CollectiveSupport, Connection, DataType, Member, Operation, Plan, Reduction,
 };
+pub use compiler::{Compiled, Compiler, Source};
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
 pub use handle::{
-    Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
-    Rows,
+    Argument, Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule,
+    RawStream, Rows,
 };
 pub(crate) use handle::{ErasedBody, Param};
 pub use info::{
@@ -30,6 +34,8 @@ pub use info::{
 };
 pub use library::{Library, Search};
 pub use pci::PciCard;
+pub use properties::DeviceProperties;
+pub(crate) use stamp::stamp;
 pub use state::{DeviceProcess, DeviceState, Link, Throttle};
 pub use virtual_memory::VirtualMemoryDriver;
 pub use watch::MaskWatch;

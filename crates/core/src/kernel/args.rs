@@ -54,6 +54,8 @@ pub(super) enum Mode {
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub(super) mode: Mode,
+    /// The bytes that a kernel is given.
+    pub(super) size: usize,
     element: TypeId,
     name: fn() -> &'static str,
 }
@@ -64,7 +66,8 @@ pub type Shapes = fn() -> Vec<Shape>;
 impl Shape {
     #[inline]
     pub(super) fn of<T: 'static>(mode: Mode) -> Self {
-        Self { mode, element: TypeId::of::<T>(), name: type_name::<T> }
+        let size = if mode == Mode::Value { size_of::<T>() } else { size_of::<u64>() };
+        Self { mode, size, element: TypeId::of::<T>(), name: type_name::<T> }
     }
 
     #[inline]
@@ -115,7 +118,7 @@ impl<T: Pod> sealed::Arg for T {
 
     #[inline]
     fn bind(&mut self) -> Bound<'_> {
-        let param = Param { size: size_of::<T>(), len: 0 };
+        let param = Param { size: size_of::<T>(), len: 0, is_buffer: false };
         Bound { value: std::ptr::from_mut(self).cast(), param, access: Access::None }
     }
 }
@@ -132,7 +135,7 @@ macro_rules! buffer_args {
                 let extent = Extent::of::<T>(self.address, self.len);
                 Bound {
                     value: (&raw const self.address).cast_mut().cast(),
-                    param: Param { size: size_of::<u64>(), len: self.len },
+                    param: Param { size: size_of::<u64>(), len: self.len, is_buffer: true },
                     access: Access::$mode($($borrow)+ self.tracker, extent),
                 }
             }

@@ -9,13 +9,14 @@ pub struct Grid {
     pub(super) blocks: [u32; 3],
     pub(super) threads: [u32; 3],
     pub(super) shared_bytes: u32,
+    pub(super) cooperative: bool,
 }
 
 impl Grid {
     /// `blocks` of `threads` each, along one, two or three axes: `Grid::new([64], [16, 16])`.
     #[inline]
     pub fn new<const B: usize, const T: usize>(blocks: [usize; B], threads: [usize; T]) -> Self {
-        Self { blocks: axes(blocks), threads: axes(threads), shared_bytes: 0 }
+        Self { blocks: axes(blocks), threads: axes(threads), shared_bytes: 0, cooperative: false }
     }
 
     /// Enough blocks of 256 threads for one thread per item, and at least one. The kernel must skip the excess.
@@ -28,6 +29,14 @@ impl Grid {
     #[must_use]
     pub fn with_shared_bytes(self, bytes: usize) -> Self {
         Self { shared_bytes: saturate(bytes), ..self }
+    }
+
+    /// Has all blocks run at once, so that they can meet at `this_grid().sync()`.
+    ///
+    /// There can be [`Kernel::occupancy`](crate::Kernel::occupancy) blocks for each of the device's processors.
+    #[must_use]
+    pub fn cooperative(self) -> Self {
+        Self { cooperative: true, ..self }
     }
 
     #[inline]

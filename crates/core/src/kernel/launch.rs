@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::args::{Shape, Shapes};
 use super::body::Erased;
+use super::module::Loader;
+use super::program::{Text, check_name};
 use super::{Args, Body, Grid, Program};
 use crate::device::{Device, OpenDevice};
-use crate::driver::{KernelDriver, Launch, LaunchLimits, RawFunction};
+use crate::driver::{DeviceProperties, KernelDriver, Launch, LaunchLimits, RawFunction};
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
 
@@ -42,6 +44,8 @@ struct Loaded {
     function: RawFunction,
     limits: LaunchLimits,
     body: Option<Erased>,
+    /// The sizes of its parameters, where the driver knows them.
+    sizes: Option<Vec<usize>>,
     /// The address of the last `shapes` that was accepted. Functions at one address give the same shapes.
     accepted: AtomicUsize,
 }
@@ -49,7 +53,7 @@ struct Loaded {
 impl Loaded {
     #[inline]
     fn check_types(&self, shapes: Shapes) -> Result<()> {
-        if self.body.is_none() || self.accepted.load(Ordering::Relaxed) == shapes as usize {
+        if self.accepted.load(Ordering::Relaxed) == shapes as usize {
             return Ok(());
         }
         self.accept(&shapes()).map(|()| self.accepted.store(shapes as usize, Ordering::Relaxed))
@@ -58,17 +62,81 @@ impl Loaded {
     #[cold]
     fn accept(&self, given: &[Shape]) -> Result<()> {
         let wanted = self.body.as_ref().map_or(given, |body| &body.shapes);
-        if wanted.len() == given.len()
-            && wanted.iter().zip(given).all(|(wanted, given)| wanted.accepts(given))
+        if wanted.len() != given.len()
+            || !wanted.iter().zip(given).all(|(wanted, given)| wanted.accepts(given))
         {
-            return Ok(());
+            return Err(Error::invalid(format!("kernel {:?} takes {wanted:?}, not {given:?}", self.name)));
         }
-        Err(Error::invalid(format!("kernel {:?} takes {wanted:?}, not {given:?}", self.name)))
+        let Some(sizes) = &self.sizes else { return Ok(()) };
+        let problem = match sizes.iter().zip(given).position(|(&size, given)| size != given.size) {
+            _ if sizes.len() != given.len() => {
+                format!("{} arguments, not the {} of {given:?}", sizes.len(), given.len())
+            }
+            Some(at) => {
+                let (number, given) = (at + 1, given[at]);
+                format!("{} bytes as argument {number}, not the {} of {given:?}", sizes[at], given.size)
+            }
+            None => return Ok(()),
+        };
+        Err(Error::invalid(format!("kernel {:?} takes {problem}", self.name)))
+    }
+
+    fn occupancy(&self, grid: &Grid) -> Result<usize> {
+        let threads = grid.threads.iter().product();
+        // SAFETY: the function is this device's, and the grid is within its limits.
+        let blocks = self
+            .open
+            .call(|_| unsafe { self.kernels.occupancy(self.function, threads, grid.shared_bytes) })?;
+        Ok(blocks as usize)
+    }
+
+    /// Blocks that wait for one that cannot start would wait for ever.
+    #[cold]
+    fn check_cooperative(&self, grid: &Grid) -> Result<()> {
+        let properties =
+            self.open.device.properties().ok().filter(|properties| properties.cooperative_launch);
+        let properties =
+            properties.ok_or_else(|| self.open.device.unsupported("cooperative launches on this device"))?;
+        let most = (self.occupancy(grid)? * properties.processors) as u64;
+        let blocks = grid.blocks.iter().fold(1, |product: u64, &size| product.saturating_mul(size.into()));
+        if blocks > most {
+            let name = &self.name;
+            return Err(Error::invalid(format!(
+                "kernel {name:?} can run {most} such blocks at once, not {blocks}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Device {
+    /// What a kernel's author needs to size its work. Opens the device.
+    pub fn properties(self) -> Result<DeviceProperties> {
+        let Loader { open, kernels } = Loader::of(self)?;
+        open.call(|_| kernels.properties())
     }
 }
 
 impl Kernel {
-    /// Loads the kernel `name` of `program`. The CPU backend runs `body` in its place.
+    /// Loads the kernel `name` of `program`, on any backend that has kernels. The CPU backend compiles the source
+    /// with the machine's C++ compiler.
+    ///
+    /// The name is as in C++: `scale`, `ops::scale` or `scale<float>`. Where the driver knows the kernel's
+    /// parameters, the number and sizes of each launch's arguments are checked.
+    pub fn from_source(program: &Program, name: &str, device: Device) -> Result<Self> {
+        let loader = Loader::of(device)?;
+        if loader.kernels.runs_host_bodies()
+            && (matches!(program.text(), Text::Binary(_))
+                || loader.open.call(|_| loader.kernels.compiler())?.is_none())
+        {
+            return Err(
+                device.unsupported(format!("the kernel {name:?}, which has no source that it can compile"))
+            );
+        }
+        Self::load(loader, program, name, None)
+    }
+
+    /// Loads a kernel that has a Rust body too. The CPU backend runs `body` in its place, and compiles nothing.
     ///
     /// On every backend, the arguments of each launch are checked against the body's parameters.
     pub fn new<Signature>(
@@ -77,37 +145,39 @@ impl Kernel {
         body: impl Body<Signature>,
         device: Device,
     ) -> Result<Self> {
-        Self::load(program, name, Some(body.erase()), device)
+        Self::load(Loader::of(device)?, program, name, Some(body.erase()))
     }
 
-    /// Loads a kernel that has no Rust body. The CPU backend refuses it, and argument types go unchecked.
+    /// As [`from_source`](Self::from_source), but the CPU backend refuses it.
     pub fn gpu_only(program: &Program, name: &str, device: Device) -> Result<Self> {
-        Self::load(program, name, None, device)
-    }
-
-    fn load(program: &Program, name: &str, body: Option<Erased>, device: Device) -> Result<Self> {
-        if name.is_empty() || name.contains('\0') {
-            return Err(Error::invalid(format!("{name:?} is not the name of a kernel")));
-        }
-        let unsupported = || device.unsupported("kernel launches");
-        let open =
-            if device.manager().abilities().kernels { device.open()? } else { return Err(unsupported()) };
-        let kernels = open.driver.kernels().ok_or_else(unsupported)?;
-        if kernels.runs_host_bodies() && body.is_none() {
+        let loader = Loader::of(device)?;
+        if loader.kernels.runs_host_bodies() {
+            check_name(name)?;
             return Err(device.unsupported(format!("the kernel {name:?}, which has no Rust body")));
         }
-        let module = program.load(open, kernels)?;
-        // SAFETY: the module is this device's, and is never unloaded.
-        let (function, limits) = open.call(|_| unsafe { kernels.function(module, name) })?;
-        Ok(Self(Arc::new(Loaded {
-            open,
-            kernels,
-            name: name.into(),
-            function,
-            limits,
-            body,
-            accepted: AtomicUsize::new(0),
-        })))
+        Self::load(loader, program, name, None)
+    }
+
+    fn load(loader: Loader, program: &Program, name: &str, body: Option<Erased>) -> Result<Self> {
+        check_name(name)?;
+        let Loader { open, kernels } = loader;
+        let (function, limits) = loader.find(program, name, body.is_none() || !kernels.runs_host_bodies())?;
+        // SAFETY: the function has just come from this driver.
+        let sizes = open.call(|_| unsafe { kernels.parameter_sizes(function) })?;
+        let (name, accepted) = (name.into(), AtomicUsize::new(0));
+        Ok(Self(Arc::new(Loaded { open, kernels, name, function, limits, body, sizes, accepted })))
+    }
+
+    /// The largest grid that it takes. Its registers and its own shared memory can make that less than the device's.
+    pub fn limits(&self) -> LaunchLimits {
+        self.0.limits
+    }
+
+    /// How many blocks of `threads`, each with `shared_bytes` of dynamic shared memory, one processor runs at once.
+    pub fn occupancy(&self, threads: usize, shared_bytes: usize) -> Result<usize> {
+        let grid = Grid::new([1], [threads]).with_shared_bytes(shared_bytes);
+        grid.check(&self.0.limits, self.name())?;
+        self.0.occupancy(&grid)
     }
 
     /// Its name.
@@ -124,7 +194,7 @@ impl Kernel {
     /// Queues a launch on `stream`, or with `None` on the device's current stream.
     ///
     /// It is ordered with all other work on its buffers, which stay allocated until it has run. A bad grid, a
-    /// buffer of another device and arguments that the Rust body does not take are errors.
+    /// buffer of another device and arguments that the kernel is known not to take are errors.
     ///
     /// # Safety
     /// The GPU kernel must take these arguments, stay within its buffers with this grid, and write only
@@ -140,11 +210,15 @@ impl Kernel {
         grid.check(&kernel.limits, &kernel.name)?;
         list.check_device(self.device())?;
         kernel.check_types(shapes)?;
+        if grid.cooperative {
+            kernel.check_cooperative(&grid)?;
+        }
         let launch = Launch {
             function: kernel.function,
             blocks: grid.blocks,
             threads: grid.threads,
             shared_bytes: grid.shared_bytes,
+            cooperative: grid.cooperative,
             values: &list.values,
             params: &list.params,
             name: &kernel.name,

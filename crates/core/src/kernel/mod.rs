@@ -1,14 +1,19 @@
-//! Kernels, with a GPU source and a Rust body, and lending buffers to foreign work.
+//! Programs and their kernels, and lending buffers to foreign work.
 
 mod args;
 mod body;
+mod cache;
 mod grid;
+mod headers;
+mod includes;
 mod launch;
 mod lend;
+mod module;
 mod program;
 
 pub use args::{Arg, Args};
 pub use body::Body;
 pub use grid::Grid;
+pub use headers::{PRELUDE, portable_headers, standard_headers};
 pub use launch::Kernel;
 pub use program::Program;

@@ -1,63 +1,249 @@
-//! Device code, and the modules that it is loaded as.
+//! Device code, with what its compiler is to be told.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use super::includes::{self, Includes, Origin, header_name};
+use crate::device::Backend;
+use crate::driver::{Compiled, Source};
+use crate::{Error, Result, Selector};
 
-use crate::device::OpenDevice;
-use crate::driver::{Code, KernelDriver, RawModule};
-use crate::process::{Lazy, Table};
-use crate::{Error, Result};
-
-/// GPU code with one or more `extern "C" __global__` kernels.
+/// CUDA C++ with one or more `__global__` functions, or ready code. Clones are cheap.
 ///
-/// Each device compiles or loads a program once, when its first kernel is made, and keeps it for the life of the process.
+/// Each device compiles or loads a program once, when its first kernel is made, and keeps it for the life of the
+/// process. A mistake in an option is an error then.
+///
+/// ```
+/// use anyaccel::Program;
+///
+/// let program = Program::source("#include \"step.h\"\n__global__ void add(Real* x) { *x += STEP; }")
+///     .named("add.cu")
+///     .header("step.h", "#define STEP 2")
+///     .define("Real", "float")
+///     .fast_math(true);
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Program(Text);
+pub struct Program(Arc<Recipe>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Text {
-    Source(Arc<str>),
+pub(super) enum Text {
+    Source(Arc<str>, Origin),
     /// With a zero byte appended, which PTX needs.
     Binary(Arc<[u8]>),
 }
 
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Recipe {
+    text: Text,
+    options: Options,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Options {
+    defines: BTreeMap<String, String>,
+    include_dirs: Vec<PathBuf>,
+    headers: BTreeMap<String, String>,
+    names: Vec<String>,
+    /// Each with its backend's name.
+    flags: Vec<(String, String)>,
+    fast_math: bool,
+    line_info: bool,
+}
+
 impl Program {
-    /// Source in the C++ subset that NVRTC and hipRTC share, to be compiled for the device at hand.
+    /// Source, to be compiled for the device at hand.
     pub fn source(text: &str) -> Self {
-        Self(Text::Source(text.into()))
+        Self::new(Text::Source(text.into(), Origin::Memory("kernel.cu".into())))
     }
 
-    /// Ready PTX, a cubin or an AMD code object, which needs no compiler library.
+    /// Reads source from a file. It can include the headers beside it, which are read when it is compiled.
+    pub fn file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let read = || Ok::<_, std::io::Error>((includes::read(path)?, std::path::absolute(path)?));
+        let (text, path) =
+            read().map_err(|cause| Error::invalid(format!("cannot read {path:?}: {cause}")))?;
+        Ok(Self::new(Text::Source(text.into(), Origin::Disk(path))))
+    }
+
+    /// Ready PTX, a cubin or an AMD code object, which needs no compiler library and takes no options.
     ///
     /// # Safety
     /// Drivers trust the sizes within an image: a cubin or code object must be whole. ROCm runs a code
     /// object's constructors when it loads it.
     pub unsafe fn binary(image: &[u8]) -> Self {
-        Self(Text::Binary(image.iter().copied().chain([0]).collect()))
+        Self::new(Text::Binary(image.iter().copied().chain([0]).collect()))
     }
 
-    pub(super) fn load(&self, open: &OpenDevice, kernels: &dyn KernelDriver) -> Result<RawModule> {
-        type Modules = HashMap<Program, Arc<Lazy<RawModule>>>;
-        static MODULES: Table<Mutex<Modules>> = Table::new();
-        let code = match &self.0 {
-            Text::Source(text) if text.contains('\0') => {
-                return Err(Error::invalid("kernel source contains a zero byte"));
-            }
-            Text::Source(text) => Code::Source(text),
-            Text::Binary(image) => Code::Binary(image),
+    fn new(text: Text) -> Self {
+        Self(Arc::new(Recipe { text, options: Options::default() }))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(&mut Arc::make_mut(&mut self.0).options);
+        self
+    }
+
+    /// Gives source from a string the file name that its errors show. A [`file`](Self::file) keeps its path.
+    #[must_use]
+    pub fn named(mut self, file: &str) -> Self {
+        if let Text::Source(_, Origin::Memory(name)) = &mut Arc::make_mut(&mut self.0).text {
+            *name = file.into();
+        }
+        self
+    }
+
+    /// Defines a macro, in place of any earlier one of this name.
+    #[must_use]
+    pub fn define(self, name: &str, value: impl Display) -> Self {
+        self.with(|options| drop(options.defines.insert(name.into(), value.to_string())))
+    }
+
+    /// Adds a folder in which to look for headers.
+    #[must_use]
+    pub fn include_dir(self, folder: impl AsRef<Path>) -> Self {
+        let folder = std::path::absolute(&folder).unwrap_or_else(|_| folder.as_ref().into());
+        self.with(|options| options.include_dirs.push(folder))
+    }
+
+    /// Adds a header that is in memory, under a relative path such as `ops/gelu.cuh`.
+    #[must_use]
+    pub fn header(self, name: &str, text: &str) -> Self {
+        let name = header_name(name.replace('\\', "/").as_ref()).unwrap_or_else(|| name.into());
+        self.with(|options| drop(options.headers.insert(name, text.into())))
+    }
+
+    /// Compiles the kernel with this C++ name, such as `scale<float>`, along with the rest.
+    ///
+    /// Otherwise each instance of a template costs a compilation of its own, when its kernel is made.
+    #[must_use]
+    pub fn instantiate(self, name: &str) -> Self {
+        self.with(|options| options.names.push(name.into()))
+    }
+
+    /// Lets a GPU flush tiny floats to zero, and approximate division, roots and other functions.
+    #[must_use]
+    pub fn fast_math(self, on: bool) -> Self {
+        self.with(|options| options.fast_math = on)
+    }
+
+    /// Lets profilers and debuggers show source lines.
+    #[must_use]
+    pub fn line_info(self, on: bool) -> Self {
+        self.with(|options| options.line_info = on)
+    }
+
+    /// Gives one backend's compiler a flag, as in `flag("cuda", "-arch=sm_90a")`. The CPU's takes none.
+    #[must_use]
+    pub fn flag(self, backend: &str, flag: &str) -> Self {
+        self.with(|options| options.flags.push((backend.into(), flag.trim().into())))
+    }
+
+    /// Compiles for an architecture of `backend`, such as `sm_90`, with no device and without the cache.
+    ///
+    /// The symbols are those of the names given to [`instantiate`](Self::instantiate).
+    pub fn compile(&self, backend: Backend, architecture: &str) -> Result<Compiled> {
+        let Text::Source(text, origin) = self.text() else {
+            return Err(Error::invalid("a binary program is compiled already"));
         };
-        let module = MODULES.at(open.device.id()).lock().entry(self.clone()).or_default().clone();
-        // SAFETY: source is checked by its compiler, and the maker of a binary vouched for it.
-        module.get_or_try(|| open.call(|_| unsafe { kernels.load_module(code) })).copied()
+        let source = self.prepare(text, origin, backend)?;
+        let compiler = backend
+            .driver()
+            .compiler(architecture, backend.settings()?)
+            .map_err(|error| error.at(backend))?;
+        compiler.compile(&source).map_err(|error| error.at(architecture))
+    }
+
+    pub(super) fn text(&self) -> &Text {
+        &self.0.text
+    }
+
+    pub(super) fn has_options(&self) -> bool {
+        self.0.options != Options::default()
+    }
+
+    /// Checks the options, and reads the headers.
+    pub(super) fn prepare(&self, text: &str, origin: &Origin, backend: Backend) -> Result<Source> {
+        let options = &self.0.options;
+        options.check()?;
+        let mut includes = Includes::new(&options.headers, &options.include_dirs);
+        let mut defines: String =
+            options.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
+        if options.defines.contains_key("NDEBUG") {
+            defines += "#include <assert.h>\n";
+        }
+        let text = format!("#line 1 \"the defines\"\n{defines}{}", includes.rewrite(origin, text)?);
+        let headers = includes.headers()?;
+        let mut include_dirs = Vec::new();
+        if includes.is_incomplete {
+            include_dirs.extend(match origin {
+                Origin::Disk(file) => file.parent().map(PathBuf::from),
+                Origin::Memory(_) => Some(std::env::current_dir().unwrap_or_else(|_| "/".into())),
+            });
+            include_dirs.extend(options.include_dirs.iter().cloned());
+        }
+        let mut flags = Vec::new();
+        for (name, flag) in &options.flags {
+            let selector: Selector = name.parse()?;
+            if selector.name() == "cpu" {
+                return Err(Error::invalid(format!(
+                    "the host's compiler takes no flags from a program, such as {flag:?}"
+                )));
+            }
+            flags.extend(selector.matches(backend.label(), backend.abilities().kind).then(|| flag.clone()));
+        }
+        let (names, fast_math, line_info) = (options.names.clone(), options.fast_math, options.line_info);
+        Ok(Source { text, headers, include_dirs, names, fast_math, line_info, flags })
     }
 }
 
-impl std::fmt::Debug for Program {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.0 {
-            Text::Source(text) => write!(f, "Program({} bytes of source)", text.len()),
+impl Options {
+    fn check(&self) -> Result<()> {
+        let refuse = |problem| Err(Error::invalid(problem));
+        for (name, value) in &self.defines {
+            let (word, _parameters) = name.split_once('(').unwrap_or((name, ""));
+            if !is_identifier(word) || !is_one_line(name) {
+                return refuse(format!("{name:?} is not the name of a macro"));
+            }
+            if !is_one_line(value) {
+                return refuse(format!("the macro {name} must be one line, not {value:?}"));
+            }
+        }
+        if let Some(name) =
+            self.headers.keys().find(|&name| header_name(name.as_ref()).is_none() || !is_one_line(name))
+        {
+            return refuse(format!("the name of a header must be a relative path, not {name:?}"));
+        }
+        if let Some(folder) = self.include_dirs.iter().find(|folder| !folder.is_dir()) {
+            return refuse(format!("the include folder {folder:?} is not a folder"));
+        }
+        if let Some((_, flag)) = self.flags.iter().find(|(_, flag)| flag.is_empty() || !is_one_line(flag)) {
+            return refuse(format!("{flag:?} is not a compiler's flag"));
+        }
+        self.names.iter().try_for_each(|name| check_name(name))
+    }
+}
+
+pub(super) fn check_name(name: &str) -> Result<()> {
+    if name.trim().is_empty() || !is_one_line(name) {
+        return Err(Error::invalid(format!("{name:?} is not the name of a kernel")));
+    }
+    Ok(())
+}
+
+pub(super) fn is_identifier(word: &str) -> bool {
+    word.starts_with(|c: char| !c.is_ascii_digit()) && word.chars().all(|c| c.is_alphanumeric() || c == '_')
+}
+
+fn is_one_line(text: &str) -> bool {
+    !text.contains(['\0', '\n', '\r']) && !text.trim_end().ends_with('\\')
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.text() {
+            Text::Source(text, _) => write!(f, "Program({} bytes of source)", text.len()),
             Text::Binary(image) => write!(f, "Program({} bytes of binary)", image.len() - 1),
         }
     }

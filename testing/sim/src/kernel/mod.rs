@@ -1,9 +1,10 @@
-//! GPU kernels, compiled for the host and run one thread after another.
+//! GPU kernels, compiled for the host and run by the CPU backend's emulator.
 
 mod compiler;
-mod grid;
 mod program;
+mod shape;
 
-pub use compiler::{Source, compile};
-pub use grid::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, Shape};
-pub use program::{Kernel, Parameter, Program};
+pub use anyaccel_emulator::{Parameter, SHARED_BYTES as MAX_SHARED_BYTES};
+pub use compiler::compile;
+pub use program::{Kernel, Program};
+pub use shape::{BLOCKS_PER_PROCESSOR, MAX_BLOCK, MAX_GRID, MAX_THREADS, PROCESSORS, Shape};

@@ -1,12 +1,14 @@
 //! NVRTC, and hipRTC with the little of comgr that lists its targets.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::sync::{LazyLock, Mutex};
+
+use anyaccel_core::driver::Source;
 
 use super::card::warp_size;
 use crate::abi::{In, Out, always, exports};
 use crate::engine::{Table, Vendor};
-use crate::kernel::{Program, Source, compile};
+use crate::kernel::compile;
 use crate::status::{Result, Status, require};
 
 const INVALID_INPUT: Status = Status(3);
@@ -23,6 +25,7 @@ struct Compilation {
     source: Source,
     log: String,
     image: Option<String>,
+    symbols: Vec<CString>,
 }
 
 static COMPILATIONS: LazyLock<Mutex<Table<Compilation>>> = LazyLock::new(Mutex::default);
@@ -56,21 +59,22 @@ fn texts(list: &In<In<u8>>, count: i32) -> Result<Vec<String>> {
     texts.map_err(|_| INVALID_INPUT)
 }
 
-/// The options that the host's compiler gets: the vendor's macros, and the caller's own.
-fn host_options(vendor: Vendor, options: &[String]) -> Result<Vec<String>> {
-    let macros: &[&str] = match vendor {
-        Vendor::Cuda => &["__CUDACC__", "__CUDACC_RTC__", "__CUDA_ARCH__=900"],
-        _ => &["__HIPCC__", "__HIPCC_RTC__", "__HIP_DEVICE_COMPILE__", "__HIP_PLATFORM_AMD__"],
+/// The source with the vendor's macros, and with what the options say.
+fn with_options(vendor: Vendor, source: &Source, options: &[String]) -> Result<Source> {
+    let mut macros = match vendor {
+        Vendor::Cuda => vec!["__CUDACC__", "__CUDACC_RTC__", "__CUDA_ARCH__=900"],
+        _ => vec!["__HIPCC__", "__HIPCC_RTC__", "__HIP_DEVICE_COMPILE__", "__HIP_PLATFORM_AMD__"],
     };
-    let mut kept: Vec<_> = macros.iter().map(|name| format!("-D{name}")).collect();
-    for option in options {
-        let option = option.replacen("--define-macro=", "-D", 1).replacen("--include-path=", "-I", 1);
-        require(option.starts_with('-'), INVALID_OPTION)?;
-        if ["-D", "-U", "-I"].iter().any(|start| option.starts_with(start)) {
-            kept.push(option);
-        }
-    }
-    Ok(kept)
+    require(options.iter().all(|option| option.starts_with('-')), INVALID_OPTION)?;
+    macros.extend(options.iter().filter_map(|option| option.strip_prefix("-D")));
+    let macros = macros.iter().map(|text| text.split_once('=').unwrap_or((text, "1")));
+    let mut source = source.clone();
+    source
+        .text
+        .insert_str(0, &macros.map(|(name, value)| format!("#define {name} {value}\n")).collect::<String>());
+    source.include_dirs =
+        options.iter().filter_map(|option| option.strip_prefix("-I")).map(Into::into).collect();
+    Ok(source)
 }
 
 fn error_text(code: i32) -> *const c_char {
@@ -104,13 +108,9 @@ exports! {
     fn nvrtcCreateProgram | hiprtcCreateProgram(
         out: Out<usize>, text: In<u8>, name: In<u8>, count: i32, headers: In<In<u8>>, names: In<In<u8>>,
     ) {
-        let source = Source {
-            name: name.text().unwrap_or_else(|_| "default_program".into()),
-            text: text.text().map_err(|_| INVALID_INPUT)?,
-            headers: texts(&names, count)?.into_iter().zip(texts(&headers, count)?).collect(),
-            options: Vec::new(),
-            warp: warp_size(vendor),
-        };
+        let (mut source, name) = (Source::default(), name.text().unwrap_or_else(|_| "default_program".into()));
+        source.text = format!("#line 1 {name:?}\n{}", text.text().map_err(|_| INVALID_INPUT)?);
+        source.headers = texts(&names, count)?.into_iter().zip(texts(&headers, count)?).collect();
         out.set(COMPILATIONS.lock().unwrap().insert(Compilation { source, ..Compilation::default() }))
     }
     fn nvrtcDestroyProgram | hiprtcDestroyProgram(handle: Out<usize>) {
@@ -119,11 +119,28 @@ exports! {
     }
     fn nvrtcCompileProgram | hiprtcCompileProgram(handle: usize, count: i32, options: In<In<u8>>) {
         with(handle, |compilation| {
-            compilation.source.options = host_options(vendor, &texts(&options, count)?)?;
-            let compiled = compile(&compilation.source);
-            compilation.image = compiled.as_deref().ok().map(Program::image);
-            compilation.log = compiled.err().unwrap_or_default();
+            match compile(&with_options(vendor, &compilation.source, &texts(&options, count)?)?, warp_size(vendor)) {
+                Ok((image, symbols)) => {
+                    compilation.symbols = symbols.into_iter().flat_map(CString::new).collect();
+                    compilation.image = Some(image);
+                }
+                Err(log) => compilation.log = log,
+            }
             require(compilation.image.is_some(), COMPILATION)
+        })
+    }
+    fn nvrtcAddNameExpression | hiprtcAddNameExpression(handle: usize, name: In<u8>) {
+        let name = name.text().map_err(|_| INVALID_INPUT)?;
+        with(handle, |compilation| {
+            compilation.source.names.push(name);
+            Ok(())
+        })
+    }
+    fn nvrtcGetLoweredName | hiprtcGetLoweredName(handle: usize, name: In<u8>, out: Out<*const c_char>) {
+        let name = name.text().map_err(|_| INVALID_INPUT)?;
+        with(handle, |compilation| {
+            let index = compilation.source.names.iter().position(|known| *known == name);
+            out.set(index.and_then(|index| compilation.symbols.get(index)).ok_or(INVALID_INPUT)?.as_ptr())
         })
     }
     fn nvrtcGetProgramLogSize | hiprtcGetProgramLogSize(handle: usize, out: Out<usize>) {

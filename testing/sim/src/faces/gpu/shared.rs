@@ -4,12 +4,13 @@ use super::rocm::{locked, stage_arguments};
 use super::runtime::{self, card, current, current_stream, device, healthy, started};
 use crate::abi::{In, Out, exports};
 use crate::engine::{CaptureMode, Mark, Place, Region, Vendor, copy, engine, exchange_capture_mode};
-use crate::kernel::{MAX_THREADS, Parameter, Program, Shape};
+use crate::kernel::{BLOCKS_PER_PROCESSOR, PROCESSORS, Parameter, Program, Shape};
 use crate::settings::SETTINGS;
 use crate::status::{Result, Status, require};
 
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
+const COOPERATIVE_LAUNCH_TOO_LARGE: Status = Status(720);
 
 /// The least and the most urgent priority.
 fn priorities(vendor: Vendor) -> (i32, i32) {
@@ -47,14 +48,37 @@ fn load_module(vendor: Vendor, out: &Out<usize>, image: &In<u8>) -> Result {
     out.set(engine().load_module(device, program))
 }
 
+fn launch(
+    vendor: Vendor,
+    function: usize,
+    shape: Shape,
+    stream: usize,
+    list: &In<In<u8>>,
+    extra: Option<&In<In<u8>>>,
+) -> Result {
+    let stream = current_stream(vendor, stream)?;
+    let fits = (0..3).all(|axis| shape.grid[axis].checked_mul(shape.block[axis]).is_some());
+    require(fits || vendor == Vendor::Cuda, Status::INVALID_CONFIGURATION)?;
+    let is_captured = engine().is_capturing(stream)?;
+    stage_arguments(stream.device, is_captured);
+    let mut engine = engine();
+    let arguments = arguments(engine.function(function)?.kernel.parameters, list, extra)?;
+    engine.launch(stream, function, shape, arguments)
+}
+
 /// Copies a launch's arguments from a list of pointers, or from the packed buffer in `extra`.
-fn arguments(parameters: &[Parameter], list: &In<In<u8>>, extra: &In<In<u8>>) -> Result<Vec<Vec<u8>>> {
+fn arguments(
+    parameters: &[Parameter],
+    list: &In<In<u8>>,
+    extra: Option<&In<In<u8>>>,
+) -> Result<Vec<Vec<u8>>> {
     let mut end = 0usize;
     let argument = |(index, parameter): (usize, &Parameter)| {
         if list.get().is_ok() {
             return list.at(index)?.take(parameter.size as usize);
         }
-        let (buffer, start) = (extra.at(1)?, end.next_multiple_of(parameter.alignment as usize));
+        let (buffer, start) =
+            (extra.ok_or(Status::INVALID_VALUE)?.at(1)?, end.next_multiple_of(parameter.alignment as usize));
         end = start + parameter.size as usize;
         (start..end).map(|offset| buffer.at(offset)).collect()
     };
@@ -261,8 +285,9 @@ exports! {
     }
     fn cuFuncGetAttribute | hipFuncGetAttribute(out: Out<u32>, attribute: i32, function: usize) {
         let shared_limit = engine().function(function)?.shared_limit;
+        let most_threads = engine().function(function)?.kernel.most_threads();
         out.set(match attribute {
-            0 => MAX_THREADS,
+            0 => most_threads,
             8 => shared_limit,
             1..=9 => 0,
             _ => return Err(Status::INVALID_VALUE),
@@ -281,15 +306,24 @@ exports! {
         block_x: u32, block_y: u32, block_z: u32,
         shared_bytes: u32, stream: usize, list: In<In<u8>>, extra: In<In<u8>>,
     ) {
-        let stream = current_stream(vendor, stream)?;
-        let shape = Shape { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z], shared_bytes };
-        let fits = (0..3).all(|axis| shape.grid[axis].checked_mul(shape.block[axis]).is_some());
-        require(fits || vendor == Vendor::Cuda, Status::INVALID_CONFIGURATION)?;
-        let is_captured = engine().is_capturing(stream)?;
-        stage_arguments(stream.device, is_captured);
-        let mut engine = engine();
-        let arguments = arguments(engine.function(function)?.kernel.parameters, &list, &extra)?;
-        engine.launch(stream, function, shape, arguments)
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        launch(vendor, function, Shape { grid, block, shared_bytes, cooperative: false }, stream, &list, Some(&extra))
+    }
+    fn cuLaunchCooperativeKernel | hipModuleLaunchCooperativeKernel(
+        function: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: usize, list: In<In<u8>>,
+    ) {
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        require(grid.iter().product::<u32>() <= PROCESSORS * BLOCKS_PER_PROCESSOR, COOPERATIVE_LAUNCH_TOO_LARGE)?;
+        launch(vendor, function, Shape { grid, block, shared_bytes, cooperative: true }, stream, &list, None)
+    }
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor | hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(
+        out: Out<u32>, function: usize, _threads: i32, _shared_bytes: usize,
+    ) {
+        engine().function(function)?;
+        out.set(BLOCKS_PER_PROCESSOR)
     }
 
     fn cuStreamBeginCapture_v2 | hipStreamBeginCapture(stream: usize, mode: i32) {
@@ -323,5 +357,20 @@ exports! {
     }
     fn cuGraphExecDestroy | hipGraphExecDestroy(executable: usize) {
         engine().destroy_executable(executable)
+    }
+}
+
+exports! {
+    |body| healthy(Vendor::Cuda, body);
+
+    fn cuFuncGetParamInfo(function: usize, index: usize, offset: Out<usize>, size: Out<usize>) {
+        let parameters = engine().function(function)?.kernel.parameters;
+        let (mut start, mut end) = (0, 0u32);
+        for parameter in parameters.get(..=index).ok_or(Status::INVALID_VALUE)? {
+            start = end.next_multiple_of(parameter.alignment);
+            end = start + parameter.size;
+        }
+        size.offer((end - start) as usize);
+        offset.set(start as usize)
     }
 }

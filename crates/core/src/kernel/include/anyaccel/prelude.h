@@ -1,0 +1,28 @@
+// Comes before every program. It defines one of ANYACCEL_CPU, ANYACCEL_HIP and ANYACCEL_CUDA, and
+// ANYACCEL_WARP_SIZE. Away from NVIDIA it also gives what CUDA source takes for granted.
+#pragma once
+
+#if defined(ANYACCEL_CPU)
+#include <anyaccel/cpu.h>
+#elif defined(__HIPCC_RTC__) || defined(__HIP__)
+#define ANYACCEL_HIP 1
+#include <anyaccel/rocm.h>
+#else
+#define ANYACCEL_CUDA 1
+#define ANYACCEL_WARP_SIZE 32
+#endif
+
+// NVRTC has no built-in for either.
+#if !defined(ANYACCEL_CUDA)
+#define ANYACCEL_FLOAT(bits, built_in) (built_in)
+#elif __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define ANYACCEL_FLOAT(bits, built_in) __builtin_bit_cast(float, bits)
+#else
+#define ANYACCEL_FLOAT(bits, built_in) __int_as_float(bits)
+#endif
+#ifndef INFINITY
+#define INFINITY ANYACCEL_FLOAT(0x7f800000, __builtin_inff())
+#endif
+#ifndef NAN
+#define NAN ANYACCEL_FLOAT(0x7fc00000, __builtin_nanf(""))
+#endif

@@ -1,0 +1,39 @@
+// What CUDA source takes for granted and hipRTC lacks.
+#pragma once
+
+#if defined(__AMDGCN_WAVEFRONT_SIZE)
+#define ANYACCEL_WARP_SIZE __AMDGCN_WAVEFRONT_SIZE
+#elif defined(__GFX8__) || defined(__GFX9__)
+#define ANYACCEL_WARP_SIZE 64
+#else
+#define ANYACCEL_WARP_SIZE 32
+#endif
+
+#define __grid_constant__
+#define __trap() __builtin_trap()
+#define __nanosleep(nanoseconds) ((void)(nanoseconds), __builtin_amdgcn_s_sleep(2))
+#ifndef NULL
+#define NULL __null
+#endif
+#ifndef assert
+#define assert(holds) ((holds) ? (void)0 : __builtin_trap())
+#endif
+
+// The lanes of a wavefront run in step, so none has to be waited for.
+namespace anyaccel::target {
+typedef unsigned Word;
+__device__ inline unsigned lane() { return __lane_id(); }
+__device__ inline Word read_lane(unsigned long long, bool, Word word, unsigned source) {
+    return __builtin_amdgcn_ds_bpermute(source << 2, word);
+}
+__device__ inline unsigned long long vote(unsigned long long, bool, bool yes) { return __ballot(yes); }
+__device__ inline unsigned long long active_lanes(unsigned) { return __ballot(1); }
+__device__ inline void sync_lanes(unsigned long long, bool) {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+__device__ inline void sync_grid() { __ockl_grid_sync(); }
+}
+
+#include <anyaccel/warp.h>

@@ -1,0 +1,84 @@
+// CUDA's warp functions and cache hints for ROCm and the CPU, over the few of `anyaccel::target`.
+#pragma once
+
+namespace anyaccel {
+namespace detail {
+template <class Type> struct Same { typedef Type type; };
+
+template <class To, class From> __device__ inline To bit_cast(From from) {
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// A mask of 32 bits stands for the same lanes in each half of a warp of 64.
+struct Mask {
+    unsigned long long lanes;
+    bool by_halves;
+    template <class Bits> __device__ Mask(Bits bits) : lanes(bits), by_halves(sizeof(Bits) <= 4) {
+        if (by_halves) lanes = (lanes & 0xffffffffULL) * 0x100000001ULL;
+        lanes &= ~0ULL >> (64 - ANYACCEL_WARP_SIZE);
+    }
+};
+
+template <class Value> __device__ inline Value read_lane(Mask mask, Value value, unsigned source) {
+    target::Word words[(sizeof(Value) - 1) / sizeof(target::Word) + 1] = {};
+    __builtin_memcpy(words, &value, sizeof value);
+    for (target::Word& word : words) word = target::read_lane(mask.lanes, mask.by_halves, word, source);
+    __builtin_memcpy(&value, words, sizeof value);
+    return value;
+}
+
+#if ANYACCEL_WARP_SIZE == 32
+typedef unsigned Ballot;
+#else
+typedef unsigned long long Ballot;
+#endif
+}
+}
+
+// Some versions of hipRTC have these names, for masks of 64 bits only.
+#define __shfl_sync anyaccel_shfl_sync
+#define __shfl_up_sync anyaccel_shfl_up_sync
+#define __shfl_down_sync anyaccel_shfl_down_sync
+#define __shfl_xor_sync anyaccel_shfl_xor_sync
+#define __ballot_sync anyaccel_ballot_sync
+#define __any_sync anyaccel_any_sync
+#define __all_sync anyaccel_all_sync
+#define __syncwarp anyaccel_syncwarp
+#define __activemask anyaccel_activemask
+
+#define ANYACCEL_SHUFFLE(name, source) \
+    template <class Value> \
+    __device__ inline Value name(anyaccel::detail::Mask mask, Value value, unsigned n, int width = ANYACCEL_WARP_SIZE) { \
+        unsigned lane = anyaccel::target::lane(), first = lane & ~(width - 1u), end = first + width; \
+        (void)end; \
+        return anyaccel::detail::read_lane(mask, value, (source) % ANYACCEL_WARP_SIZE); \
+    }
+ANYACCEL_SHUFFLE(__shfl_sync, first + (n & (width - 1u)))
+ANYACCEL_SHUFFLE(__shfl_up_sync, n <= lane - first ? lane - n : lane)
+ANYACCEL_SHUFFLE(__shfl_down_sync, n < end - lane ? lane + n : lane)
+ANYACCEL_SHUFFLE(__shfl_xor_sync, (lane ^ n) < end ? lane ^ n : lane)
+#undef ANYACCEL_SHUFFLE
+
+__device__ inline anyaccel::detail::Ballot __ballot_sync(anyaccel::detail::Mask mask, int yes) {
+    return anyaccel::target::vote(mask.lanes, mask.by_halves, yes) & mask.lanes;
+}
+__device__ inline int __any_sync(anyaccel::detail::Mask mask, int yes) { return __ballot_sync(mask, yes) != 0; }
+__device__ inline int __all_sync(anyaccel::detail::Mask mask, int yes) { return __ballot_sync(mask, !yes) == 0; }
+__device__ inline void __syncwarp(anyaccel::detail::Mask mask = ~0u) {
+    anyaccel::target::sync_lanes(mask.lanes, mask.by_halves);
+}
+__device__ inline anyaccel::detail::Ballot __activemask(unsigned line = __builtin_LINE()) {
+    return anyaccel::target::active_lanes(line);
+}
+
+#define ANYACCEL_LOAD(name) \
+    template <class Value> __device__ inline Value name(const Value* address) { return *address; }
+#define ANYACCEL_STORE(name) \
+    template <class Value> \
+    __device__ inline void name(Value* address, typename anyaccel::detail::Same<Value>::type value) { *address = value; }
+ANYACCEL_LOAD(__ldg) ANYACCEL_LOAD(__ldca) ANYACCEL_LOAD(__ldcg) ANYACCEL_LOAD(__ldcs) ANYACCEL_LOAD(__ldlu)
+ANYACCEL_STORE(__stwb) ANYACCEL_STORE(__stcg) ANYACCEL_STORE(__stcs) ANYACCEL_STORE(__stwt)
+#undef ANYACCEL_LOAD
+#undef ANYACCEL_STORE

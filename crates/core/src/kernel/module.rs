@@ -1,0 +1,214 @@
+//! Loading a program on a device, and finding a kernel in it by any of its names.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+
+use super::cache::{self, digest};
+use super::includes::normalized;
+use super::program::{Program, Text, is_identifier};
+use crate::device::{Device, OpenDevice};
+use crate::driver::{Code, Compiler, KernelDriver, LaunchLimits, RawFunction, RawModule, Source};
+use crate::process::{Lazy, Table};
+use crate::{Error, Result};
+
+type Found = (RawFunction, LaunchLimits);
+
+struct Module {
+    raw: RawModule,
+    /// The C++ names that it was compiled for, each with its symbol.
+    names: Vec<(String, String)>,
+    /// Everything in its image that looks like a mangled name.
+    mangled: Vec<String>,
+}
+
+/// One device's modules, by the digest of what they were made from.
+#[derive(Default)]
+struct Modules {
+    loaded: HashMap<u128, &'static Lazy<Module>>,
+    /// For each source with variables, the module whose kernels are in use.
+    owners: HashMap<u128, RawModule>,
+}
+
+static MODULES: Table<Mutex<Modules>> = Table::new();
+
+#[derive(Clone, Copy)]
+pub(super) struct Loader {
+    pub open: &'static OpenDevice,
+    pub kernels: &'static dyn KernelDriver,
+}
+
+impl Loader {
+    pub fn of(device: Device) -> Result<Self> {
+        let unsupported = || device.unsupported("kernel launches");
+        let open =
+            if device.manager().abilities().kernels { device.open()? } else { return Err(unsupported()) };
+        Ok(Self { open, kernels: open.driver.kernels().ok_or_else(unsupported)? })
+    }
+
+    /// Finds a kernel. Unless it `needs_code`, it has a Rust body that runs in its place, and nothing is compiled.
+    pub fn find(&self, program: &Program, name: &str, needs_code: bool) -> Result<Found> {
+        let (text, origin) = match program.text() {
+            Text::Source(text, origin) => (text, origin),
+            Text::Binary(_) if program.has_options() => {
+                return Err(Error::invalid("a binary program is compiled already, and takes no options"));
+            }
+            Text::Binary(image) => return self.search(self.as_it_is(Code::Binary(image), image)?, name),
+        };
+        let source = program.prepare(text, origin, self.open.device.manager())?;
+        let compiler = if needs_code { self.open.call(|_| self.kernels.compiler())? } else { None };
+        match compiler {
+            Some(compiler) => self.find_compiled(compiler, source, name),
+            None if needs_code && program.has_options() => {
+                Err(self.open.device.unsupported("programs with options"))
+            }
+            None => self.search(self.as_it_is(Code::Source(&normalized(text)), &[])?, name),
+        }
+    }
+
+    /// Tries the program as it stands, and then has the compiler look the name up.
+    fn find_compiled(&self, compiler: &dyn Compiler, source: Source, name: &str) -> Result<Found> {
+        let mut missing = None;
+        if !name.contains('<') || source.names.iter().any(|known| same_name(known, name)) {
+            let module = self.compiled(compiler, &source)?;
+            match self.search(module, name) {
+                Err(error @ Error::Driver { .. }) => missing = Some(error),
+                found => return self.claim(&source, module, name).and(found),
+            }
+        }
+        let alone = Source { names: vec![name.into()], ..source };
+        let module = match (self.compiled(compiler, &alone), missing) {
+            // The source itself has compiled, so the name is at fault.
+            (Err(Error::Compile { .. }), Some(missing)) => return Err(missing),
+            (module, _) => module?,
+        };
+        self.claim(&Source { names: source.names, ..alone }, module, name)?;
+        self.search(module, name)
+    }
+
+    /// Refuses kernels from two modules of one source if each would have its own copy of a variable.
+    fn claim(&self, source: &Source, module: &Module, name: &str) -> Result<()> {
+        let mut texts = [&source.text].into_iter().chain(source.headers.iter().map(|header| &header.1));
+        if texts.any(|text| has_variables(text))
+            && *self.modules().lock().owners.entry(digest(source)).or_insert(module.raw) != module.raw
+        {
+            return Err(Error::invalid(format!(
+                "the kernel {name:?} would be compiled apart from others of its program, and not share their \
+                 __device__ variables; give each template and static kernel to Program::instantiate"
+            )));
+        }
+        Ok(())
+    }
+
+    fn modules(&self) -> &'static Mutex<Modules> {
+        MODULES.at(self.open.device.id())
+    }
+
+    fn once(&self, key: u128, load: impl FnOnce() -> Result<Module>) -> Result<&'static Module> {
+        let module = *self.modules().lock().loaded.entry(key).or_insert_with(|| Box::leak(Box::default()));
+        module.get_or_try(load)
+    }
+
+    fn as_it_is(&self, code: Code<'_>, image: &[u8]) -> Result<&'static Module> {
+        let text = if let Code::Source(text) = code { Some(text) } else { None };
+        self.once(digest((text, image)), || self.load(code, image, Vec::new()))
+    }
+
+    fn compiled(&self, compiler: &dyn Compiler, source: &Source) -> Result<&'static Module> {
+        self.once(digest(source), || {
+            let mut compiled = self.open.call(|_| cache::compile(compiler, source, self.open.settings))?;
+            compiled.image.push(0);
+            let names = source.names.iter().cloned().zip(compiled.symbols).collect();
+            self.load(Code::Compiled(&compiled.image), &compiled.image, names)
+        })
+    }
+
+    fn load(&self, code: Code<'_>, image: &[u8], names: Vec<(String, String)>) -> Result<Module> {
+        // SAFETY: source is checked by its compiler, and the maker of a binary vouched for it.
+        let raw = self.open.call(|_| unsafe { self.kernels.load_module(code) })?;
+        let words = image.split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
+        let mut mangled: Vec<String> = words
+            .filter(|word| word.starts_with(b"_Z"))
+            .map(|word| String::from_utf8_lossy(word).into())
+            .collect();
+        mangled.sort();
+        mangled.dedup();
+        Ok(Module { raw, names, mangled })
+    }
+
+    /// Takes `name` as one that was instantiated, as a symbol, or as the C++ name of just one kernel.
+    fn search(&self, module: &Module, name: &str) -> Result<Found> {
+        // SAFETY: the module is this device's, and is never unloaded.
+        let function =
+            |symbol: &str| self.open.call(|_| unsafe { self.kernels.function(module.raw, symbol) });
+        let known = module.names.iter().find(|(known, _)| same_name(known, name));
+        function(known.map_or(name, |(_, symbol)| symbol)).or_else(|missing| {
+            let symbols = module.mangled.iter().filter(|symbol| is_mangled(symbol, name));
+            match symbols.filter_map(|symbol| function(symbol).ok()).collect::<Vec<_>>()[..] {
+                [only] => Ok(only),
+                [] => Err(missing),
+                _ => Err(Error::invalid(format!(
+                    "several kernels are called {name:?}; give each a name of its own"
+                ))),
+            }
+        })
+    }
+}
+
+fn same_name(a: &str, b: &str) -> bool {
+    a.split_whitespace().flat_map(str::chars).eq(b.split_whitespace().flat_map(str::chars))
+}
+
+/// Whether `symbol` is that of a function `name` that is no template, whatever its parameters.
+fn is_mangled(symbol: &str, name: &str) -> bool {
+    let parts: Vec<_> = name.trim().trim_start_matches("::").split("::").collect();
+    let joined: String = parts.iter().map(|part| format!("{}{part}", part.len())).collect();
+    let start = if parts.len() == 1 { format!("_Z{joined}") } else { format!("_ZN{joined}E") };
+    parts.iter().all(|part| is_identifier(part))
+        && symbol.strip_prefix(&start).is_some_and(|rest| !rest.starts_with('I'))
+}
+
+/// Whether the text seems to declare a `__device__` variable that can change.
+fn has_variables(text: &str) -> bool {
+    let declares = |line: &str| {
+        let code = line.split("//").next().unwrap_or_default();
+        let Some(end) = code.find([';', '=']) else { return false };
+        let head = code[..end].replace("__align__(", "").replace("alignas(", "");
+        let is_on_device = head.contains("__device__") || head.contains("__managed__");
+        is_on_device && !head.contains(['(', '#']) && !head.contains("operator") && !head.contains("const")
+    };
+    text.lines().any(declares)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mangled_name_is_matched_whole() {
+        assert!(is_mangled("_Z5scalePfi", "scale") && is_mangled("_ZN3ops5scaleEPf", "::ops::scale"));
+        for other in ["_Z6scale2Pf", "_Z5scaleIfEvPT_", "_ZN3ops5scaleEPf", "_Z7rescalePf"] {
+            assert!(!is_mangled(other, "scale"), "{other}");
+        }
+    }
+
+    #[test]
+    fn variables_are_told_from_functions_and_constants() {
+        for text in [
+            "__device__ int n;",
+            "static __device__ __align__(8) float t[4] = {};",
+            "__managed__ int n = f();",
+        ] {
+            assert!(has_variables(text), "{text}");
+        }
+        for text in [
+            "__device__ int f() { return 1; }",
+            "__device__ const int n = 1;",
+            "__device__ A& operator=(A);",
+            "template <class T = int> __device__ T f();",
+            "int n; // __device__ int m;",
+        ] {
+            assert!(!has_variables(text), "{text}");
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Shares a launch's blocks among the cores.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use anyaccel_core::__private::Worker;
+use parking_lot::{Condvar, Mutex};
+
+use crate::block::{Block, Outcome};
+use crate::module::Call;
+
+/// The blocks and threads of a launch. No size is zero, and a block has at most 1,024 threads.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub blocks: [u32; 3],
+    pub threads: [u32; 3],
+    /// Whether all blocks run at once, each on a thread of its own, so that they can wait for each other.
+    pub cooperative: bool,
+}
+
+/// One run of a launch.
+pub(crate) struct Run {
+    pub shape: Shape,
+    call: Call,
+    blocks: u64,
+    /// Blocks are taken in order, this many at a time, so one may wait for an earlier one.
+    batch: u64,
+    next: AtomicU64,
+    fault: OnceLock<String>,
+    cores: Mutex<Cores>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Cores {
+    /// Those that may still be running a block.
+    working: u64,
+    /// Those at the grid's barrier, and how often it has been passed.
+    waiting: u64,
+    passes: u64,
+}
+
+/// Runs every block, on up to `cores` threads, of which the caller is one.
+///
+/// # Safety
+/// As for [`Call::run`].
+pub(crate) unsafe fn run(call: &Call, cores: usize) -> Outcome {
+    let blocks: u64 = call.shape.blocks.iter().map(|&size| u64::from(size)).product();
+    let cores = if call.shape.cooperative { blocks } else { blocks.min(cores.max(1) as u64) };
+    let run = Arc::new(Run {
+        shape: call.shape,
+        call: call.clone(),
+        blocks,
+        batch: (blocks / (16 * cores)).clamp(1, 1024),
+        next: AtomicU64::new(0),
+        fault: OnceLock::new(),
+        cores: Mutex::default(),
+        changed: Condvar::new(),
+    });
+    // SAFETY: passed on to the caller. No block runs once `working` is zero and `next` is past the end.
+    unsafe { if call.shape.cooperative { run.all_at_once() } else { run.with_helpers(cores as usize - 1) } };
+    run.changed.wait_while(&mut run.cores.lock(), |cores| cores.working > 0);
+    run.fault.get().cloned().map_or(Ok(()), Err)
+}
+
+/// # Safety of the methods
+/// As for [`Call::run`].
+impl Run {
+    /// A helper that is busy with another launch comes late, and finds nothing left to do.
+    unsafe fn with_helpers(self: &Arc<Self>, count: usize) {
+        static HELPERS: Mutex<Vec<Worker>> = Mutex::new(Vec::new());
+        let work = |run: &Self| {
+            run.cores.lock().working += 1;
+            // SAFETY: passed on to the caller, who waits for whoever has taken a block.
+            unsafe { run.work(|| run.take()) }
+        };
+        if count > 0 {
+            let mut helpers = HELPERS.lock();
+            let needed = count.max(helpers.len());
+            helpers.resize_with(needed, || Worker::new("anyaccel-blocks"));
+            for helper in &helpers[..count] {
+                let run = self.clone();
+                // If no thread can be started, the others do its share.
+                let _ = helper.run(move || work(&run));
+            }
+        }
+        work(self);
+    }
+
+    unsafe fn all_at_once(&self) {
+        self.cores.lock().working = self.blocks;
+        std::thread::scope(|scope| {
+            for block in 0..self.blocks {
+                let mut mine = Some(block..block + 1);
+                // SAFETY: passed on to the caller.
+                let work = move || unsafe { self.work(|| mine.take()) };
+                let thread = std::thread::Builder::new().name("anyaccel-blocks".into());
+                if let Err(cause) = thread.spawn_scoped(scope, work) {
+                    self.fault.get_or_init(|| format!("no thread for block {block} ({cause})"));
+                    self.leave();
+                }
+            }
+        });
+    }
+
+    fn take(&self) -> Option<std::ops::Range<u64>> {
+        let first = self.next.fetch_add(self.batch, Ordering::Relaxed);
+        (first < self.blocks).then(|| first..self.blocks.min(first + self.batch))
+    }
+
+    /// Runs the blocks that `take` gives, on a core that has been counted as working.
+    unsafe fn work(&self, mut take: impl FnMut() -> Option<std::ops::Range<u64>>) {
+        let (arguments, [width, height, _]) = (self.call.arguments(), self.shape.blocks);
+        // SAFETY: passed on to the caller.
+        let mut block = unsafe { Block::new(self, self.call.entry, &arguments, self.call.lanes) };
+        while let Some(batch) = self.fault.get().is_none().then(&mut take).flatten() {
+            let row = batch.start / u64::from(width);
+            let index = [batch.start % u64::from(width), row % u64::from(height), row / u64::from(height)];
+            let [mut x, mut y, mut z] = index.map(|index| index as u32);
+            for _ in batch {
+                if let Err(cause) = block.run([x, y, z]) {
+                    self.fault.get_or_init(|| format!("{cause}, in block ({x}, {y}, {z})"));
+                    break;
+                }
+                (x, y, z) = match (x + 1 < width, y + 1 < height) {
+                    (true, _) => (x + 1, y, z),
+                    (false, true) => (0, y + 1, z),
+                    (false, false) => (0, 0, z + 1),
+                };
+            }
+        }
+        self.leave();
+    }
+
+    fn leave(&self) {
+        self.cores.lock().working -= 1;
+        self.changed.notify_all();
+    }
+
+    fn check(&self) -> Outcome {
+        self.fault.get().map_or(Ok(()), |_| Err("another block's fault".into()))
+    }
+
+    /// Gives way for a moment. What a block is polling for may never come once another has faulted.
+    pub fn poll(&self) -> Outcome {
+        std::thread::yield_now();
+        self.check()
+    }
+
+    /// Waits for every block that has not ended.
+    pub fn pass_barrier(&self) -> Outcome {
+        if !self.shape.cooperative {
+            return Err("a barrier for the grid in a launch that is not cooperative".into());
+        }
+        let mut cores = self.cores.lock();
+        let passes = cores.passes;
+        cores.waiting += 1;
+        self.changed.wait_while(&mut cores, |cores| cores.passes == passes && cores.waiting < cores.working);
+        if cores.passes == passes {
+            (cores.passes, cores.waiting) = (passes + 1, 0);
+            self.changed.notify_all();
+        }
+        self.check()
+    }
+}

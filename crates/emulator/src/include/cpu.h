@@ -1,0 +1,135 @@
+// What GPU source takes for granted, for the host's compiler. Like the GPUs' compilers, it uses no system header.
+#pragma once
+
+typedef __SIZE_TYPE__ size_t;
+typedef __PTRDIFF_TYPE__ ptrdiff_t;
+
+// `__global__` and `__shared__` are left for the translation, which follows preprocessing.
+#define __device__
+#define __host__
+#define __constant__
+#define __managed__
+#define __grid_constant__
+#define __noinline__
+#define __forceinline__ inline
+#define __launch_bounds__(...) __anyaccel_bounds__(__VA_ARGS__)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+// Other threads write through such a pointer while this one waits at a barrier.
+#define __restrict__
+#define __restrict
+#define NULL __null
+#ifndef __clang__
+#define __builtin_assume(holds) ((void)0)
+#endif
+
+#include <anyaccel/cpu_vectors.h>
+
+static __thread uint3 threadIdx, blockIdx;
+static __thread dim3 blockDim, gridDim;
+static constexpr int warpSize = ANYACCEL_WARP_SIZE;
+
+extern "C" int printf(const char*, ...);
+extern "C" void* memcpy(void*, const void*, size_t);
+extern "C" void* memset(void*, int, size_t);
+
+namespace anyaccel::cpu {
+typedef unsigned long long Word;
+
+// The same as `Reason` and `Shared` in abi.rs.
+enum Reason : unsigned { block_barrier, warp_barrier, half_warp_barrier, grid_barrier, polling, trap };
+struct Shared {
+    uint3 index, size, grid;
+    unsigned first, end;
+    void (*pause)(Reason, unsigned thread, Word lanes, Word word, unsigned tag);
+    long long (*clock)();
+    Word present, count, words[64];
+};
+
+static __thread Shared* shared;
+// Whether the running thread has paused, so that another fiber has taken over the threads after it.
+static __thread bool has_paused;
+alignas(1024) static __thread char dynamic_shared[ANYACCEL_SHARED_BYTES];
+
+struct DynamicShared {
+    template <class Element> operator Element*() const { return (Element*)dynamic_shared; }
+};
+
+static inline unsigned thread() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+
+__attribute__((noinline)) static const Shared& pause(Reason reason, Word lanes = 0, Word word = 0, unsigned tag = 0) {
+    uint3 mine = threadIdx;
+    shared->pause(reason, thread(), lanes, word, tag);
+    threadIdx = mine;
+    has_paused = true;
+    return *shared;
+}
+
+[[noreturn]] static inline void fail(const char* message) {
+    pause(trap, 0, (Word)message);
+    __builtin_unreachable();
+}
+
+// A thread that may be polling lets the others of its block run now and then.
+static inline void poll() {
+    static __thread unsigned polls;
+    if (++polls % 1024 == 0) pause(polling);
+}
+
+// Waits for the lanes, and gives the word of each.
+enum Operation : unsigned { synchronizing, shuffling, voting, reducing, counting_active };
+static inline const Shared& meet(Word lanes, bool by_halves, Word word, unsigned operation) {
+    return pause(by_halves ? half_warp_barrier : warp_barrier, lanes, word, operation);
+}
+
+// The tree that a GPU's shuffles make, for one pause. The first lane is the first to go on.
+template <class Value, class Op> inline Value reduce_warp(Value value, Op op, unsigned lane, unsigned lanes) {
+    static thread_local Value offered[1024], total;
+    Value* warp = offered + (thread() - lane);
+    warp[lane] = value;
+    Word present = meet(~0ULL >> (64 - lanes), false, 0, reducing).present;
+    if (present != ~0ULL >> (64 - lanes)) fail("a reduction that some threads of the warp had left before");
+    if (lane == 0) {
+        for (unsigned step = warpSize / 2; step > 0; step /= 2)
+            for (unsigned at = 0; at < step && at + step < lanes; ++at) warp[at] = op(warp[at], warp[at + step]);
+        total = warp[0];
+    }
+    return total;
+}
+
+__attribute__((error("inline assembly is for one vendor: put it under #ifdef ANYACCEL_CUDA"))) void inline_assembly();
+}
+
+namespace anyaccel::target {
+using cpu::Word;
+static inline unsigned lane() { return cpu::thread() % warpSize; }
+static inline Word read_lane(Word lanes, bool by_halves, Word word, unsigned source) {
+    return cpu::meet(lanes, by_halves, word, cpu::shuffling).words[source];
+}
+static inline Word vote(Word lanes, bool by_halves, bool yes) {
+    return cpu::meet(lanes, by_halves, yes, cpu::voting).count;
+}
+static inline Word active_lanes(unsigned line) { return cpu::meet(0, false, 0, cpu::counting_active + line).present; }
+static inline void sync_lanes(Word lanes, bool by_halves) { cpu::meet(lanes, by_halves, 0, cpu::synchronizing); }
+static inline void sync_grid() { cpu::pause(cpu::grid_barrier); }
+}
+
+static inline int __syncthreads_count(int yes) { return anyaccel::cpu::pause(anyaccel::cpu::block_barrier, 0, !!yes).count; }
+static inline int __syncthreads_or(int yes) { return __syncthreads_count(yes) != 0; }
+static inline int __syncthreads_and(int yes) { return __syncthreads_count(!yes) == 0; }
+static inline void __syncthreads() { __syncthreads_count(0); }
+static inline void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+static inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+static inline void __threadfence_system() { __threadfence(); }
+static inline void __nanosleep(unsigned) { anyaccel::cpu::pause(anyaccel::cpu::polling); }
+static inline long long clock64() { return anyaccel::cpu::poll(), anyaccel::cpu::shared->clock(); }
+[[noreturn]] static inline void __trap() { anyaccel::cpu::fail("a trap"); }
+
+#define ANYACCEL_QUOTE(text) #text
+#define ANYACCEL_TEXT(text) ANYACCEL_QUOTE(text)
+#define assert(holds) \
+    ((holds) ? (void)0 : anyaccel::cpu::fail("the failed assertion `" #holds "` at " __FILE__ ":" ANYACCEL_TEXT(__LINE__)))
+
+#include <anyaccel/warp.h>
+#include <anyaccel/cpu_maths.h>
+#include <anyaccel/cpu_atomics.h>
+#include <anyaccel/cpu_entry.h>

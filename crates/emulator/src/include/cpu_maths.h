@@ -1,0 +1,138 @@
+// CUDA's maths and its intrinsics for bits and conversions. A namespace keeps the names apart from the C library's.
+#pragma once
+
+namespace anyaccel::maths {
+template <class Number> using IfInteger = decltype((char*)0 + Number());
+template <class Number> using Arithmetic = decltype(__builtin_fabs(Number()) + (true ? Number() : 0));
+
+#define ANYACCEL_UNARY(name, narrow, wide) \
+    inline float name##f(float x) { return narrow; } \
+    inline float name(float x) { return narrow; } \
+    inline double name(double x) { return wide; } \
+    template <class Number, class = IfInteger<Number>> double name(Number x) { return name((double)x); }
+#define ANYACCEL_BUILTIN(name) ANYACCEL_UNARY(name, __builtin_##name##f(x), __builtin_##name(x))
+ANYACCEL_BUILTIN(exp) ANYACCEL_BUILTIN(exp2) ANYACCEL_BUILTIN(expm1) ANYACCEL_BUILTIN(sqrt) ANYACCEL_BUILTIN(cbrt)
+ANYACCEL_BUILTIN(log) ANYACCEL_BUILTIN(log2) ANYACCEL_BUILTIN(log10) ANYACCEL_BUILTIN(log1p)
+ANYACCEL_BUILTIN(sin) ANYACCEL_BUILTIN(cos) ANYACCEL_BUILTIN(tan)
+ANYACCEL_BUILTIN(asin) ANYACCEL_BUILTIN(acos) ANYACCEL_BUILTIN(atan)
+ANYACCEL_BUILTIN(sinh) ANYACCEL_BUILTIN(cosh) ANYACCEL_BUILTIN(tanh)
+ANYACCEL_BUILTIN(asinh) ANYACCEL_BUILTIN(acosh) ANYACCEL_BUILTIN(atanh)
+ANYACCEL_BUILTIN(erf) ANYACCEL_BUILTIN(erfc) ANYACCEL_BUILTIN(lgamma) ANYACCEL_BUILTIN(tgamma)
+ANYACCEL_BUILTIN(fabs) ANYACCEL_BUILTIN(floor) ANYACCEL_BUILTIN(ceil) ANYACCEL_BUILTIN(round)
+ANYACCEL_BUILTIN(trunc) ANYACCEL_BUILTIN(rint) ANYACCEL_BUILTIN(nearbyint)
+ANYACCEL_UNARY(rsqrt, 1 / sqrt(x), 1 / sqrt(x))
+ANYACCEL_UNARY(exp10, __builtin_powf(10, x), __builtin_pow(10, x))
+ANYACCEL_UNARY(normcdf, erfc(x * -0.70710678118654752440) / 2, erfc(x * -0.70710678118654752440) / 2)
+#undef ANYACCEL_BUILTIN
+#undef ANYACCEL_UNARY
+
+#define ANYACCEL_BINARY(name) \
+    inline float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
+    inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+    template <class X, class Y, class = Arithmetic<X>, class = Arithmetic<Y>> double name(X x, Y y) { \
+        return __builtin_##name(x, y); \
+    }
+ANYACCEL_BINARY(pow) ANYACCEL_BINARY(fmod) ANYACCEL_BINARY(remainder) ANYACCEL_BINARY(atan2) ANYACCEL_BINARY(hypot)
+ANYACCEL_BINARY(copysign) ANYACCEL_BINARY(fdim) ANYACCEL_BINARY(nextafter)
+#undef ANYACCEL_BINARY
+inline float pow(float x, int y) { return __builtin_powf(x, y); }
+
+// A NaN loses to a number. The C library's are calls, which the compiler cannot inline.
+template <class X, class Y> constexpr auto min(X x, Y y) -> decltype(Arithmetic<X>(), x + y) { return y < x || x != x ? y : x; }
+template <class X, class Y> constexpr auto max(X x, Y y) -> decltype(Arithmetic<X>(), x + y) { return x < y || x != x ? y : x; }
+inline float fminf(float x, float y) { return min(x, y); }
+inline float fmaxf(float x, float y) { return max(x, y); }
+template <class X, class Y> auto fmin(X x, Y y) -> decltype(x + y + 0.0f) { return min(x, y); }
+template <class X, class Y> auto fmax(X x, Y y) -> decltype(x + y + 0.0f) { return max(x, y); }
+inline unsigned umin(unsigned x, unsigned y) { return min(x, y); }
+inline unsigned umax(unsigned x, unsigned y) { return max(x, y); }
+inline float abs(float x) { return fabs(x); }
+inline double abs(double x) { return fabs(x); }
+template <class Number, class = IfInteger<Number>> auto abs(Number x) { return x < 0 ? -x : +x; }
+inline long labs(long x) { return abs(x); }
+inline long long llabs(long long x) { return abs(x); }
+
+inline float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
+inline float ldexpf(float x, int power) { return __builtin_ldexpf(x, power); }
+inline float ldexp(float x, int power) { return __builtin_ldexpf(x, power); }
+inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
+inline float frexpf(float x, int* power) { return __builtin_frexpf(x, power); }
+inline float frexp(float x, int* power) { return __builtin_frexpf(x, power); }
+inline double frexp(double x, int* power) { return __builtin_frexp(x, power); }
+inline float modff(float x, float* whole) { return __builtin_modff(x, whole); }
+inline long lrintf(float x) { return __builtin_lrintf(x); }
+inline long lroundf(float x) { return __builtin_lroundf(x); }
+inline void sincosf(float x, float* sine, float* cosine) { *sine = sin(x), *cosine = cos(x); }
+inline void sincos(double x, double* sine, double* cosine) { *sine = sin(x), *cosine = cos(x); }
+template <class Number> bool isnan(Number x) { return __builtin_isnan(x + 0.0f); }
+template <class Number> bool isinf(Number x) { return __builtin_isinf(x + 0.0f); }
+template <class Number> bool isfinite(Number x) { return __builtin_isfinite(x + 0.0f); }
+template <class Number> bool signbit(Number x) { return __builtin_signbit(x + 0.0f); }
+}
+using namespace anyaccel::maths;
+
+#define ANYACCEL_FAST(name) static inline float __##name(float x) { return name(x); }
+ANYACCEL_FAST(expf) ANYACCEL_FAST(exp10f) ANYACCEL_FAST(logf) ANYACCEL_FAST(log2f) ANYACCEL_FAST(log10f)
+ANYACCEL_FAST(sinf) ANYACCEL_FAST(cosf) ANYACCEL_FAST(tanf)
+#undef ANYACCEL_FAST
+static inline float __powf(float x, float y) { return powf(x, y); }
+static inline void __sincosf(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
+static inline float __fdividef(float x, float y) { return x / y; }
+static inline float fdividef(float x, float y) { return x / y; }
+static inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+static inline float __frcp_rn(float x) { return 1 / x; }
+static inline float __fsqrt_rn(float x) { return sqrtf(x); }
+static inline float __frsqrt_rn(float x) { return rsqrt((double)x); }
+static inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
+// The volatile keeps the result from being fused with the next operation.
+#define ANYACCEL_ROUNDED(name, op) \
+    static inline float __f##name##_rn(float x, float y) { volatile float a = x, b = y, result = a op b; return result; } \
+    static inline double __d##name##_rn(double x, double y) { volatile double a = x, b = y, result = a op b; return result; }
+ANYACCEL_ROUNDED(add, +) ANYACCEL_ROUNDED(sub, -) ANYACCEL_ROUNDED(mul, *) ANYACCEL_ROUNDED(div, /)
+#undef ANYACCEL_ROUNDED
+
+#define ANYACCEL_BITS(name, To, From) static inline To name(From x) { return anyaccel::detail::bit_cast<To>(x); }
+ANYACCEL_BITS(__int_as_float, float, int) ANYACCEL_BITS(__float_as_int, int, float)
+ANYACCEL_BITS(__uint_as_float, float, unsigned) ANYACCEL_BITS(__float_as_uint, unsigned, float)
+ANYACCEL_BITS(__longlong_as_double, double, long long) ANYACCEL_BITS(__double_as_longlong, long long, double)
+#undef ANYACCEL_BITS
+
+// These saturate, and turn a NaN into 0.
+#define ANYACCEL_TO_INTEGER(mode, whole) \
+    static inline int __float2int_##mode(float x) { return x != x ? 0 : (int)min(max(whole(x), -0x1p31), 0x1p31 - 1); } \
+    static inline unsigned __float2uint_##mode(float x) { return (unsigned)min(max(whole(x), 0.0), 0x1p32 - 1); }
+ANYACCEL_TO_INTEGER(rn, rintf) ANYACCEL_TO_INTEGER(rz, truncf) ANYACCEL_TO_INTEGER(rd, floorf) ANYACCEL_TO_INTEGER(ru, ceilf)
+#undef ANYACCEL_TO_INTEGER
+static inline float __int2float_rn(int x) { return x; }
+static inline float __uint2float_rn(unsigned x) { return x; }
+static inline float __double2float_rn(double x) { return x; }
+
+static inline int __popc(unsigned x) { return __builtin_popcount(x); }
+static inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+static inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+static inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+static inline int __ffs(int x) { return __builtin_ffs(x); }
+static inline int __ffsll(long long x) { return __builtin_ffsll(x); }
+static inline unsigned __brev(unsigned x) {
+    x = (x & 0x55555555) << 1 | (x >> 1 & 0x55555555);
+    x = (x & 0x33333333) << 2 | (x >> 2 & 0x33333333);
+    return __builtin_bswap32((x & 0x0f0f0f0f) << 4 | (x >> 4 & 0x0f0f0f0f));
+}
+static inline unsigned __umul24(unsigned x, unsigned y) { return (x & 0xffffff) * (y & 0xffffff); }
+static inline int __mul24(int x, int y) { return (unsigned)((int)((unsigned)x << 8) >> 8) * ((int)((unsigned)y << 8) >> 8); }
+static inline int __mulhi(int x, int y) { return (long long)x * y >> 32; }
+static inline unsigned __umulhi(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
+static inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y) { return (unsigned __int128)x * y >> 64; }
+static inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+    return ((unsigned long long)high << 32 | low) << (by & 31) >> 32;
+}
+static inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+    return ((unsigned long long)high << 32 | low) >> (by & 31);
+}
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+    unsigned result = 0;
+    for (int at = 0; at < 4; ++at) result |= (((unsigned long long)high << 32 | low) >> 8 * (choice >> 4 * at & 7) & 255) << 8 * at;
+    return result;
+}
