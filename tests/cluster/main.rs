@@ -2,5 +2,6 @@
 #![cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
 
 mod grants;
+
 mod state;
 mod sysfs;

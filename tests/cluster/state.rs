@@ -16,7 +16,7 @@ fn users(state: &DeviceState) -> Vec<(u32, Option<u64>)> {
 
 #[test]
 fn the_state_is_that_of_the_card_behind_the_index_and_starts_no_driver() {
-    Sim::cuda().devices(4).env("CUDA_VISIBLE_DEVICES", "3,1").env("ACCELSIM_FAILING_CARD", "1").run(|sim| {
+    Sim::cuda().devices(4).env("CUDA_VISIBLE_DEVICES", "3,1").failing_card(1).run(|sim| {
         let devices = devices();
         assert_eq!(sim.count("nvmlDeviceGetTemperature"), 0);
         let (healthy, failing) = (devices[0].state().unwrap(), devices[1].state().unwrap());

@@ -1,5 +1,6 @@
 //! `anyaccel check`: the conformance suite on this machine's hardware.
 
+use anyaccel::driver::Kind;
 use anyaccel::{Availability, Device, DeviceManager, Requirements, Selector, Settings};
 use anyaccel_conformance::{Case, Outcome, Suite};
 use serde::Serialize;
@@ -47,7 +48,8 @@ pub fn run(arguments: &Arguments) -> Report {
 
 fn open(name: Option<&str>) -> Result<Device, Box<dyn std::error::Error>> {
     // A pass on the CPU must not be taken for a pass of the card that was skipped.
-    if name.is_none() && Settings::current()?.device == Selector::default() {
+    let is_automatic = name.is_none() && Settings::current()?.device == Selector::default();
+    if is_automatic {
         for manager in anyaccel::managers().iter().take_while(|manager| !manager.is_available()) {
             if let Availability::Unusable(reason) = manager.availability() {
                 let name = manager.name();
@@ -58,6 +60,12 @@ fn open(name: Option<&str>) -> Result<Device, Box<dyn std::error::Error>> {
         }
     }
     let device = anyaccel::select_device(name, Requirements::NONE)?;
+    if is_automatic
+        && device.manager().capabilities().kind == Kind::Cpu
+        && let Some(grant) = anyaccel_core::__private::grant_of(&anyaccel::managers())
+    {
+        return Err(format!("{grant}, but finds none; name a device to check another").into());
+    }
     device.manager().set_device(device)?;
     Ok(device)
 }

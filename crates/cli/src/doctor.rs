@@ -1,10 +1,30 @@
 //! `anyaccel doctor`: why each backend is or is not usable, and what to do.
 
-use anyaccel::driver::{Availability, Diagnosis, LibraryReport};
-use anyaccel::{DeviceManager, Settings};
+use anyaccel::driver::{Availability, Diagnosis, LibraryReport, MaskReport};
+use anyaccel::{Device, DeviceManager, Settings};
+use serde_json::{Value, json};
 
 use crate::output::{Report, size};
 use crate::selection::Selection;
+use crate::{health, list, state, warnings};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also open the selected device, and fail on any warning
+    #[arg(long)]
+    strict: bool,
+    /// Print JSON in place of text
+    #[arg(long)]
+    json: bool,
+}
+
+/// What is known of one backend.
+struct Examined {
+    name: &'static str,
+    availability: Availability,
+    devices: Vec<Device>,
+    diagnosis: anyaccel::Result<Diagnosis>,
+}
 
 /// Labelled lines under one backend's heading.
 #[derive(Default)]
@@ -16,41 +36,116 @@ impl Findings {
     }
 }
 
-pub fn run() -> Report {
+pub fn run(arguments: &Arguments) -> Report {
     let (mut report, selection) = (Report::default(), Selection::make());
     // No backend can say more than the error itself while a setting is wrong.
-    if Settings::current().is_ok() {
-        for manager in anyaccel::managers().iter() {
-            examine(manager, &mut report);
-            report.line("");
+    let managers = if Settings::current().is_ok() { anyaccel::managers() } else { Vec::new() };
+    let backends: Vec<_> = managers.iter().map(|manager| Examined::new(manager)).collect();
+    let in_use = selection
+        .device
+        .as_ref()
+        .map(|&device| health::examine(device, selection.launcher.as_ref(), arguments.strict));
+    let mut warnings = warnings::logged();
+    for warning in backends.iter().flat_map(Examined::warnings).chain(in_use.unwrap_or_default()) {
+        if !warnings.iter().any(|earlier| earlier.starts_with(&warning)) {
+            warnings.push(warning);
         }
     }
-    selection.describe(&mut report);
+
+    if arguments.json {
+        report.json(&json!({
+            "selected": selection.device.as_ref().ok().map(Device::to_string),
+            "error": selection.device.as_ref().err().map(ToString::to_string),
+            "launcher": selection.launcher.as_ref().map(list::job),
+            "backends": backends.iter().map(Examined::json).collect::<Value>(),
+            "warnings": warnings,
+        }));
+    } else {
+        for backend in &backends {
+            backend.describe(&mut report);
+            report.line("");
+        }
+        warnings.iter().for_each(|warning| report.line(format!("Warning: {warning}")));
+        selection.describe(&mut report);
+    }
     selection.judge(&mut report);
+    if let Some(first) = warnings.first().filter(|_| arguments.strict) {
+        report.fail(format!("warning 1 of {}: {first}", warnings.len()));
+    }
     report
 }
 
-fn examine(manager: &dyn DeviceManager, report: &mut Report) {
-    let availability = manager.availability();
-    let verdict = match availability {
-        Availability::Available => "usable",
-        Availability::Unusable(_) => "present, but NOT USABLE",
-        _ => "not available",
-    };
-    report.line(format!("{}: {verdict}", manager.name()));
-    let mut findings = Findings::default();
-    if let Some(reason) = availability.reason() {
-        findings.add("reason", reason);
+impl Examined {
+    fn new(manager: &dyn DeviceManager) -> Self {
+        let (availability, devices) = (manager.availability(), manager.devices().unwrap_or_default());
+        Self { name: manager.name(), availability, devices, diagnosis: manager.diagnose() }
     }
-    for device in manager.devices().unwrap_or_default() {
-        let info = device.info().map(|info| format!("{}, {}", info.name, size(info.total_memory)));
-        findings.add("device", format!("{device} {}", info.unwrap_or_else(|error| error.to_string())));
+
+    fn warnings(&self) -> Vec<String> {
+        let mut warnings = match &self.availability {
+            Availability::Available => Vec::new(),
+            Availability::Unusable(reason) => vec![format!("{} is not available: {reason}", self.name)],
+            // Another vendor's variables do no harm on a machine that has none of its cards.
+            _ => return Vec::new(),
+        };
+        match &self.diagnosis {
+            Ok(diagnosis) => {
+                for mask in &diagnosis.masks {
+                    warnings
+                        .extend(mask.warnings.iter().map(|warning| format!("{}: {warning}", mask.variable)));
+                }
+                warnings.extend(diagnosis.warnings.iter().map(|warning| format!("{}: {warning}", self.name)));
+            }
+            Err(error) => warnings.push(error.to_string()),
+        }
+        for &device in &self.devices {
+            warnings.extend(state::trouble(device).iter().map(|trouble| format!("{device} {trouble}")));
+        }
+        warnings
     }
-    match manager.diagnose() {
-        Ok(diagnosis) => explain(&diagnosis, &mut findings),
-        Err(error) => findings.add("error", error),
+
+    fn json(&self) -> Value {
+        let diagnosis = self.diagnosis.clone().unwrap_or_default();
+        let library = |library: &LibraryReport| {
+            let refused = library.refused.iter().map(|(file, cause)| json!({ "file": file, "cause": cause }));
+            json!({ "name": library.name, "loaded": library.loaded, "version": library.version, "refused": refused.collect::<Value>() })
+        };
+        let variable =
+            |mask: &MaskReport| json!({ "name": mask.variable, "value": mask.value, "effect": mask.effect });
+        json!({
+            "name": self.name,
+            "available": self.availability == Availability::Available,
+            "reason": self.availability.reason(),
+            "devices": self.devices.iter().map(Device::to_string).collect::<Value>(),
+            "cards": diagnosis.cards,
+            "libraries": diagnosis.libraries.iter().map(library).collect::<Value>(),
+            "variables": diagnosis.masks.iter().map(variable).collect::<Value>(),
+            "stream_overlap": diagnosis.stream_overlap.map(|(streams, _)| streams),
+            "notes": diagnosis.notes,
+        })
     }
-    report.table(&findings.0);
+
+    fn describe(&self, report: &mut Report) {
+        let verdict = match self.availability {
+            Availability::Available => "usable",
+            Availability::Unusable(_) => "present, but NOT USABLE",
+            _ => "not available",
+        };
+        report.line(format!("{}: {verdict}", self.name));
+        let mut findings = Findings::default();
+        if let Some(reason) = self.availability.reason() {
+            findings.add("reason", reason);
+        }
+        for device in &self.devices {
+            let info = device.info().map(|info| format!("{}, {}", info.name, size(info.total_memory)));
+            findings.add("device", format!("{device} {}", info.unwrap_or_else(|error| error.to_string())));
+        }
+        match &self.diagnosis {
+            Ok(diagnosis) => explain(diagnosis, &mut findings),
+            Err(error) => findings.add("error", error),
+        }
+        report.table(&findings.0);
+    }
 }
 
 fn explain(diagnosis: &Diagnosis, findings: &mut Findings) {

@@ -5,9 +5,13 @@ use serde::Serialize;
 
 use crate::output::{Report, size};
 use crate::selection::Selection;
+use crate::state::{self, State};
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Also show each device's load, heat, errors and other users, its NUMA node, and the links between cards
+    #[arg(long)]
+    state: bool,
     /// Print JSON in place of a table
     #[arg(long)]
     json: bool,
@@ -21,7 +25,7 @@ struct Listing {
 }
 
 #[derive(Serialize)]
-struct Job {
+pub struct Job {
     name: &'static str,
     rank: u32,
     world_size: u32,
@@ -46,6 +50,8 @@ struct Card {
     uuid: Option<String>,
     pci_address: Option<String>,
     physical_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state: Option<State>,
 }
 
 pub fn run(arguments: &Arguments) -> Report {
@@ -53,7 +59,7 @@ pub fn run(arguments: &Arguments) -> Report {
     let listing = Listing {
         selected: selection.device.as_ref().ok().map(Device::to_string),
         launcher: selection.launcher.as_ref().map(job),
-        backends: anyaccel::managers().iter().map(|manager| backend(manager)).collect(),
+        backends: anyaccel::managers().iter().map(|manager| backend(manager, arguments.state)).collect(),
     };
     let mut report = Report::default();
     if arguments.json {
@@ -67,7 +73,7 @@ pub fn run(arguments: &Arguments) -> Report {
     report
 }
 
-fn job(launcher: &Launcher) -> Job {
+pub fn job(launcher: &Launcher) -> Job {
     Job {
         name: launcher.name,
         rank: launcher.rank.get(),
@@ -77,10 +83,10 @@ fn job(launcher: &Launcher) -> Job {
     }
 }
 
-fn backend(manager: &dyn DeviceManager) -> Backend {
+fn backend(manager: &dyn DeviceManager, with_state: bool) -> Backend {
     let devices = match manager.availability().reason() {
         Some(reason) => Err(reason.to_owned()),
-        None => cards(manager).map_err(|error| error.to_string()),
+        None => cards(manager, with_state).map_err(|error| error.to_string()),
     };
     let reason = devices.as_ref().err().cloned();
     Backend {
@@ -91,8 +97,9 @@ fn backend(manager: &dyn DeviceManager) -> Backend {
     }
 }
 
-fn cards(manager: &dyn DeviceManager) -> Result<Vec<Card>> {
+fn cards(manager: &dyn DeviceManager, with_state: bool) -> Result<Vec<Card>> {
     let card = |device: Device| {
+        let state = with_state.then(|| State::read(device)).transpose()?;
         device.info().map(|info| Card {
             device: device.to_string(),
             name: info.name,
@@ -101,6 +108,7 @@ fn cards(manager: &dyn DeviceManager) -> Result<Vec<Card>> {
             uuid: info.uuid,
             pci_address: info.pci_address,
             physical_id: info.physical_id.map(|id| id.to_string()),
+            state,
         })
     };
     manager.devices()?.into_iter().map(card).collect()
@@ -120,4 +128,10 @@ fn table(listing: &Listing, report: &mut Report) {
         Some(vec![format!("  {}", backend.name), format!("not available: {}", backend.reason.as_ref()?)])
     }));
     report.table(&rows);
+    let cards = listing.backends.iter().flat_map(|backend| &backend.devices);
+    let states: Vec<_> = cards.filter_map(|card| card.state.as_ref()).collect();
+    if !states.is_empty() {
+        report.line("");
+        state::tables(&states, report);
+    }
 }

@@ -4,11 +4,14 @@ mod bench;
 mod check;
 mod compile;
 mod doctor;
+mod health;
 mod list;
 mod output;
+mod run;
 mod selection;
+mod state;
+mod warnings;
 
-use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -30,7 +33,9 @@ enum Command {
     /// List the backends and their devices, and mark the one that this process would use
     List(list::Arguments),
     /// Explain why each backend is or is not usable, and what to do
-    Doctor,
+    Doctor(doctor::Arguments),
+    /// Start one rank of a program for each device of this machine
+    Run(run::Arguments),
     /// Run the conformance suite on a device, and fail if a case does
     Check(check::Arguments),
     /// Measure bandwidth, launch cost and overlap on one device
@@ -41,17 +46,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    tracing_subscriber::fmt()
-        .with_ansi(false)
-        .with_max_level(tracing::Level::WARN)
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .with_target(false)
-        .without_time()
-        .init();
+    warnings::listen();
     let report: Report = match arguments.command {
         Command::List(arguments) => list::run(&arguments),
-        Command::Doctor => doctor::run(),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Run(arguments) => run::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Compile(arguments) => compile::run(&arguments),

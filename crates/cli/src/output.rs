@@ -10,7 +10,7 @@ use serde::Serialize;
 #[derive(Default)]
 pub struct Report {
     text: String,
-    failure: Option<String>,
+    failure: Option<(u8, String)>,
 }
 
 impl Report {
@@ -43,7 +43,12 @@ impl Report {
 
     /// Makes the command fail, with this cause on standard error.
     pub fn fail(&mut self, cause: impl Display) {
-        self.failure.get_or_insert_with(|| plain(cause));
+        self.fail_with(1, cause);
+    }
+
+    /// Like [`fail`](Self::fail), with an exit status of its own.
+    pub fn fail_with(&mut self, status: u8, cause: impl Display) {
+        self.failure.get_or_insert_with(|| (status, plain(cause)));
     }
 
     /// Prints what has been added so far. A reader that has gone away, as `head` does, is no failure.
@@ -66,10 +71,10 @@ impl Report {
     /// Prints the rest, and gives the exit status.
     pub fn print(mut self) -> ExitCode {
         self.flush();
-        let Some(cause) = self.failure else { return ExitCode::SUCCESS };
+        let Some((status, cause)) = self.failure else { return ExitCode::SUCCESS };
         // Nothing is left to tell if standard error is closed too.
         let _ = writeln!(io::stderr(), "error: {cause}");
-        ExitCode::FAILURE
+        ExitCode::from(status)
     }
 }
 

@@ -34,8 +34,8 @@ pub use collective::{CollectiveGroup, Communicator, CommunicatorId, Communicator
 pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
 pub use driver::{
-    Availability, Capabilities, DeviceInfo, DeviceProperties, MemoryInfo, PhysicalId, RawEvent, RawStream,
-    Reduction,
+    Availability, Capabilities, DeviceInfo, DeviceProcess, DeviceProperties, DeviceState, Link, MemoryInfo,
+    PhysicalId, RawEvent, RawStream, Reduction, Throttle,
 };
 pub use error::{Error, Result};
 pub use graph::Graph;
@@ -55,6 +55,6 @@ pub mod __private {
 
     pub use crate::__forward_manager as forward_manager;
     pub use crate::kernel::{PRELUDE, portable_headers, standard_headers};
-    pub use crate::manager::{Registration, choose, find};
+    pub use crate::manager::{Registration, choose, find, grant_of, load_collectives};
     pub use crate::process::{Worker, poll_until};
 }

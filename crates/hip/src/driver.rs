@@ -1,7 +1,5 @@
 //! Finding and opening AMD GPUs.
 
-mod state;
-
 use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
@@ -14,6 +12,7 @@ use anyaccel_gpu::{LazyCompiler, Startup, Vendor, stream_overlap, unavailability
 use crate::compiler::{Hiprtc, Target};
 use crate::device::Hip;
 use crate::library::Api;
+use crate::state;
 use crate::visibility::{Masks, VARIABLES};
 
 const PCI_VENDOR: u16 = 0x1002;

@@ -9,6 +9,7 @@ mod library;
 mod listing;
 mod manager;
 mod search;
+mod state;
 mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;

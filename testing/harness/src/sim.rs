@@ -56,7 +56,7 @@ const LIBRARIES: [(&str, Vendor); 10] = [
 /// The starts of the names of variables that a child does not inherit.
 const CLEARED: &str = "ANYACCEL_ ACCELSIM_ CUDA_VISIBLE_ CUDA_DEVICE_ NVIDIA_VISIBLE_ HIP_VISIBLE_ ROCR_ GPU_ HABANA_ \
     HLS_ SCAL_ TERMINATE_SYNAPSE_ NCCL_ RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_ ROLE_ NODE_RANK MASTER_ TORCHELASTIC_ OMPI_ PMI \
-    SLURM_ RAY_ ACCELERATE_";
+    SLURM RAY_ MPI_LOCAL FLUX_ PALS_ JSM_ MV2_ ALPS_ ACCELERATE_";
 
 /// A machine to run a test on. Libraries that are not simulated are absent, whatever is installed.
 #[derive(Clone, Debug)]
@@ -149,6 +149,16 @@ impl Sim {
     /// Makes NVML report that MIG is on.
     pub fn mig(self) -> Self {
         self.setting("MIG", true)
+    }
+
+    /// Makes NVML report one card as hot, with memory errors and other processes.
+    pub fn failing_card(self, index: usize) -> Self {
+        self.setting("FAILING_CARD", index)
+    }
+
+    /// Lets communicators join processes, through files in `folder`.
+    pub fn network(self, folder: impl AsRef<OsStr>) -> Self {
+        self.env("ACCELSIM_NETWORK", folder)
     }
 
     /// Sets the Gaudi cards' module ids, in the order in which they are listed. The default is 0, 1, 2 and so on.

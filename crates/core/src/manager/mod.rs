@@ -3,8 +3,10 @@
 mod choice;
 mod forward;
 mod interface;
+mod preflight;
 mod registry;
 
 pub use choice::DeviceChoice;
 pub use interface::DeviceManager;
-pub use registry::{Registration, Requirements, choose, find};
+pub use preflight::load_collectives;
+pub use registry::{Registration, Requirements, choose, find, grant_of};

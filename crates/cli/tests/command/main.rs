@@ -1,6 +1,9 @@
 //! The command as users run it, on simulated machines.
 #![cfg(target_os = "linux")]
 
+mod health;
+mod run;
+
 use std::fs::File;
 use std::process::Command;
 
@@ -22,7 +25,11 @@ fn command(sim: &Sim, arguments: &str) -> Command {
 }
 
 fn run(sim: &Sim, arguments: &str) -> Outcome {
-    let output = command(sim, arguments).output().unwrap();
+    outcome_of(command(sim, arguments))
+}
+
+fn outcome_of(mut command: Command) -> Outcome {
+    let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Outcome { code: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
 }
