@@ -124,7 +124,8 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
         let stats = settled();
         assert_eq!((stats.reserved_bytes, stats.pinned_bytes), (0, 0), "after failing {calls:?}");
         // Only a staging slot keeps its event.
-        assert!(sim.live().events <= sim.live().pinned, "{:?} after failing {calls:?}", sim.live());
+        let slots = stats.staging_bytes as usize / (2 * MIB);
+        assert!(sim.live().events <= slots, "{:?} after failing {calls:?}", sim.live());
         if calls.is_empty() {
             break;
         }

@@ -12,6 +12,7 @@ mod model;
 mod peers;
 mod report;
 mod rows;
+mod traces;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
@@ -94,7 +95,11 @@ fn measure(groups: &[Group]) -> Result<Report> {
 /// What the group's process printed, and how it failed if it did.
 fn in_child(group: Group) -> Result<(String, Option<String>)> {
     let mut command = Command::new(std::env::current_exe()?);
-    let mut child = command.args(["--child", &group.to_string()]).stdout(Stdio::piped()).spawn()?;
+    let mut child = command
+        .args(["--child", &group.to_string()])
+        .envs(group.variable())
+        .stdout(Stdio::piped())
+        .spawn()?;
     let output = child.stdout.take().ok_or("the child has no output")?;
     let reader = std::thread::spawn(|| std::io::read_to_string(output));
     let start = Instant::now();

@@ -43,7 +43,7 @@ pub use half::{bf16, f16};
 pub use job::{Launcher, Rank};
 pub use kernel::{Arg, Args, Body, Grid, Kernel, Program};
 pub use manager::{DeviceChoice, DeviceManager, Requirements};
-pub use memory::{Buffer, MemoryStats, PinnedBuffer, Returned, View, ViewMut};
+pub use memory::{Buffer, MemoryHolder, MemoryStats, PinnedBuffer, Returned, View, ViewMut};
 pub use stream::{Context, NamedRange, Place, Priority, Stream};
 pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
 pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};

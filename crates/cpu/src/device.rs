@@ -13,6 +13,7 @@ use memmap2::MmapMut;
 use parking_lot::Mutex;
 
 use crate::event::Event;
+use crate::host_memory::HostMemory;
 use crate::queue::{Health, Queue};
 use crate::work::Work;
 
@@ -21,19 +22,23 @@ pub(crate) struct CpuDevice {
     /// Gives each stream a seed of its own.
     seeds: Option<Mutex<fastrand::Rng>>,
     default_stream: RawStream,
-    total_memory: u64,
+    memory: HostMemory,
+    #[cfg(unix)]
+    pages: Option<crate::virtual_memory::Pages>,
     allocations: Mutex<HashMap<u64, MmapMut>>,
 }
 
 impl CpuDevice {
-    pub(crate) fn new(index: u32, delay_seed: Option<u64>, total_memory: u64) -> Self {
+    pub(crate) fn new(index: u32, delay_seed: Option<u64>, memory: HostMemory) -> Self {
         let (health, seed) =
             (&*Box::leak(Box::default()), delay_seed.map(|seed| seed ^ u64::from(index) << 32));
         Self {
             health,
             seeds: seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
             default_stream: Queue::create(health, seed),
-            total_memory,
+            memory,
+            #[cfg(unix)]
+            pages: crate::virtual_memory::Pages::new(),
             allocations: Mutex::default(),
         }
     }
@@ -54,6 +59,7 @@ unsafe impl DeviceDriver for CpuDevice {
         traits.pool_size = 32;
         // With delays, large copies take the path that they take on a GPU.
         traits.direct_copy_limit = if self.seeds.is_some() { 1 << 20 } else { usize::MAX };
+        traits.copies_unpinned = true;
         traits
     }
 
@@ -120,9 +126,14 @@ unsafe impl DeviceDriver for CpuDevice {
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
-        let used: u64 = self.allocations.lock().values().map(|map| map.len() as u64).sum();
+        let all_but_ours = || {
+            let used: u64 = self.allocations.lock().values().map(|map| map.len() as u64).sum();
+            #[cfg(unix)]
+            let used = used + self.pages.as_ref().map_or(0, |pages| pages.mapped());
+            self.memory.total.saturating_sub(used)
+        };
         let mut info = MemoryInfo::default();
-        (info.free, info.total) = (self.total_memory.saturating_sub(used), self.total_memory);
+        (info.free, info.total) = (self.memory.free().unwrap_or_else(all_but_ours), self.memory.total);
         Ok(info)
     }
 
@@ -130,7 +141,7 @@ unsafe impl DeviceDriver for CpuDevice {
         let refuse = |cause: &dyn std::fmt::Display| {
             DriverError::new(Failure::OutOfMemory, format!("mapping memory: {cause}"))
         };
-        if (1..bytes as u64).contains(&self.total_memory) {
+        if (1..bytes as u64).contains(&self.memory.total) {
             return Err(refuse(&"more than the machine has"));
         }
         let mut map = MmapMut::map_anon(bytes).map_err(|cause| refuse(&cause))?;
@@ -166,6 +177,11 @@ unsafe impl DeviceDriver for CpuDevice {
     unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult {
         // SAFETY: the caller vouches for the stream and the range.
         unsafe { submit(stream, Work::Fill { dst, pattern: pattern.to_vec(), count }) }
+    }
+
+    #[cfg(unix)]
+    fn virtual_memory(&self) -> Option<&dyn anyaccel_core::driver::VirtualMemoryDriver> {
+        self.pages.as_ref().map(|pages| pages as _)
     }
 
     fn kernels(&self) -> Option<&dyn KernelDriver> {

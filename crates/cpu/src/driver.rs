@@ -1,13 +1,25 @@
 //! Listing the CPU's devices.
 
+use std::sync::OnceLock;
+
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
     Availability, Capabilities, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind,
 };
 
 use crate::device::CpuDevice;
+use crate::host_memory::HostMemory;
 
-pub(crate) struct CpuDriver;
+#[derive(Default)]
+pub(crate) struct CpuDriver {
+    memory: OnceLock<HostMemory>,
+}
+
+impl CpuDriver {
+    fn memory(&self, settings: &Settings) -> &HostMemory {
+        self.memory.get_or_init(|| HostMemory::read(&settings.sysfs))
+    }
+}
 
 impl Driver for CpuDriver {
     fn name(&self) -> &'static str {
@@ -29,25 +41,12 @@ impl Driver for CpuDriver {
     fn devices(&self, settings: &Settings) -> DriverResult<Vec<DeviceInfo>> {
         let mut info = DeviceInfo::default();
         info.name = "host processor".into();
-        info.total_memory = host_memory();
+        info.total_memory = self.memory(settings).total;
         info.architecture = Some(std::env::consts::ARCH.into());
         Ok(vec![info; settings.cpu_devices as usize])
     }
 
     fn open(&self, index: u32, settings: &Settings) -> DriverResult<Box<dyn DeviceDriver>> {
-        Ok(Box::new(CpuDevice::new(index, settings.cpu_delay_seed, host_memory())))
-    }
-}
-
-/// The machine's memory in bytes, or 0 where that is not known.
-fn host_memory() -> u64 {
-    cfg_if::cfg_if! {
-        if #[cfg(unix)] {
-            // SAFETY: `sysconf` has no preconditions.
-            let factors = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-            factors.into_iter().map(|factor| u64::try_from(factor).unwrap_or(0)).product()
-        } else {
-            0
-        }
+        Ok(Box::new(CpuDevice::new(index, settings.cpu_delay_seed, self.memory(settings).clone())))
     }
 }

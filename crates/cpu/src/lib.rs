@@ -7,8 +7,11 @@ mod collective;
 mod device;
 mod driver;
 mod event;
+mod host_memory;
 mod manager;
 mod queue;
+#[cfg(unix)]
+mod virtual_memory;
 mod work;
 
 pub use manager::CpuManager;

@@ -13,13 +13,13 @@ pub struct CpuManager(Backend);
 impl CpuManager {
     /// The process's CPU backend.
     pub fn new() -> Self {
-        static BACKEND: LazyLock<Backend> = LazyLock::new(|| Backend::new(CpuDriver));
+        static BACKEND: LazyLock<Backend> = LazyLock::new(|| Backend::new(CpuDriver::default()));
         Self(*BACKEND)
     }
 
     /// A separate CPU backend, with devices, settings and faults of its own, for tests. Its state is never freed.
     pub fn isolated(settings: Settings) -> Result<Self> {
-        Backend::with_settings(CpuDriver, settings).map(Self)
+        Backend::with_settings(CpuDriver::default(), settings).map(Self)
     }
 }
 

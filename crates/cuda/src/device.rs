@@ -50,8 +50,15 @@ impl Cuda {
             Ok(Self { api, device, context, architecture, compiler: LazyCompiler::new(target) })
         };
         let cuda = retain().map_err(|failed| api.error(failed))?;
+        let mapping = api.mapping.filter(|_| settings.virtual_memory != Some(false));
         // SAFETY: the calls are those of the driver that made the context.
-        unsafe { Gpu::new(cuda, calls(&api.table)) }
+        unsafe {
+            Gpu::new(cuda, calls(&api.table))?.with_virtual_memory(
+                mapping,
+                CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+                Some(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+            )
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::ptr::null;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{DriverError, Failure, Library, LibraryReport, Search};
-use anyaccel_gpu::{Failed, Status, static_text};
+use anyaccel_gpu::{Failed, MappingCalls, Status, load_mapping_calls, static_text};
 
 use crate::table::{Probe, Table};
 
@@ -18,6 +18,7 @@ const STUB_LIBRARY: Status = 34;
 #[derive(Clone, Copy)]
 pub(crate) struct Api {
     pub table: Table,
+    pub mapping: Option<MappingCalls>,
     /// The newest CUDA version that it supports: 12040 is 12.4.
     pub version: i32,
 }
@@ -49,7 +50,9 @@ impl Api {
                 spell(OLDEST)
             )),
             // SAFETY: passed on to the caller.
-            0 => Ok(Self { table: unsafe { Table::load(library) }?, version }),
+            0 => Ok(unsafe {
+                Self { table: Table::load(library)?, mapping: load_mapping_calls!(library, "cu"), version }
+            }),
             status => Err(format!("does not work: cuDriverGetVersion gave error {status}")),
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyaccel_core::__private::poll_until;
 use anyaccel_core::driver::{
     CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
-    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawStream, Rows,
+    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawStream, Rows, VirtualMemoryDriver,
 };
 use parking_lot::{Mutex, MutexGuard};
 
@@ -29,6 +29,8 @@ pub struct Gpu<V: Vendor> {
     traits: DeviceTraits,
     /// Only where graphs race with launches.
     arguments: Option<Mutex<()>>,
+    /// Only with virtual memory.
+    pub(crate) mappings: Option<std::sync::Arc<crate::virtual_memory::Mappings>>,
 }
 
 impl<V: Vendor> Gpu<V> {
@@ -38,13 +40,14 @@ impl<V: Vendor> Gpu<V> {
     /// `calls` are the functions of the library that opened `vendor`.
     pub unsafe fn new(vendor: V, calls: Calls<V>) -> DriverResult<Self> {
         let arguments = vendor.graphs_race_with_launches().then(Mutex::default);
-        let mut gpu = Self { vendor, calls, traits: DeviceTraits::default(), arguments };
+        let mut gpu = Self { vendor, calls, traits: DeviceTraits::default(), arguments, mappings: None };
         let (mut least, mut most) = (0, 0);
         // SAFETY: both pointers are to locals.
         gpu.enter(|calls| unsafe { run!(calls.priority_range, &mut least, &mut most) })?;
         gpu.traits.priorities = most.min(0)..=least.max(0);
         gpu.traits.pool_size = V::POOL_SIZE;
         gpu.traits.direct_copy_limit = if V::WAITS_HOLD_LOCKS { 0 } else { DIRECT_COPY_LIMIT };
+        gpu.traits.copies_unpinned = true;
         Ok(gpu)
     }
 
@@ -318,6 +321,10 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
                 _ => Failed::check(calls.fill_8.0, Failed::INVALID_VALUE),
             }
         })
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemoryDriver> {
+        self.mappings.as_ref().map(|_| self as _)
     }
 
     fn kernels(&self) -> Option<&dyn KernelDriver> {

@@ -18,6 +18,7 @@ mod pip;
 mod startup;
 mod status;
 mod vendor;
+mod virtual_memory;
 
 pub use calls::{Calls, Named};
 pub use compiler::{LazyCompiler, Output, Program, Rtc, Toolchain};
@@ -30,6 +31,7 @@ pub use pip::{pip_folders, pip_packages};
 pub use startup::{Listing, Startup};
 pub use status::{Failed, Outcome, Status, static_text, text};
 pub use vendor::{FunctionLimit, PropertyCodes, Vendor};
+pub use virtual_memory::MappingCalls;
 
 use anyaccel_core::driver::{Capabilities, Kind};
 

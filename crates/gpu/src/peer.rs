@@ -8,7 +8,7 @@ use crate::calls::run;
 use crate::{Failed, Gpu, Status, Vendor};
 
 /// The hardware's limit on peers of one device.
-const TOO_MANY_PEERS: Status = 711;
+pub(crate) const TOO_MANY_PEERS: Status = 711;
 
 impl<V: Vendor> Gpu<V> {
     /// The GPU behind a driver, if it is one of this vendor's.

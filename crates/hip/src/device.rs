@@ -30,6 +30,9 @@ pub(crate) struct Hip {
 impl Hip {
     /// Opens a device of the runtime that was loaded from `runtime`.
     pub fn open(api: Api, runtime: &str, index: u32, settings: &Settings) -> DriverResult<Gpu<Self>> {
+        // AMD marks these calls as beta, and before ROCm 6 their structures had other layouts.
+        let mapping =
+            api.mapping.filter(|_| settings.virtual_memory == Some(true) && api.version >= Some((6, 0)));
         let ordinal = index.try_into().unwrap_or(-1);
         let target = api.target(ordinal).map_err(|failed| api.error(failed))?.unwrap_or_default();
         FIRST_IS_OPEN.fetch_or(ordinal == 0, Ordering::Relaxed);
@@ -37,7 +40,7 @@ impl Hip {
             Target { settings: settings.clone(), api, runtime: runtime.into(), name: target.clone() };
         let hip = Self { api, ordinal, target, compiler: LazyCompiler::new(compiler) };
         // SAFETY: the calls are those of the runtime that has the device.
-        unsafe { Gpu::new(hip, calls(&api.table)) }
+        unsafe { Gpu::new(hip, calls(&api.table))?.with_virtual_memory(mapping, table::VIRTUAL_MEMORY, None) }
     }
 
     /// Whether foreign code has memory or streams on device 0.

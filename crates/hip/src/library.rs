@@ -2,7 +2,7 @@
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{DriverError, Failure, Library, LibraryReport};
-use anyaccel_gpu::{Failed, Status, static_text};
+use anyaccel_gpu::{Failed, MappingCalls, Status, load_mapping_calls, static_text};
 
 use crate::search::{note_runtime, search};
 use crate::table::{Probe, Table};
@@ -18,6 +18,7 @@ const OLDEST: (i32, i32) = (5, 0);
 #[derive(Clone, Copy)]
 pub(crate) struct Api {
     pub table: Table,
+    pub mapping: Option<MappingCalls>,
     /// Major and minor. Some runtimes do not tell it while they have no device.
     pub version: Option<(i32, i32)>,
 }
@@ -45,7 +46,13 @@ impl Api {
             }
             version => {
                 // SAFETY: passed on to the caller.
-                let api = Self { table: unsafe { Table::load(library) }?, version };
+                let api = unsafe {
+                    Self {
+                        table: Table::load(library)?,
+                        mapping: load_mapping_calls!(library, "hip"),
+                        version,
+                    }
+                };
                 api.succeeded(status);
                 Ok(api)
             }

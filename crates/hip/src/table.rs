@@ -20,6 +20,7 @@ pub(crate) const MULTIPROCESSOR_COUNT: c_int = 63;
 pub(crate) const WARP_SIZE: c_int = 87;
 pub(crate) const L2_CACHE_SIZE: c_int = 19;
 pub(crate) const COOPERATIVE_LAUNCH: c_int = 10;
+pub(crate) const VIRTUAL_MEMORY: c_int = 89;
 pub(crate) const FUNCTION_MAX_THREADS: c_int = 0;
 pub(crate) const FUNCTION_SHARED_BYTES: c_int = 1;
 pub(crate) const CAPTURE_RELAXED: c_int = 2;

@@ -77,27 +77,32 @@ extern "C" double allocate_and_free(size_t thread, size_t count) {
     });
 }
 
-// As in c10.rs.
+// As in traces.rs.
 struct Step {
-    size_t slot, bytes, stream, user;
+    size_t slot, bytes, filled, stream, user;
 };
 
-extern "C" double held_after(const Step* steps, size_t count, size_t slots) {
+extern "C" double run_trace(const Step* steps, size_t count, size_t slots, double* peak_held) {
     return guarded([&] {
         cuda::CUDAStreamGuard guard(stream(0));
         std::vector<c10::DataPtr> live(slots);
-        for (const Step* step = steps; step != steps + count; step++) {
-            auto& buffer = live.at(step->slot);
-            buffer.clear();
-            cuda::setCurrentCUDAStream(stream(step->stream));
-            buffer = allocator::get()->allocate(step->bytes);
-            allocator::recordStream(buffer, stream(step->user));
-            C10_CUDA_CHECK(cudaMemsetAsync(buffer.get(), 1, step->bytes, stream(step->user).stream()));
-        }
-        double held = allocator::getDeviceStats(0).reserved_bytes[0].current;
+        allocator::resetPeakStats(0);
+        size_t current = 0;
+        double seconds = each(1, [&] {
+            for (const Step* step = steps; step != steps + count; step++) {
+                auto& buffer = live.at(step->slot);
+                buffer.clear();
+                if (step->bytes == 0) continue;
+                if (step->stream != current) cuda::setCurrentCUDAStream(stream(current = step->stream));
+                buffer = allocator::get()->allocate(step->bytes);
+                if (step->user != current) allocator::recordStream(buffer, stream(step->user));
+                C10_CUDA_CHECK(cudaMemsetAsync(buffer.get(), 1, step->filled, stream(step->user).stream()));
+            }
+            C10_CUDA_CHECK(cudaDeviceSynchronize());
+        });
+        *peak_held = allocator::getDeviceStats(0).reserved_bytes[0].peak;
         live.clear();
-        C10_CUDA_CHECK(cudaDeviceSynchronize());
         allocator::emptyCache();
-        return held;
+        return seconds;
     });
 }

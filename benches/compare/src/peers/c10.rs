@@ -3,17 +3,10 @@
 use libloading::Library;
 
 use crate::Result;
+use crate::rows::Cost;
+use crate::traces::{SLOTS, Step};
 
 const VARIABLE: &str = "COMPARE_C10_LIBRARY";
-
-/// One step of a memory trace: drop the buffer in `slot`, allocate another on `stream`, and fill it on `user`.
-#[repr(C)]
-pub struct Step {
-    pub slot: usize,
-    pub bytes: usize,
-    pub stream: usize,
-    pub user: usize,
-}
 
 pub struct C10(&'static Library);
 
@@ -32,11 +25,14 @@ impl C10 {
         checked(unsafe { self.0.get::<extern "C" fn(usize, usize) -> f64>(name) }?(thread, count))
     }
 
-    /// The bytes that the allocator holds after the trace. Its cache is then emptied.
-    pub fn held_after(&self, trace: &[Step], slots: usize) -> Result<f64> {
-        type Run = unsafe extern "C" fn(*const Step, usize, usize) -> f64;
-        // SAFETY: this is its signature, and the pointer and length are a slice's.
-        checked(unsafe { self.0.get::<Run>("held_after")?(trace.as_ptr(), trace.len(), slots) })
+    /// Runs the trace, and then empties the allocator's cache.
+    pub fn cost(&self, trace: &[Step]) -> Result<Cost> {
+        type Run = unsafe extern "C" fn(*const Step, usize, usize, *mut f64) -> f64;
+        let mut peak_held = 0.0;
+        // SAFETY: this is its signature, the first pointer and the length are a slice's, and the last is to a local.
+        let seconds =
+            unsafe { self.0.get::<Run>("run_trace")?(trace.as_ptr(), trace.len(), SLOTS, &mut peak_held) };
+        Ok(Cost { peak_held, seconds: checked(seconds)? })
     }
 }
 

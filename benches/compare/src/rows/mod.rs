@@ -1,6 +1,7 @@
 //! What is measured, by group.
 
 mod copies;
+mod held;
 mod launches;
 mod listing;
 mod memory;
@@ -9,6 +10,7 @@ mod streams;
 mod training;
 
 use clap::ValueEnum;
+pub use held::Cost;
 pub use listing::Probe;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,12 @@ pub enum Group {
     Launches,
     /// Allocation, and memory held
     Memory,
+    /// Memory held, against PyTorch's expandable segments
+    Held,
+    /// Memory held without virtual memory
+    Segments,
+    /// Allocating on many streams
+    Misses,
     /// The training example's step
     Training,
     /// Large copies, and the prefetcher
@@ -39,12 +47,24 @@ pub enum Group {
 }
 
 impl Group {
+    /// The setting that its process needs.
+    pub fn variable(self) -> Option<(&'static str, &'static str)> {
+        match self {
+            Self::Held => Some(("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")),
+            Self::Segments => Some(("ANYACCEL_VIRTUAL_MEMORY", "0")),
+            _ => None,
+        }
+    }
+
     /// Prints each row as soon as it is measured.
     pub fn measure(self) -> Result {
         match self {
             Self::Streams => streams::measure(gpu::open()?),
             Self::Launches => launches::measure(gpu::open()?),
             Self::Memory => memory::measure(gpu::open()?),
+            Self::Held => held::against_expandable_segments(gpu::open()?),
+            Self::Segments => held::with_plain_segments(gpu::open()?),
+            Self::Misses => held::on_many_streams(gpu::open()?),
             Self::Training => training::measure(gpu::open()?),
             Self::Copies => copies::large(gpu::open()?),
             Self::Listing => listing::measure(),

@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::panic::Location;
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
 use super::cache::Cache;
-use super::heap::Block;
+use super::holders::Caller;
+use super::owner::{Memory, Whole};
+use super::temporaries::Temporary;
 use super::{Returned, bytes_of};
 use crate::device::Device;
-use crate::order::{Extent, Tracker, Use, Uses, keep_latest};
+use crate::order::{Extent, Tracker, Use, keep_latest};
 use crate::stream::{Place, Stream, capture};
 use crate::wait::Event;
 use crate::{Error, Result};
@@ -40,53 +42,28 @@ pub struct Buffer<T> {
     elements: PhantomData<fn() -> T>,
 }
 
-#[derive(Default)]
-enum Memory {
-    #[default]
-    None,
-    Block(Block, &'static Cache),
-    Part(Arc<Whole>),
-    Foreign(Box<Mutex<dyn Send>>),
-}
-
-/// The memory of a buffer that was split, with the uses of the parts that are gone.
-struct Whole {
-    memory: Memory,
-    uses: Mutex<Uses>,
-}
-
-impl Memory {
-    fn release(self, uses: Uses) {
-        match self {
-            Self::None => {}
-            Self::Block(block, cache) => cache.free(block, uses),
-            Self::Part(whole) => {
-                let mut known = whole.uses.lock();
-                uses.into_iter().for_each(|at| keep_latest(&mut known, at));
-            }
-            Self::Foreign(owner) => crate::wait::drop_after(&uses, owner),
-        }
-    }
-}
-
-impl Drop for Whole {
-    fn drop(&mut self) {
-        std::mem::take(&mut self.memory).release(std::mem::take(self.uses.get_mut()));
-    }
-}
-
 impl<T: Pod> Buffer<T> {
     /// Allocates `len` elements from the stream's cache. They hold unspecified but initialized bytes.
     #[inline]
+    #[track_caller]
     pub fn new<'a>(len: usize, place: impl Into<Place<'a>>) -> Result<Self> {
+        Self::allocate(len, place.into(), Location::caller())
+    }
+
+    #[inline]
+    pub(crate) fn allocate(len: usize, place: Place<'_>, caller: Caller) -> Result<Self> {
         let bytes = bytes_of::<T>(len)?;
-        place.into().with(|stream| {
+        place.with(|stream| {
             stream.open().check()?;
             if bytes == 0 {
                 return Ok(Self::assemble(0, len, Tracker::new(stream.sequence(), 0), Memory::None));
             }
+            if capture::is_active() {
+                let (address, tracker, memory) = Temporary::allocate(stream, bytes, caller)?;
+                return Ok(Self::assemble(address, len, tracker, memory));
+            }
             let cache = Cache::of(stream);
-            let (block, position) = cache.allocate(bytes)?;
+            let (block, position) = cache.allocate(bytes, caller)?;
             Ok(Self::assemble(
                 block.address,
                 len,
@@ -135,7 +112,7 @@ impl<T: Pod> Buffer<T> {
         }
         let whole = match std::mem::take(&mut self.memory) {
             Memory::Part(whole) => whole,
-            memory => Arc::new(Whole { memory, uses: Mutex::default() }),
+            memory => Whole::new(memory),
         };
         self.memory = Memory::Part(whole.clone());
         let mut next = self.address;
@@ -198,6 +175,9 @@ impl<T> Drop for Buffer<T> {
 }
 
 fn release(tracker: &mut Tracker, memory: Memory) {
+    if let Memory::Temporary(temporary) = &memory {
+        temporary.offer(tracker);
+    }
     let mut uses = tracker.unfinished();
     let Some(shared) = tracker.shared() else { return memory.release(uses) };
     shared.defer_free(move |replays| {

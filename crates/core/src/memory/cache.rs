@@ -1,44 +1,66 @@
-//! The per-stream cache in front of a device's heap, and the path taken when memory runs out.
+//! The per-stream cache in front of a device's heap.
 //!
 //! A steady loop finds each size in its own stream's bins and shares no lock with other streams. Only
 //! before the device's memory would grow are all bins emptied into the heap, so that what one stream has
 //! finished with can serve another.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use spin::mutex::SpinMutex;
+use smallvec::SmallVec;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use super::heap::{Block, Heap, segment_size};
-use super::waiting::{LAST_WAIT, SHORT_WAIT, outlast, poll};
-use crate::device::OpenDevice;
+use super::arena::Arena;
+use super::backlog::Dropped;
+use super::block::{Block, SMALL};
+use super::heap::Heap;
+use super::holders::Caller;
+use super::waiting::{SHORT_WAIT, outlast, poll};
+use crate::Result;
 use crate::order::{Sequence, Use, Uses};
 use crate::process::Table;
-use crate::stream::Stream;
-use crate::{Error, Result};
+use crate::stream::{NamedRange, Stream};
 
-const BLOCK_UNIT: usize = 512;
+pub(super) const BLOCK_UNIT: usize = 512;
 /// How many unfinished frees an ordinary allocation looks at.
 const GLANCE: usize = 8;
+/// Fewer bytes of large blocks may stay in their bins when another size is asked for.
+const WORTH_JOINING: usize = 16 << 20;
+/// After this many large allocations that the bins could have served, they do so again.
+const DETOURS: u32 = 256;
+
+/// Some of a device's caches. A cache adds itself under its own lock, so none is locked under this one.
+pub(super) type Caches = SpinMutex<Vec<&'static Cache>, spin::Yield>;
 
 #[repr(align(128))]
 pub(crate) struct Cache {
-    home: &'static Sequence,
+    pub(super) home: &'static Sequence,
     arena: &'static Arena,
+    /// Whether holders or the trace want to know of each allocation and free.
+    observed: bool,
     /// Never held across a driver call or a wait. Unlocking it is a plain store, which halves an allocation's atomics.
     state: SpinMutex<State, spin::Yield>,
 }
 
+/// By size, blocks that their stream can use at once, with the position of their last use.
+type Bins = FxHashMap<usize, Vec<(Block, u64)>>;
+
 #[derive(Default)]
 struct State {
-    /// By size, blocks that this stream can use at once, with the position of their last use.
-    bins: FxHashMap<usize, Vec<(Block, u64)>>,
+    /// Small blocks, and large ones.
+    bins: [Bins; 2],
+    /// How many more large allocations go to the heap, whatever the bins have.
+    detours: u32,
     /// Freed blocks that other streams may still be using, oldest first.
     pending: VecDeque<(Block, Uses)>,
     live_bytes: u64,
+    /// The live bytes that the device's [peak](super::usage) has room for.
+    allowance: u64,
     allocations: u64,
+    /// Whether the arena lists it as having freed blocks.
+    stocked: bool,
+    /// Whether it is listed as using less than its allowance.
+    underused: bool,
 }
 
 impl Cache {
@@ -48,7 +70,8 @@ impl Cache {
         let home = stream.sequence();
         CACHES.get_or_init(home.id, || {
             let arena = Arena::of(home.open);
-            let cache = Box::leak(Box::new(Self { home, arena, state: SpinMutex::default() }));
+            let observed = home.open.settings.memory_holders || home.open.settings.trace.is_some();
+            let cache = Box::leak(Box::new(Self { home, arena, observed, state: SpinMutex::default() }));
             arena.caches.lock().push(cache);
             cache
         })
@@ -56,34 +79,74 @@ impl Cache {
 
     /// A block of at least `bytes`, with the position of its last use on this stream.
     #[inline]
-    pub(super) fn allocate(&self, bytes: usize) -> Result<(Block, u64)> {
+    pub(super) fn allocate(&self, bytes: usize, caller: Caller) -> Result<(Block, u64)> {
         let size = bytes.next_multiple_of(BLOCK_UNIT);
-        let cached = self.state.lock().take(size);
-        cached.map_or_else(|| self.refill(size, bytes), Ok)
+        let cached = if self.observed { None } else { self.state.lock().take_within_allowance(size) };
+        cached.map_or_else(|| self.refill(size, bytes, caller), Ok)
     }
 
     #[inline]
-    pub(super) fn free_at_home(&self, block: Block, position: u64) {
-        let mut state = self.state.lock();
-        state.live_bytes -= block.size as u64;
-        state.bin(block, position);
+    pub(super) fn free_at_home(&'static self, block: Block, position: u64) {
+        if self.observed {
+            return self.free_observed(block, |state, block| state.bin(block, position));
+        }
+        self.count_free(block.size).bin(block, position);
     }
 
-    pub(super) fn free(&self, block: Block, uses: Uses) {
-        let mut state = self.state.lock();
-        state.live_bytes -= block.size as u64;
-        state.pending.push_back((block, uses));
+    pub(super) fn free(&'static self, block: Block, uses: Uses) {
+        if self.observed {
+            return self.free_observed(block, |state, block| state.pending.push_back((block, uses)));
+        }
+        self.count_free(block.size).pending.push_back((block, uses));
     }
 
     #[cold]
-    fn refill(&self, size: usize, requested: usize) -> Result<(Block, u64)> {
-        self.collect(GLANCE)?;
-        if let Some(found) = self.state.lock().take(size) {
-            return Ok(found);
+    fn free_observed(&'static self, block: Block, put: impl FnOnce(&mut State, Block)) {
+        self.arena.holders.remove(&block);
+        put(&mut self.count_free(block.size), block);
+        self.arena.show_in_trace();
+    }
+
+    #[inline]
+    fn count_free(&'static self, size: usize) -> SpinMutexGuard<'static, State> {
+        let mut state = self.state.lock();
+        state.live_bytes -= size as u64;
+        if !(state.stocked & state.underused) {
+            self.enlist(&mut state);
         }
-        let found = self.arena.allocate(size, self.home)?;
-        let found = found.ok_or_else(|| self.arena.out_of_memory(requested))?;
-        self.state.lock().lend(size);
+        state
+    }
+
+    /// Joins the lists of caches that are worth a visit, so that no path visits every stream.
+    #[cold]
+    fn enlist(&'static self, state: &mut State) {
+        let lists =
+            [(&mut state.stocked, &self.arena.stocked), (&mut state.underused, &self.arena.usage.underused)];
+        for (is_listed, list) in lists {
+            if !std::mem::replace(is_listed, true) {
+                list.lock().push(self);
+            }
+        }
+    }
+
+    #[cold]
+    fn refill(&self, size: usize, requested: usize, caller: Caller) -> Result<(Block, u64)> {
+        let binned = || self.state.lock().take(size);
+        let mut found = binned();
+        if found.is_none() && self.collect(GLANCE)? {
+            found = binned();
+        }
+        let found = match found {
+            Some(found) => found,
+            None => self.arena.allocate(size, self)?.ok_or_else(|| self.arena.out_of_memory(requested))?,
+        };
+        if !self.state.lock().lend(size) {
+            self.arena.usage.raise(self);
+        }
+        if self.home.open.settings.memory_holders {
+            self.arena.holders.insert(&found.0, NamedRange::open_on(self.home), caller);
+        }
+        self.arena.show_in_trace();
         Ok(found)
     }
 
@@ -94,19 +157,24 @@ impl Cache {
         uses.filter(|at| !at.is_on(self.home)).copied().collect()
     }
 
-    /// Moves pending frees whose work has run into the bins.
-    fn collect(&self, frees: usize) -> Result<()> {
+    /// Every pending free.
+    pub(super) fn dropped(&self) -> Vec<Dropped> {
+        self.state.lock().pending.iter().map(|(block, uses)| (block.size as u64, uses.clone())).collect()
+    }
+
+    /// Moves pending frees whose work has run into the bins, and says whether there were any.
+    pub(super) fn collect(&self, frees: usize) -> Result<bool> {
         poll(self.awaited(frees))?;
         let mut state = self.state.lock();
-        let (mut index, mut unfinished) = (0, 0);
-        while let (Some((_, uses)), true) = (state.pending.get(index), unfinished < frees) {
+        let (before, mut unfinished) = (state.pending.len(), 0);
+        while let (Some((_, uses)), true) = (state.pending.get(unfinished), unfinished < frees) {
             if uses.iter().any(|at| !at.is_on(self.home) && !at.is_known_done()) {
-                (index, unfinished) = (index + 1, unfinished + 1);
-            } else if let Some((block, uses)) = state.pending.remove(index) {
+                unfinished += 1;
+            } else if let Some((block, uses)) = state.pending.remove(unfinished) {
                 state.bin(block, uses.iter().find(|at| at.is_on(self.home)).map_or(0, |at| at.position));
             }
         }
-        Ok(())
+        Ok(state.pending.len() < before)
     }
 
     /// Blocks until at most `keep` frees are pending, apart from those that a held collective keeps so.
@@ -116,7 +184,64 @@ impl Cache {
             return Ok(());
         }
         outlast(self.awaited(excess), SHORT_WAIT)?;
-        self.collect(excess)
+        self.collect(excess).map(drop)
+    }
+
+    /// Moves the bins' blocks to the heap, and says whether there were any.
+    pub(super) fn empty_into(&self, heap: &mut Heap) -> bool {
+        let mut state = self.state.lock();
+        let blocks = state.bins.iter_mut().flat_map(Bins::drain).flat_map(|(_, bin)| bin).collect();
+        drop(state);
+        self.give(blocks, heap)
+    }
+
+    /// Before the heap places a large block of `size`, gives it the freed ones to join.
+    ///
+    /// A step that passes memory from one size to another then gets the same tight layout each time. Blocks taken
+    /// from the bins would lie wherever the last step left them, so such a step goes without the bins for a while.
+    pub(super) fn join_large_blocks(&self, size: usize, heap: &mut Heap) {
+        let mut state = self.state.lock();
+        let State { bins: [_, bins], detours, .. } = &mut *state;
+        let binned: usize = bins.iter().map(|(size, bin)| size * bin.len()).sum();
+        if binned >= WORTH_JOINING && bins.get(&size).is_none_or(Vec::is_empty) {
+            *detours = DETOURS;
+        }
+        let Some(left) = detours.checked_sub(1) else { return };
+        *detours = left;
+        let blocks = bins.drain().flat_map(|(_, bin)| bin).collect();
+        drop(state);
+        self.give(blocks, heap);
+    }
+
+    fn give(&self, blocks: SmallVec<[(Block, u64); 4]>, heap: &mut Heap) -> bool {
+        let any = !blocks.is_empty();
+        blocks.into_iter().for_each(|(block, position)| heap.give(block, Some(self.home.at(position))));
+        any
+    }
+
+    /// For a cache that was taken off the list of stocked ones: whether it must go back on.
+    pub(super) fn stays_stocked(&self) -> bool {
+        let mut state = self.state.lock();
+        state.stocked = !state.pending.is_empty() || state.bins.iter().any(|bins| !bins.is_empty());
+        state.stocked
+    }
+
+    /// Makes the allowance at least the live bytes, and gives the change.
+    pub(super) fn raise_allowance(&self) -> u64 {
+        let mut state = self.state.lock();
+        let short = state.live_bytes.saturating_sub(state.allowance);
+        state.allowance += short;
+        short
+    }
+
+    /// For a cache that was taken off the list of underused ones: makes the allowance at most the live bytes,
+    /// and gives the change.
+    pub(super) fn lower_allowance(&self) -> u64 {
+        let mut state = self.state.lock();
+        let unused = state.allowance.saturating_sub(state.live_bytes);
+        state.allowance -= unused;
+        state.underused = false;
+        unused
     }
 
     /// Bytes in use, and allocations so far.
@@ -128,155 +253,32 @@ impl Cache {
 
 impl State {
     #[inline]
-    fn take(&mut self, size: usize) -> Option<(Block, u64)> {
-        let found = self.bins.get_mut(&size)?.pop()?;
-        self.lend(size);
-        Some(found)
+    fn take_within_allowance(&mut self, size: usize) -> Option<(Block, u64)> {
+        if self.live_bytes + size as u64 > self.allowance {
+            return None;
+        }
+        self.take(size).inspect(|_| _ = self.lend(size))
     }
 
     #[inline]
-    fn lend(&mut self, size: usize) {
+    fn take(&mut self, size: usize) -> Option<(Block, u64)> {
+        let large = size > SMALL;
+        if large && self.detours > 0 {
+            return None;
+        }
+        self.bins[usize::from(large)].get_mut(&size)?.pop()
+    }
+
+    /// Says whether the live bytes are still within the allowance.
+    #[inline]
+    fn lend(&mut self, size: usize) -> bool {
         self.live_bytes += size as u64;
         self.allocations += 1;
+        self.live_bytes <= self.allowance
     }
 
     #[inline]
     fn bin(&mut self, block: Block, position: u64) {
-        self.bins.entry(block.size).or_default().push((block, position));
-    }
-}
-
-/// All of one device's memory.
-pub(super) struct Arena {
-    open: &'static OpenDevice,
-    caches: Mutex<Vec<&'static Cache>>,
-    heap: Mutex<Heap>,
-    /// Held while the heap grows or shrinks, so that threads do not run each other out of memory.
-    resizing: Mutex<()>,
-    pub(super) reserved: Mutex<Reserved>,
-}
-
-#[derive(Default, Clone, Copy)]
-pub(super) struct Reserved {
-    pub(super) bytes: u64,
-    pub(super) peak: u64,
-    pub(super) driver_allocations: u64,
-}
-
-impl Arena {
-    pub(super) fn of(open: &'static OpenDevice) -> &'static Self {
-        static ARENAS: Table<Arena> = Table::new();
-        ARENAS.get_or_init(open.device.id(), || Self {
-            open,
-            caches: Mutex::default(),
-            heap: Mutex::default(),
-            resizing: Mutex::default(),
-            reserved: Mutex::default(),
-        })
-    }
-
-    pub(super) fn caches(&self) -> Vec<&'static Cache> {
-        self.caches.lock().clone()
-    }
-
-    fn limit(&self) -> u64 {
-        let total = Some(self.open.total_memory).filter(|&total| total > 0);
-        total.into_iter().chain(self.open.settings.memory_limit).min().unwrap_or(u64::MAX)
-    }
-
-    fn allocate(&self, size: usize, home: &Sequence) -> Result<Option<(Block, u64)>> {
-        if size as u64 > self.limit() {
-            return Ok(None);
-        }
-        let take = || self.heap.lock().take(size, home.id);
-        if let Some(found) = take() {
-            return Ok(Some(found));
-        }
-        self.gather(Some(home))?;
-        if let Some(found) = take() {
-            return Ok(Some(found));
-        }
-        if let Some(block) = self.grow(&self.resizing.lock(), segment_size(size), size)? {
-            return Ok(Some((block, 0)));
-        }
-        self.wait_for_frees(LAST_WAIT)?;
-        let resizing = self.resizing.lock();
-        if let Some(found) = take() {
-            return Ok(Some(found));
-        }
-        self.shrink(&resizing)?;
-        Ok(self.grow(&resizing, size, size)?.map(|block| (block, 0)))
-    }
-
-    fn grow(&self, _resizing: &(), wanted: usize, size: usize) -> Result<Option<Block>> {
-        let room = self.limit().saturating_sub(self.reserved.lock().bytes);
-        let bytes = (wanted as u64).min(room) as usize / BLOCK_UNIT * BLOCK_UNIT;
-        if bytes < size {
-            return Ok(None);
-        }
-        let Some(address) = self.open.try_allocate(|driver| driver.allocate(bytes))? else { return Ok(None) };
-        let mut reserved = self.reserved.lock();
-        reserved.bytes += bytes as u64;
-        reserved.peak = reserved.peak.max(reserved.bytes);
-        reserved.driver_allocations += 1;
-        Ok(Some(self.heap.lock().grow(address, bytes, size)))
-    }
-
-    /// Empties every stream's bins into the heap, and learns what streams other than `asker` have finished.
-    fn gather(&self, asker: Option<&Sequence>) -> Result<()> {
-        for cache in self.caches() {
-            cache.collect(usize::MAX)?;
-            let bins = std::mem::take(&mut cache.state.lock().bins);
-            let mut heap = self.heap.lock();
-            for (block, position) in bins.into_values().flatten() {
-                heap.give(block, Some(cache.home.at(position)));
-            }
-        }
-        let mut awaited = self.heap.lock().awaited();
-        awaited.retain(|at| asker.is_none_or(|asker| !at.is_on(asker)));
-        poll(awaited)?;
-        self.heap.lock().refresh();
-        Ok(())
-    }
-
-    fn wait_for_frees(&self, patience: Duration) -> Result<()> {
-        outlast(self.caches().into_iter().flat_map(|cache| cache.awaited(usize::MAX)), patience)?;
-        self.gather(None)?;
-        let awaited = self.heap.lock().awaited();
-        outlast(awaited, patience)?;
-        self.heap.lock().refresh();
-        self.open.check()
-    }
-
-    fn shrink(&self, _resizing: &()) -> Result<()> {
-        loop {
-            let Some(segment) = self.heap.lock().shed() else { return Ok(()) };
-            // SAFETY: the segment is a whole allocation of this device, and all work on it has run.
-            if let Err(error) = self.open.call(|driver| unsafe { driver.free(segment.address, segment.size) })
-            {
-                self.heap.lock().restore(segment);
-                return Err(error);
-            }
-            self.reserved.lock().bytes -= segment.size as u64;
-        }
-    }
-
-    /// Waits for the work on dropped buffers, and gives all unused segments back to the driver.
-    pub(super) fn empty(&self) -> Result<()> {
-        self.wait_for_frees(SHORT_WAIT)?;
-        self.shrink(&self.resizing.lock())
-    }
-
-    fn out_of_memory(&self, requested: usize) -> Error {
-        let live: u64 = self.caches().iter().map(|cache| cache.counts().0).sum();
-        let (reserved, limit) = (self.reserved.lock().bytes, self.open.settings.memory_limit);
-        let free = self.open.call(|driver| driver.memory_info()).map_or(0, |memory| memory.free);
-        Error::OutOfMemory {
-            device: self.open.device.to_string(),
-            requested: requested as u64,
-            free: limit.map_or(free, |limit| free.min(limit.saturating_sub(reserved))),
-            cached: reserved.saturating_sub(live),
-            limit,
-        }
+        self.bins[usize::from(block.size > SMALL)].entry(block.size).or_default().push((block, position));
     }
 }

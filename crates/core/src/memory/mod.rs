@@ -1,17 +1,27 @@
 //! Device buffers and pinned host buffers, and the caches that they come from.
 
+mod arena;
+mod backlog;
+mod block;
+mod budget;
 mod buffer;
 mod cache;
 mod heap;
+mod holders;
+mod owner;
 mod pinned;
 mod pinned_pool;
 mod returned;
 mod stats;
+mod supply;
+mod temporaries;
+mod usage;
 mod view;
 mod waiting;
 
 pub use buffer::Buffer;
 pub(crate) use cache::Cache;
+pub use holders::MemoryHolder;
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_pool::PinnedBlock;
 pub use returned::Returned;

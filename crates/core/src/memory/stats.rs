@@ -2,14 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::cache::Arena;
+use super::MemoryHolder;
+use super::arena::Arena;
 use super::pinned_pool::PinnedPool;
-use crate::Result;
 use crate::device::Device;
 use crate::driver::MemoryInfo;
 use crate::process::Table;
 use crate::stream::capture;
 use crate::stream::pool::Pools;
+use crate::{Error, Result};
 
 /// By device, the pinned memory that stages copies.
 pub(crate) static STAGING_BYTES: Table<AtomicU64> = Table::new();
@@ -20,11 +21,13 @@ pub(crate) static STAGING_BYTES: Table<AtomicU64> = Table::new();
 pub struct MemoryStats {
     /// In buffers that are alive, each rounded up to 512 bytes.
     pub live_bytes: u64,
+    /// The most that was live at once, since the start or [`Device::reset_peak_memory`].
+    pub peak_live_bytes: u64,
     /// Held and not in any live buffer.
     pub cached_bytes: u64,
     /// Held in all: live and cached.
     pub reserved_bytes: u64,
-    /// The most that was ever held.
+    /// The most that was held at once, since the same moment.
     pub peak_reserved_bytes: u64,
     /// Buffers allocated so far.
     pub allocations: u64,
@@ -44,11 +47,13 @@ impl Device {
         }
         let open = self.open()?;
         let arena = Arena::of(open);
-        let counts = arena.caches().into_iter().map(|cache| cache.counts());
+        let caches = arena.caches.lock().clone();
+        let counts = caches.into_iter().map(|cache| cache.counts());
         let (live_bytes, allocations) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
-        let reserved = *arena.reserved.lock();
+        let reserved = *arena.supply.reserved.lock();
         Ok(MemoryStats {
             live_bytes,
+            peak_live_bytes: arena.usage.peak().max(live_bytes),
             cached_bytes: reserved.bytes.saturating_sub(live_bytes),
             reserved_bytes: reserved.bytes,
             peak_reserved_bytes: reserved.peak,
@@ -57,6 +62,30 @@ impl Device {
             pinned_bytes: PinnedPool::of(open).held(),
             staging_bytes: STAGING_BYTES.at(self.id()).load(Ordering::Relaxed),
         })
+    }
+
+    /// Starts both peaks of [`memory_stats`](Self::memory_stats) again from what is live and held now.
+    pub fn reset_peak_memory(self) -> Result<()> {
+        if self.opened().is_some() {
+            let arena = Arena::of(self.open()?);
+            arena.usage.reset_peak();
+            let mut reserved = arena.supply.reserved.lock();
+            reserved.peak = reserved.bytes;
+        }
+        Ok(())
+    }
+
+    /// The live buffers, summed by the line and the named range that allocated them, the largest first.
+    ///
+    /// Fails unless `ANYACCEL_MEMORY_HOLDERS` is on, since keeping track slows every allocation.
+    pub fn memory_holders(self) -> Result<Vec<MemoryHolder>> {
+        if !self.manager().settings()?.memory_holders {
+            return Err(Error::setting("ANYACCEL_MEMORY_HOLDERS", "0", "keeps no holders; set it to 1"));
+        }
+        if self.opened().is_none() {
+            return Ok(Vec::new());
+        }
+        Ok(Arena::of(self.open()?).holders.list())
     }
 
     /// Free and total memory as the driver sees them, over all processes. Opens the device.
@@ -72,7 +101,7 @@ impl Device {
         }
         let open = self.open()?;
         Arena::of(open).empty()?;
-        PinnedPool::of(open).shrink_to(0)?;
+        PinnedPool::of(open).empty()?;
         Pools::of(self).map(Pools::release_events)
     }
 }

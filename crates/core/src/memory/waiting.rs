@@ -32,7 +32,7 @@ pub(super) fn poll(uses: impl IntoIterator<Item = Use>) -> Result<()> {
 }
 
 /// Asks, less and less often, until `ready` or the deadline. Returns whether it became ready.
-fn retry_until(deadline: Instant, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
+pub(super) fn retry_until(deadline: Instant, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
     while !ready()? {
         let now = Instant::now();

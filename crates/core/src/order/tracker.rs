@@ -82,6 +82,18 @@ impl Tracker {
         self.shared().is_none() && !self.own.has_contents
     }
 
+    /// Whether anything has been put into the buffer, apart from what a capture records.
+    pub(crate) fn has_contents(&self) -> bool {
+        self.inspect(|history| history.has_contents)
+    }
+
+    /// The last position at home, if nothing has been put into the buffer and no other stream has used it.
+    /// What a capture records does not count.
+    pub(crate) fn untouched_since(&mut self) -> Option<u64> {
+        self.share_late_reads();
+        self.update(|history| history.only_at_home().filter(|_| !history.has_contents))
+    }
+
     /// The last write, and those of the collectives that `extent` was computed from that have not succeeded yet.
     pub(crate) fn origin(&self, extent: Extent) -> (Option<Use>, Uses) {
         self.inspect(|history| {

@@ -3,6 +3,7 @@
 //! While a thread captures, each stream that it uses is stood in for by a private capture stream. So the step's code
 //! is the same as outside a capture, and other threads that use those streams are not caught in it.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
@@ -27,7 +28,7 @@ thread_local! {
 static IDLE_STREAMS: Table<Mutex<Vec<(i32, RawStream)>>> = Table::new();
 
 /// An operation in the capture: its capture stream, and the event behind it.
-type Node = (RawStream, RawEvent);
+pub(crate) type Node = (RawStream, RawEvent);
 
 struct Capture {
     open: &'static OpenDevice,
@@ -38,6 +39,8 @@ struct Capture {
     buffers: FxHashMap<*const Shared, Buffer>,
     /// Set when an operation is in the graph but its order is not known, even if the step goes on.
     failure: Option<Error>,
+    /// What the allocator keeps for the length of the capture.
+    allocator: Option<Box<dyn Any>>,
 }
 
 struct Buffer {
@@ -49,6 +52,8 @@ struct Buffer {
     outputs: RangeSet<u64>,
     /// Whether it held nothing when it was captured.
     was_blank: bool,
+    /// All of it, if it has the memory of temporaries that were dropped earlier in the capture.
+    reused: Option<Extent>,
 }
 
 /// How each replay uses one range of a buffer.
@@ -57,9 +62,21 @@ pub(crate) struct Captured {
     extent: Extent,
     reads: bool,
     writes: bool,
+    /// Whether the graph may read what was there before, although it uses the memory for temporaries first.
+    reads_reused: bool,
 }
 
+/// Why a buffer that outlives its capture cannot have the memory of temporaries.
+const NOT_KEPT: &str = "a buffer that is allocated within a capture keeps no contents from one replay to the next, \
+    so the graph must write it; allocate inputs and state before the capture";
+
 impl Captured {
+    /// Before the first replay: fails if that would destroy what the program has put there for it.
+    #[expect(dead_code)]
+    pub(crate) fn check_contents(&self) -> Result<()> {
+        if self.reads_reused && self.tracker.has_contents() { Err(Error::invalid(NOT_KEPT)) } else { Ok(()) }
+    }
+
     #[inline]
     pub(crate) fn access(&mut self) -> Access<'_> {
         match (self.reads, self.writes) {
@@ -71,12 +88,20 @@ impl Captured {
 }
 
 impl Buffer {
-    fn into_ranges(self) -> Vec<Captured> {
+    /// Whether the program still has it, or another graph does.
+    fn outlives_capture(&self) -> bool {
+        Arc::strong_count(self.tracker.share()) > 1
+    }
+
+    fn into_ranges(mut self) -> Vec<Captured> {
+        let reads_reused = self.reused.is_some() && !self.inputs.is_empty();
+        // The temporaries before it write all over it.
+        self.outputs.extend(self.reused.and_then(Extent::range));
         // A temporary starts each replay with unspecified contents, so it carries nothing over from the last.
-        let is_temporary = self.was_blank && Arc::strong_count(self.tracker.share()) == 1;
+        let is_temporary = self.was_blank && !self.outlives_capture();
         let range = |range: &std::ops::Range<u64>, reads, writes| {
             let extent = Extent::from(range.clone());
-            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes }
+            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes, reads_reused }
         };
         if self.inputs == self.outputs {
             return self.outputs.iter().map(|output| range(output, !is_temporary, true)).collect();
@@ -119,6 +144,7 @@ pub(crate) fn record(
         events: Vec::new(),
         buffers: FxHashMap::default(),
         failure: None,
+        allocator: None,
     };
     let origin = capture.add_stream(stream)?;
     // SAFETY: the capture stream is ours alone.
@@ -135,7 +161,10 @@ pub(crate) fn record(
 
     let forks: Vec<_> = capture.streams[1..].iter().map(|&(_, raw)| raw).collect();
     let joined = forks.into_iter().try_for_each(|raw| capture.order(raw, origin));
-    let joined = capture.failure.take().map_or(joined, Err);
+    let is_unwritten =
+        |buffer: &Buffer| buffer.reused.is_some() && buffer.write.is_none() && buffer.outlives_capture();
+    let unwritten = capture.buffers.values().any(is_unwritten).then(|| Error::invalid(NOT_KEPT));
+    let joined = capture.failure.take().or(unwritten).map_or(joined, Err);
     // SAFETY: the capture stream is capturing.
     let ended = open.call(|_| unsafe { graphs.end_capture(origin) });
     if ended.is_err() {
@@ -179,6 +208,30 @@ pub(super) fn order(first: &Stream, second: &Stream) -> Result<()> {
         let (first, second) = (capture.stream_for(first)?, capture.stream_for(second)?);
         capture.order(first, second)
     })
+}
+
+/// Visits the allocator's state for this thread's capture, if there is one.
+pub(crate) fn with_allocator<T: Default + 'static, R>(visit: impl FnOnce(&mut T) -> R) -> Option<R> {
+    let visit = |capture: &mut Capture| {
+        Ok(capture.allocator.get_or_insert_with(|| Box::new(T::default())).downcast_mut().map(visit))
+    };
+    is_active().then(|| with(visit))?.ok()?
+}
+
+/// Notes that a new buffer has memory that the graph uses until `nodes`.
+pub(crate) fn reuse(tracker: &Tracker, extent: Extent, nodes: Vec<Node>) -> Result<()> {
+    with(|capture| {
+        let buffer = capture.buffer(tracker);
+        (buffer.reads, buffer.reused) = (nodes, Some(extent));
+        Ok(())
+    })
+}
+
+/// The graph's last uses of a buffer, if it has any and nothing else shares the buffer.
+pub(crate) fn last_uses_if_alone(tracker: &Tracker) -> Option<Vec<Node>> {
+    let shared = tracker.shared().filter(|shared| is_active() && Arc::strong_count(shared) == 2)?;
+    let nodes = |buffer: &Buffer| buffer.write.iter().chain(&buffer.reads).copied().collect();
+    with(|capture| Ok(capture.buffers.get(&Arc::as_ptr(shared)).map(nodes))).ok()?
 }
 
 impl Capture {
@@ -231,6 +284,7 @@ impl Capture {
             inputs: RangeSet::new(),
             outputs: RangeSet::new(),
             was_blank,
+            reused: None,
         })
     }
 

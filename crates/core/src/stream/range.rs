@@ -1,11 +1,19 @@
 //! Named stretches of a stream's work.
 
 use std::ffi::CString;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::capture;
 use super::handle::Stream;
 use crate::Result;
+use crate::order::Sequence;
+use crate::process::Table;
 use crate::trace::Span;
+
+/// By sequence, the names of its open ranges, the outermost first. Kept only for `ANYACCEL_MEMORY_HOLDERS`.
+static OPEN: Table<Mutex<Vec<Arc<str>>>> = Table::new();
 
 /// A named stretch of a stream's work, which ends when this is dropped. See [`Stream::range`].
 #[must_use = "the range ends when this guard is dropped"]
@@ -13,23 +21,37 @@ pub struct NamedRange {
     stream: Stream,
     span: Option<Span>,
     vendor: Option<u64>,
+    listed: Option<Arc<str>>,
 }
 
 impl Stream {
     /// Names the work queued from now until the guard is dropped, in the `ANYACCEL_TRACE` timeline and, on CUDA,
-    /// for profilers that read NVTX.
+    /// for profilers that read NVTX. Buffers allocated on the stream meanwhile are [listed](crate::Device::memory_holders) under it.
     pub fn range(&self, name: &str) -> Result<NamedRange> {
         let open = self.open();
         open.check()?;
         let span = if capture::is_active() { None } else { Span::range(self.sequence(), name)? };
+        let listed = open.settings.memory_holders.then(|| Arc::from(name));
+        listed.iter().for_each(|name| OPEN.at(self.sequence().id).lock().push(Arc::clone(name)));
         let name = CString::new(name.replace('\0', " ")).unwrap_or_default();
         let vendor = self.device().manager().driver().begin_range(&name, open.settings);
-        Ok(NamedRange { stream: self.clone(), span, vendor })
+        Ok(NamedRange { stream: self.clone(), span, vendor, listed })
+    }
+}
+
+impl NamedRange {
+    /// The ranges that are open on a stream, as `step/forward`.
+    pub(crate) fn open_on(sequence: &Sequence) -> Option<Arc<str>> {
+        let names = OPEN.get(sequence.id)?.lock();
+        (!names.is_empty()).then(|| names.join("/").into())
     }
 }
 
 impl Drop for NamedRange {
     fn drop(&mut self) {
+        if let Some(name) = self.listed.take().filter(|_| !self.stream.open().is_forked()) {
+            OPEN.at(self.stream.sequence().id).lock().retain(|open| !Arc::ptr_eq(open, &name));
+        }
         if let Some(span) = self.span.take() {
             span.end();
         }

@@ -72,6 +72,24 @@ impl TraceFile {
         });
     }
 
+    /// A point on a device's track of live and held bytes. The device's name is needed with its first.
+    pub(super) fn memory(&mut self, process: u32, device: Option<&str>, time: f64, (live, held): (u64, u64)) {
+        if let Some(name) = device.map(Quoted) {
+            self.write(|out| {
+                writeln!(
+                    out,
+                    r#"{{"ph":"M","name":"process_name","pid":{process},"args":{{"name":{name}}}}},"#
+                )
+            });
+        }
+        self.write(|out| {
+            writeln!(
+                out,
+                r#"{{"ph":"C","cat":"memory","name":"memory","pid":{process},"ts":{time:.3},"args":{{"live":{live},"held":{held}}}}},"#
+            )
+        });
+    }
+
     /// An arrow between the slices that contain the two moments.
     pub(super) fn arrow(&mut self, from: (Track, f64), to: (Track, f64)) {
         self.arrows += 1;

@@ -5,4 +5,4 @@ mod file;
 mod lineage;
 mod recorder;
 
-pub(crate) use recorder::{Span, span, waited};
+pub(crate) use recorder::{Span, memory, span, waited};

@@ -1,6 +1,6 @@
 //! Timing operations on their streams, and placing them on one clock.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -83,6 +83,28 @@ fn around<R>(
     if sequence.open.settings.trace.is_none() { call() } else { traced(sequence, name, sort, call) }
 }
 
+/// Adds the device's live and held bytes to their track, if tracing is on.
+#[inline]
+pub(crate) fn memory(open: &'static OpenDevice, bytes: impl FnOnce() -> (u64, u64)) {
+    // A trace that cannot be written is reported by the next operation.
+    let Some(Ok(recorder)) = open.settings.trace.as_deref().map(Recorder::start) else { return };
+    let mut pending = recorder.pending.lock();
+    let sample = Sample { open, time: recorder.began.elapsed(), bytes: bytes() };
+    if pending.samples.len() == MOST_PENDING {
+        // The track must end at the true figures.
+        pending.samples.pop();
+    }
+    pending.samples.push(sample);
+    recorder.keep_writing(&mut pending);
+}
+
+/// A device's live and held bytes, at a moment on the host.
+struct Sample {
+    open: &'static OpenDevice,
+    time: Duration,
+    bytes: (u64, u64),
+}
+
 impl Span {
     /// Begins a user's range, if tracing is on.
     pub(crate) fn range(sequence: &'static Sequence, name: &str) -> Result<Option<Self>> {
@@ -129,9 +151,7 @@ impl Span {
             Ok(end) if pending.spans.len() < MOST_PENDING => pending.spans.push_back((self, end)),
             _ => pending.missing += 1,
         }
-        if !pending.writing {
-            pending.writing = recorder.worker.run(|| recorder.write_until_idle()).is_ok();
-        }
+        recorder.keep_writing(&mut pending);
     }
 }
 
@@ -150,6 +170,7 @@ type Anchor = (Arc<Fence>, f64);
 #[derive(Default)]
 struct Pending {
     spans: VecDeque<(Span, Arc<Fence>)>,
+    samples: Vec<Sample>,
     missing: u64,
     writing: bool,
 }
@@ -157,6 +178,8 @@ struct Pending {
 struct Writer {
     file: TraceFile,
     rows: HashMap<(u32, RawStream, bool), Row>,
+    /// The devices that have a track of memory.
+    sampled: HashSet<u32>,
 }
 
 struct Row {
@@ -170,6 +193,10 @@ struct Row {
 
 /// By fork generation, so that a child never writes its parent's file.
 static RECORDERS: Table<Lazy<Recorder>> = Table::new();
+
+unsafe extern "C" {
+    safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+}
 
 extern "C" fn finish() {
     if let Some(recorder) = RECORDERS.get(fork::generation()).and_then(Lazy::get) {
@@ -194,7 +221,13 @@ impl Recorder {
             };
             let job = Launcher::detect()?.filter(|launcher| launcher.world_size > 1);
             let file = destination::open(path, job.map(|launcher| launcher.rank)).map_err(refuse)?;
-            let writer = Mutex::new(Writer { file: TraceFile::new(file), rows: HashMap::new() });
+            let writer = Mutex::new(Writer {
+                file: TraceFile::new(file),
+                rows: HashMap::new(),
+                sampled: HashSet::new(),
+            });
+            // For a program that only allocates, and so never needs an origin.
+            atexit(finish);
             let worker = Worker::new("anyaccel-trace");
             Ok(Self {
                 began: Instant::now(),
@@ -207,9 +240,6 @@ impl Recorder {
     }
 
     fn origin(&self, open: &'static OpenDevice) -> Result<&Anchor> {
-        unsafe extern "C" {
-            safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
-        }
         self.origins.at(open.device.id()).get_or_try(|| {
             // Handlers run in reverse, so this one comes before the teardown of the driver that is now running.
             atexit(finish);
@@ -226,12 +256,18 @@ impl Recorder {
         })
     }
 
+    fn keep_writing(&'static self, pending: &mut Pending) {
+        if !pending.writing {
+            pending.writing = self.worker.run(|| self.write_until_idle()).is_ok();
+        }
+    }
+
     fn write_until_idle(&self) {
         loop {
             std::thread::sleep(Duration::from_millis(10));
             self.write_ready(false);
             let mut pending = self.pending.lock();
-            pending.writing = !pending.spans.is_empty();
+            pending.writing = !pending.spans.is_empty() || !pending.samples.is_empty();
             if !pending.writing {
                 return;
             }
@@ -241,6 +277,11 @@ impl Recorder {
     /// Writes spans in order up to the first that is still running, or past those if `giving_up`. Says whether none is left.
     fn write_ready(&self, giving_up: bool) -> bool {
         let mut writer = self.writer.lock();
+        let samples = std::mem::take(&mut self.pending.lock().samples);
+        for Sample { open, time, bytes } in samples {
+            let name = writer.sampled.insert(open.device.id()).then(|| open.device.to_string());
+            writer.file.memory(open.device.id() + 1, name.as_deref(), time.as_secs_f64() * 1e6, bytes);
+        }
         let mut emptied = true;
         // Bounded, so that a program that keeps queueing cannot keep this from returning.
         for _ in 0..MOST_PENDING {
@@ -259,7 +300,7 @@ impl Recorder {
         emptied
     }
 
-    fn write(&self, Writer { file, rows }: &mut Writer, span: &Span, end: &Arc<Fence>) -> Result<()> {
+    fn write(&self, Writer { file, rows, .. }: &mut Writer, span: &Span, end: &Arc<Fence>) -> Result<()> {
         let (sequence, is_range) = (end.at.sequence, matches!(span.sort, Sort::Range));
         let (open, origin) = (sequence.open, self.origin(sequence.open)?);
         let key = |sequence: &Sequence, ranges| (sequence.open.device.id(), sequence.raw(), ranges);

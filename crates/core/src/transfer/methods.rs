@@ -27,6 +27,7 @@ macro_rules! reading {
             }
 
             /// A new buffer with a copy of it, on this or any other device, by the route of [`Buffer::copy_from`].
+            #[track_caller]
             pub fn clone_to<'s>(&self, place: impl Into<Place<'s>>) -> Result<Buffer<T>> {
                 Buffer::filled_by(self.len, place.into(), |copy, stream| copy.copy_from(self, stream))
             }
@@ -83,16 +84,19 @@ writing!(Buffer<T>, ViewMut<'_, T>);
 
 impl<T: Pod> Buffer<T> {
     /// Allocates `len` elements and queues zeroing them.
+    #[track_caller]
     pub fn zeroed<'s>(len: usize, place: impl Into<Place<'s>>) -> Result<Self> {
         Self::filled_by(len, place.into(), |buffer, stream| buffer.fill(T::zeroed(), stream))
     }
 
     /// Allocates a buffer and [uploads](Self::upload) `data` into it.
+    #[track_caller]
     pub fn from_slice<'s>(data: &[T], place: impl Into<Place<'s>>) -> Result<Self> {
         Self::filled_by(data.len(), place.into(), |buffer, stream| buffer.upload(data, stream))
     }
 
     /// Moves it to another device by the route of [`copy_from`](Self::copy_from). To its own device, nothing is copied.
+    #[track_caller]
     pub fn move_to<'s>(self, place: impl Into<Place<'s>>) -> Result<Self, Returned<Self>> {
         let place = place.into();
         if place.device() == self.device() {
@@ -101,13 +105,15 @@ impl<T: Pod> Buffer<T> {
         self.clone_to(place).map_err(|error| Returned::new(error, self))
     }
 
+    #[track_caller]
     fn filled_by(
         len: usize,
         place: Place<'_>,
         fill: impl FnOnce(&mut Self, &Stream) -> Result<()>,
     ) -> Result<Self> {
+        let caller = std::panic::Location::caller();
         place.with(|stream| {
-            let mut buffer = Self::new(len, stream)?;
+            let mut buffer = Self::allocate(len, stream.into(), caller)?;
             fill(&mut buffer, stream).map(|()| buffer)
         })
     }

@@ -3,6 +3,7 @@
 mod batch;
 mod device;
 mod host;
+mod lanes;
 mod methods;
 mod owned;
 mod peer;

@@ -3,22 +3,19 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Mutex, RwLock};
 
+use super::lanes::{Lane, Lanes, MOST_LANES, SLOT, SMALLEST_SLOT};
 use crate::device::OpenDevice;
 use crate::driver::{CopyKind, RawEvent};
-use crate::memory::{PinnedBlock, STAGING_BYTES};
+use crate::memory::PinnedBlock;
 use crate::order::Sequence;
 use crate::process::Table;
 use crate::process::Worker;
 use crate::process::fork;
 use crate::{Error, Launcher, Result};
 
-/// Larger chunks leave the link idle for longer at both ends of a copy; smaller ones crowd the driver with calls.
-const SLOT: usize = 2 << 20;
 const SMALLEST_CHUNK: usize = 512 << 10;
-/// With two slots each, this caps a device's staging at 64 MiB.
-const MOST_LANES: usize = 16;
 /// Enough to fill a PCIe 5 link.
 const USUAL_THREADS: usize = 8;
 /// Waking a thread pays only for about this much.
@@ -80,11 +77,11 @@ pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Re
         let _ = helper.run(move || {
             let open = job.open.read();
             if let Some(lane) = (*open && job.has_chunks()).then(|| lanes.try_take()).flatten() {
-                lanes.give(job.work(lane));
+                lanes.give(job.work(lane, false));
             }
         });
     }
-    lanes.give(job.work(lane));
+    lanes.give(job.work(lane, true));
     *job.open.write() = false;
     job.failure.lock().take().map_or(Ok(()), Err)
 }
@@ -121,8 +118,16 @@ impl Job {
         self.next.load(Ordering::Relaxed) < self.transfer.bytes
     }
 
-    fn work(&self, mut lane: Lane) -> Lane {
-        if let Err(error) = self.pump(&mut lane) {
+    /// A helper that can pin nothing leaves the copy to the caller, who `must` see it through.
+    fn work(&self, mut lane: Lane, must: bool) -> Lane {
+        let open = self.sequence.open;
+        let worked = lane.pin(open, must).and_then(|slot| match slot {
+            Some(slot) => self.pump(&mut lane, slot.min(self.chunk)),
+            None if !must => Ok(()),
+            None if open.traits.copies_unpinned => self.copy_unpinned(),
+            None => Err(PinnedBlock::exhausted(open, 2 * SMALLEST_SLOT)),
+        });
+        if let Err(error) = worked {
             self.next.fetch_max(self.transfer.bytes, Ordering::Relaxed);
             self.failure.lock().get_or_insert(error);
             // The slots may be reused only once their copies have stopped. If that cannot be known, they are leaked.
@@ -133,20 +138,37 @@ impl Job {
         lane
     }
 
+    /// Hands the driver the caller's own memory.
+    fn copy_unpinned(&self) -> Result<()> {
+        let (sequence, transfer) = (self.sequence, self.transfer);
+        let offsets = std::iter::repeat_with(|| self.next.fetch_add(SLOT, Ordering::Relaxed));
+        let queued = offsets.take_while(|&offset| offset < transfer.bytes).try_for_each(|offset| {
+            let ((dst, src), bytes) = (
+                transfer.ends(transfer.host.wrapping_add(offset), offset),
+                SLOT.min(transfer.bytes - offset),
+            );
+            // SAFETY: this thread alone has the chunk, and the stream is drained before the ranges are given back.
+            sequence
+                .open
+                .call(|driver| unsafe { driver.copy(sequence.raw(), transfer.kind, dst, src, bytes) })
+        });
+        queued.and(sequence.drain_borrowed())
+    }
+
     /// Takes chunks until none is left. While the device copies one slot, this thread copies the other.
-    fn pump(&self, lane: &mut Lane) -> Result<()> {
+    fn pump(&self, lane: &mut Lane, chunk: usize) -> Result<()> {
         let (open, transfer) = (self.sequence.open, self.transfer);
         let mut in_flight = [None; 2];
         for turn in [0, 1].into_iter().cycle() {
             if let Some(chunk) = in_flight[turn].take() {
                 self.finish(lane.slot(turn, open)?, chunk)?;
             }
-            let offset = self.next.fetch_add(self.chunk, Ordering::Relaxed);
+            let offset = self.next.fetch_add(chunk, Ordering::Relaxed);
             if offset >= transfer.bytes {
                 return in_flight[1 - turn]
                     .map_or(Ok(()), |chunk| self.finish(lane.slot(1 - turn, open)?, chunk));
             }
-            let (bytes, (slot, event)) = (self.chunk.min(transfer.bytes - offset), lane.slot(turn, open)?);
+            let (bytes, (slot, event)) = (chunk.min(transfer.bytes - offset), lane.slot(turn, open)?);
             let (dst, src) = transfer.ends(slot, offset);
             // SAFETY: this thread alone has the chunk, which is within both ranges, and the slot, which is idle.
             open.call(|driver| unsafe {
@@ -202,63 +224,6 @@ fn copy_past_caches(dst: &mut [u8], src: &[u8]) {
         } else {
             dst.copy_from_slice(src);
         }
-    }
-}
-
-/// One thread's two slots and their events, each made on first need and then kept.
-#[derive(Default)]
-struct Lane([(Option<PinnedBlock>, Option<RawEvent>); 2]);
-
-impl Lane {
-    fn slot(&mut self, turn: usize, open: &OpenDevice) -> Result<(*mut u8, RawEvent)> {
-        let (block, event) = &mut self.0[turn];
-        let block = match block {
-            Some(block) => block,
-            None => {
-                let new =
-                    PinnedBlock::allocate(open, SLOT)?.ok_or_else(|| PinnedBlock::exhausted(open, SLOT))?;
-                STAGING_BYTES.at(open.device.id()).fetch_add(SLOT as u64, Ordering::Relaxed);
-                block.insert(new)
-            }
-        };
-        let event = match *event {
-            Some(event) => event,
-            None => *event.insert(open.call(|driver| driver.create_event(false))?),
-        };
-        Ok((block.address, event))
-    }
-}
-
-struct Lanes {
-    /// The last given back is the first taken, so that few lanes ever get slots.
-    idle: Mutex<Vec<Lane>>,
-    returned: Condvar,
-}
-
-impl Lanes {
-    fn of(open: &OpenDevice) -> &'static Self {
-        static LANES: Table<Lanes> = Table::new();
-        let idle = || Mutex::new((0..MOST_LANES).map(|_| Lane::default()).collect());
-        LANES.get_or_init(open.device.id(), || Self { idle: idle(), returned: Condvar::new() })
-    }
-
-    fn try_take(&self) -> Option<Lane> {
-        self.idle.lock().pop()
-    }
-
-    fn take(&self) -> Lane {
-        let mut idle = self.idle.lock();
-        loop {
-            match idle.pop() {
-                Some(lane) => return lane,
-                None => self.returned.wait(&mut idle),
-            }
-        }
-    }
-
-    fn give(&self, lane: Lane) {
-        self.idle.lock().push(lane);
-        self.returned.notify_one();
     }
 }
 

@@ -61,6 +61,7 @@ pub fn copy(stream: StreamId, to: Region, mut from: Region, width: usize, rows: 
     }
     let mut engine = engine();
     let (target, source) = (to.block(&engine, width, rows)?, from.block(&engine, width, rows)?);
+    target.iter().chain(&source).try_for_each(|block| block.check_access(stream.device))?;
     if target.is_none() || source.is_none() {
         if stream.device.vendor == Vendor::Gaudi {
             return Err(refuse(Status::HOST_MEMORY_NOT_REGISTERED, "the host memory is not mapped"));
@@ -112,7 +113,9 @@ impl Engine {
         }
         require(address.is_multiple_of(pattern.len()), Status::INVALID_VALUE)?;
         let chunk = pattern.repeat(count.min(4096));
-        let work = Work::new(vec![self.known_block(address, len)?], move || {
+        let block = self.known_block(address, len)?;
+        block.check_access(stream.device)?;
+        let work = Work::new(vec![block], move || {
             for offset in (0..len).step_by(chunk.len()) {
                 // SAFETY: `len` bytes at `address` are inside the block that the work keeps alive.
                 unsafe {

@@ -1,9 +1,9 @@
 //! Device memory and pinned host memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use super::{Device, Engine};
 use crate::ledger::{refuse, violation};
@@ -25,13 +25,22 @@ pub struct Block {
     /// Queued operations that touch it.
     pub(super) users: AtomicUsize,
     pub(super) freed: AtomicBool,
-    /// None for the program's own memory, registered with us.
+    /// None for mapped pages, and for the program's own memory that is registered with us.
     storage: Option<Vec<u8>>,
+    /// For mapped pages, the devices that may use them.
+    pub(super) access: Option<Mutex<BTreeSet<Device>>>,
+    /// Not empty if it only stands for several neighbouring pages.
+    pub(super) pages: Vec<Arc<Block>>,
 }
 
 impl Block {
     fn new(address: usize, len: usize, device: Option<Device>, storage: Option<Vec<u8>>) -> Self {
-        Self { address, len, device, storage, users: AtomicUsize::new(0), freed: AtomicBool::new(false) }
+        let (users, freed) = (AtomicUsize::new(0), AtomicBool::new(false));
+        Self { address, len, device, storage, users, freed, access: None, pages: Vec::new() }
+    }
+
+    pub(super) fn page(address: usize, len: usize, device: Device) -> Self {
+        Self { access: Some(Mutex::default()), ..Self::new(address, len, Some(device), None) }
     }
 
     fn allocate(len: usize, device: Option<Device>) -> Self {
@@ -64,14 +73,19 @@ impl Memory {
         self.blocks.values()
     }
 
-    fn insert(&mut self, block: Block) -> usize {
+    pub(super) fn overlaps(&self, address: usize, len: usize) -> bool {
+        let last = self.blocks.range(..address + len).next_back();
+        last.is_some_and(|(start, block)| start + block.len > address)
+    }
+
+    pub(super) fn insert(&mut self, block: Block) -> usize {
         let address = block.address;
         *self.used.entry(block.device).or_default() += block.len;
         self.blocks.insert(address, Arc::new(block));
         address
     }
 
-    fn remove(&mut self, address: usize) {
+    pub(super) fn remove(&mut self, address: usize) {
         let Some(block) = self.blocks.remove(&address) else {
             return;
         };
@@ -94,7 +108,10 @@ impl Engine {
     /// Bytes left on a device, or for pinning.
     pub fn free_bytes(&self, device: Option<Device>) -> usize {
         let total = if device.is_some() { SETTINGS.memory } else { PINNED_LIMIT };
-        total.saturating_sub(self.memory.used.get(&device).copied().unwrap_or(0))
+        let handles = self.virtual_memory.handles.iter().map(|(_, physical)| physical);
+        let unmapped = handles.filter(|physical| !physical.mapped && Some(physical.device) == device);
+        let used = self.memory.used.get(&device).copied().unwrap_or(0);
+        total.saturating_sub(used + unmapped.map(|physical| physical.len).sum::<usize>())
     }
 
     /// Allocates on a device, or pinned memory.
@@ -107,15 +124,13 @@ impl Engine {
 
     pub fn register(&mut self, address: usize, len: usize) -> Result {
         require(address != 0 && len > 0, Status::INVALID_VALUE)?;
-        let last = self.memory.blocks.range(..address + len).next_back();
-        let overlaps = last.is_some_and(|(start, block)| start + block.len > address);
-        require(!overlaps, Status::HOST_MEMORY_ALREADY_REGISTERED)?;
+        require(!self.memory.overlaps(address, len), Status::HOST_MEMORY_ALREADY_REGISTERED)?;
         self.memory.insert(Block::new(address, len, None, None));
         Ok(())
     }
 
     pub fn free_device(&mut self, address: usize) -> Result {
-        self.free(address, "device", |block| block.device.is_some())
+        self.free(address, "device", |block| block.device.is_some() && block.storage.is_some())
     }
 
     pub fn free_pinned(&mut self, address: usize) -> Result {
@@ -123,7 +138,7 @@ impl Engine {
     }
 
     pub fn unregister(&mut self, address: usize) -> Result {
-        self.free(address, "registered", |block| block.storage.is_none())
+        self.free(address, "registered", |block| block.device.is_none() && block.storage.is_none())
     }
 
     fn free(&mut self, address: usize, kind: &str, is_kind: fn(&Block) -> bool) -> Result {
@@ -142,7 +157,8 @@ impl Engine {
     pub fn block_at(&self, address: usize) -> Option<&Arc<Block>> {
         let (start, block) = self.memory.blocks.range(..=address).next_back()?;
         // What follows registered memory is the program's, and may be any other buffer.
-        (address - start < block.len + usize::from(block.storage.is_some())).then_some(block)
+        (address - start < block.len + usize::from(block.storage.is_some() || block.access.is_some()))
+            .then_some(block)
     }
 
     /// The block that holds `len` bytes at `address`; none for ordinary host memory.
@@ -151,6 +167,9 @@ impl Engine {
             return Ok(None);
         };
         if len > block.address + block.len - address {
+            if let (Some(pages), Some(device)) = (self.pages_under(address, len), block.device) {
+                return Ok(Some(Arc::new(Block { pages, ..Block::page(address, len, device) })));
+            }
             let what = format!("{len} bytes at {address:#x} overrun an allocation of {}", block.len);
             return Err(refuse(Status::INVALID_VALUE, what));
         }

@@ -9,6 +9,7 @@ mod module;
 mod queue;
 mod stream;
 mod table;
+mod virtual_memory;
 
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex, MutexGuard};
@@ -20,6 +21,7 @@ pub use memory::Block;
 pub use queue::{Mark, Work};
 pub use stream::StreamId;
 pub use table::Table;
+pub use virtual_memory::GRANULARITY;
 
 #[derive(Default)]
 pub struct Engine {
@@ -27,6 +29,7 @@ pub struct Engine {
     streams: Table<stream::Stream>,
     events: Table<event::Event>,
     memory: memory::Memory,
+    virtual_memory: virtual_memory::VirtualMemory,
     modules: Table<module::Module>,
     functions: Table<module::Function>,
     captures: BTreeMap<usize, capture::Capture>,
@@ -48,7 +51,7 @@ impl Engine {
         [
             ("streams", self.streams.iter().filter(|(_, stream)| !stream.is_null).count()),
             ("events", self.events.iter().count()),
-            ("allocations", device().count()),
+            ("allocations", device().count() + self.virtual_memory.handles.iter().count()),
             ("allocated_bytes", device().map(|block| block.len).sum()),
             ("pinned", pinned().count()),
             ("pinned_bytes", pinned().map(|block| block.len).sum()),

@@ -66,9 +66,8 @@ impl Engine {
         }
         require(shape.is_valid() && shape.shared_bytes <= shared_limit, Status::INVALID_VALUE)?;
         let peers = self.context(device)?.peers.clone();
-        let reachable = |owner: Device| owner == device || peers.contains(&owner);
         let blocks: Option<Vec<_>> = (kernel.pointers(&arguments).filter(|&address| address != 0))
-            .map(|address| self.block_at(address).filter(|block| block.device.is_none_or(reachable)).cloned())
+            .map(|address| self.block_at(address).filter(|block| block.is_open_to(device, &peers)).cloned())
             .collect();
         let work = Work::new(blocks.clone().unwrap_or_default(), move || {
             let blocks = blocks.as_ref().ok_or(Status::ILLEGAL_ADDRESS)?;

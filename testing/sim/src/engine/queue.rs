@@ -24,7 +24,9 @@ pub struct Work {
 
 impl Work {
     pub fn new(blocks: Vec<Arc<Block>>, action: impl Fn() -> Result + Send + Sync + 'static) -> Self {
-        Self { action: Arc::new(action), blocks }
+        let pieces =
+            |block: Arc<Block>| if block.pages.is_empty() { vec![block] } else { block.pages.clone() };
+        Self { action: Arc::new(action), blocks: blocks.into_iter().flat_map(pieces).collect() }
     }
 }
 

@@ -91,6 +91,8 @@ impl Card {
             (75, 23, self.capability().0),
             (76, 61, self.capability().1),
             (97, 75, if self.vendor == Vendor::Cuda { MAX_SHARED_BYTES } else { shared }),
+            (102, 89, 1), // virtual memory
+            (110, -1, 1), // network cards can reach mapped pages
         ];
         let found =
             attributes.iter().find(|row| code == if self.vendor == Vendor::Cuda { row.0 } else { row.1 });

@@ -9,4 +9,5 @@ pub mod rocm;
 mod rtc;
 mod runtime;
 mod shared;
+mod virtual_memory;
 mod visibility;

@@ -1,0 +1,85 @@
+//! Who allocated the live buffers.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::block::Block;
+use crate::error::Size;
+
+/// The place in a program that asked for memory.
+pub(crate) type Caller = &'static Location<'static>;
+
+/// The live buffers that one line allocated within one named range. See [`Device::memory_holders`](crate::Device::memory_holders).
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryHolder {
+    /// The [ranges](crate::Stream::range) that were open on their stream, the outermost first, such as `step/forward`.
+    pub range: Option<String>,
+    /// The call that allocated them.
+    pub location: &'static Location<'static>,
+    /// Their bytes, each buffer rounded up to 512.
+    pub bytes: u64,
+    /// How many they are.
+    pub buffers: u64,
+}
+
+/// As `1.5 GiB in 12 buffers from src/model.rs:40 in "step/forward"`.
+impl fmt::Display for MemoryHolder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { range, location, bytes, buffers } = self;
+        let plural = if *buffers == 1 { "" } else { "s" };
+        write!(
+            f,
+            "{} in {buffers} buffer{plural} from {}:{}",
+            Size(*bytes),
+            location.file(),
+            location.line()
+        )?;
+        range.iter().try_for_each(|range| write!(f, " in {range:?}"))
+    }
+}
+
+type Origin = (Option<Arc<str>>, Caller);
+
+/// The origin and size of each live block, by address.
+#[derive(Default)]
+pub(super) struct Holders(Mutex<FxHashMap<u64, (Origin, u64)>>);
+
+impl Holders {
+    pub(super) fn insert(&self, block: &Block, range: Option<Arc<str>>, caller: Caller) {
+        self.0.lock().insert(block.address, ((range, caller), block.size as u64));
+    }
+
+    pub(super) fn remove(&self, block: &Block) {
+        self.0.lock().remove(&block.address);
+    }
+
+    /// The largest first.
+    pub(super) fn list(&self) -> Vec<MemoryHolder> {
+        let mut sums = FxHashMap::<Origin, (u64, u64)>::default();
+        for (origin, size) in self.0.lock().values() {
+            let (bytes, buffers) = sums.entry(origin.clone()).or_default();
+            (*bytes, *buffers) = (*bytes + size, *buffers + 1);
+        }
+        let holder = |((range, location), (bytes, buffers)): (Origin, _)| MemoryHolder {
+            range: range.as_deref().map(str::to_owned),
+            location,
+            bytes,
+            buffers,
+        };
+        let mut holders: Vec<_> = sums.into_iter().map(holder).collect();
+        holders.sort_by(|a, b| (b.bytes, a.location, &a.range).cmp(&(a.bytes, b.location, &b.range)));
+        holders
+    }
+
+    /// The end of the message for memory that ran out.
+    pub(super) fn summary(&self) -> String {
+        const SHOWN: usize = 5;
+        let lines: String = self.list().iter().take(SHOWN).map(|holder| format!("\n  {holder}")).collect();
+        if lines.is_empty() { lines } else { format!(". The largest holders:{lines}") }
+    }
+}

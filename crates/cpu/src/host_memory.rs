@@ -1,0 +1,123 @@
+//! How much memory the machine has and has free, within the limits of this process's control groups.
+
+use std::fs::read_to_string;
+use std::path::{Path, PathBuf};
+
+/// The names in one version of control groups.
+struct Version {
+    limit: &'static str,
+    usage: &'static str,
+    /// The key in `memory.stat` of cached files that the system would drop for us.
+    droppable: [&'static str; 2],
+}
+
+const V1: Version = Version {
+    limit: "memory.limit_in_bytes",
+    usage: "memory.usage_in_bytes",
+    droppable: ["total_inactive_file", "total_active_file"],
+};
+const V2: Version =
+    Version { limit: "memory.max", usage: "memory.current", droppable: ["inactive_file", "active_file"] };
+
+#[derive(Clone)]
+pub(crate) struct HostMemory {
+    /// In bytes, or 0 where that is not known.
+    pub(crate) total: u64,
+    /// The groups that have a limit, with it.
+    groups: Vec<(PathBuf, &'static Version, u64)>,
+}
+
+impl HostMemory {
+    pub(crate) fn read(sysfs: &Path) -> Self {
+        Self::within(&sysfs.join("fs/cgroup"), &read_to_string("/proc/self/cgroup").unwrap_or_default())
+    }
+
+    /// `memberships` has a line `id:controllers:path` for each hierarchy.
+    fn within(mount: &Path, memberships: &str) -> Self {
+        let mut groups = Vec::new();
+        for line in memberships.lines() {
+            let (root, version, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [_, "", path] => (mount.to_owned(), &V2, path),
+                [_, names, path] if names.split(',').any(|name| name == "memory") => {
+                    (mount.join("memory"), &V1, path)
+                }
+                _ => continue,
+            };
+            // A parent's limit binds too. In a container the path may not exist, and the root is its group.
+            for folder in Path::new(path.trim_start_matches('/')).ancestors().map(|path| root.join(path)) {
+                groups.extend(number(&folder.join(version.limit)).map(|limit| (folder, version, limit)));
+            }
+        }
+        let limits = groups.iter().map(|&(.., limit)| limit);
+        Self { total: limits.chain(physical()).min().unwrap_or(0), groups }
+    }
+
+    /// What all processes together have left, where the system tells.
+    pub(crate) fn free(&self) -> Option<u64> {
+        let machine = read_to_string("/proc/meminfo").ok().and_then(|text| field(&text, "MemAvailable:"));
+        let groups = self.groups.iter().filter_map(|(folder, version, limit)| {
+            let statistics = read_to_string(folder.join("memory.stat")).unwrap_or_default();
+            let droppable = version.droppable.iter().filter_map(|key| field(&statistics, key)).sum();
+            Some(limit.saturating_sub(number(&folder.join(version.usage))?.saturating_sub(droppable)))
+        });
+        groups.chain(machine.map(|kibibytes| kibibytes << 10)).min().map(|free| free.min(self.total))
+    }
+}
+
+fn number(file: &Path) -> Option<u64> {
+    read_to_string(file).ok()?.trim().parse().ok()
+}
+
+/// The number after `key` on its line.
+fn field(text: &str, key: &str) -> Option<u64> {
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| words.next().filter(|&word| word == key).and(words.next())?.parse().ok())
+}
+
+fn physical() -> Option<u64> {
+    cfg_if::cfg_if! {
+        if #[cfg(unix)] {
+            // SAFETY: `sysconf` has no preconditions.
+            let factors = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+            factors.into_iter().map(|factor| u64::try_from(factor).ok()).product()
+        } else {
+            None
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_group_of_either_version_sets_the_total_and_what_is_free() {
+        let version_2 = [
+            ("job/memory.max", "9000\n"),
+            ("job/memory.current", "8000\n"),
+            ("job/memory.stat", "anon 7500\ninactive_file 300\nactive_file 200\n"),
+            ("job/step/memory.max", "max\n"),
+            ("job/step/task/memory.max", "5000\n"),
+            ("job/step/task/memory.current", "1000\n"),
+        ];
+        // A container that is shown its own group as the root, and the host's path.
+        let version_1 = [
+            ("memory/memory.limit_in_bytes", "5000\n"),
+            ("memory/memory.usage_in_bytes", "4000\n"),
+            ("memory/memory.stat", "inactive_file 7\ntotal_inactive_file 500\n"),
+        ];
+        for (memberships, files) in
+            [("0::/job/step/task\n", &version_2[..]), ("5:cpu:/a\n4:memory:/docker/1f\n0::/\n", &version_1)]
+        {
+            let mount = std::env::temp_dir().join(format!("anyaccel-cgroup-{}", std::process::id()));
+            for (name, text) in files {
+                let file = mount.join(name);
+                std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+                std::fs::write(file, text).unwrap();
+            }
+            let memory = HostMemory::within(&mount, memberships);
+            assert_eq!((memory.total, memory.free()), (5000, Some(1500)), "{memberships}");
+            std::fs::remove_dir_all(mount).unwrap();
+        }
+    }
+}
