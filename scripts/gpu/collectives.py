@@ -112,7 +112,7 @@ def results(program: str, size: int) -> str:
     peer = directly(size, range(size), [*APART, *PEER, "results"])
     ours = [lines(launch(size, [program, "results"])) for launch in (torchrun, mpirun)]
     expected = lines("".join(map(finish, peer)))
-    require(len(expected) == size * 8 * 20, f"PyTorch gave {len(expected)} results")
+    require(len(expected) == size * 8 * 29, f"PyTorch gave {len(expected)} results")
     for found in ours:
         require(found == expected, sorted(set(found) ^ set(expected))[:8])
     return f"{len(expected)} results equal PyTorch's under torchrun and mpirun"

@@ -55,6 +55,9 @@ def each_operation(type_name: str) -> None:
         show(f"all_reduce-{name}", everywhere)
         show(f"reduce-{name}", at_root)
         show(f"reduce_scatter-{name}", part)
+        flat = make(whole)
+        dist.reduce_scatter_tensor(flat.chunk(size)[rank], flat, reduction)
+        show(f"reduce_scatter_in_place-{name}", flat.chunk(size)[rank])
 
     copy, gathered, traded = make(SHARE), make(whole), make(whole)
     dist.broadcast(copy, last)
@@ -63,6 +66,20 @@ def each_operation(type_name: str) -> None:
     show("broadcast", copy)
     show("all_gather", gathered)
     show("all_to_all", traded)
+
+    flat, at_root, dealt = make(whole), make(whole), make(SHARE)
+    dist.all_gather_into_tensor(flat, flat.chunk(size)[rank])
+    dist.gather(make(SHARE), list(at_root.chunk(size)) if rank == last else None, last)
+    dist.scatter(dealt, list(make(whole).chunk(size)) if rank == last else None, last)
+    show("all_gather_in_place", flat)
+    show("gather", at_root)
+    show("scatter", dealt)
+
+    sent = [(2 * rank + peer + 1) % 3 * SHARE for peer in range(size)]
+    received = [(2 * peer + rank + 1) % 3 * SHARE for peer in range(size)]
+    uneven = make(sum(received))
+    dist.all_to_all_single(uneven, make(sum(sent)), received, sent)
+    show("all_to_all_uneven", uneven)
 
     own, passed = make(SHARE), make(SHARE)
     ring = [

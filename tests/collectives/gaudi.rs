@@ -61,6 +61,22 @@ fn hccls_own_constants_are_used() {
 }
 
 #[test]
+fn a_type_that_hccl_lacks_moves_as_padded_words() {
+    Sim::gaudi().run(|sim| {
+        let (world, peer) = pair(sim, &Communicator::options());
+        let [mut data, sent] = [[9u8; 8], [1, 2, 3, 4, 5, 0, 0, 0]]
+            .map(|bytes| Buffer::from_slice(&bytes, world.device()).unwrap());
+        world.device().manager().synchronize(world.device()).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| world.receive(data.slice_mut(1..6).unwrap(), 1).unwrap().wait().unwrap());
+            peer.send(sent.raw(), 2, 2);
+            peer.synchronize();
+        });
+        assert_eq!(data.to_vec(None).unwrap(), [9, 1, 2, 3, 4, 5, 9, 9]);
+    });
+}
+
+#[test]
 fn what_hccl_lacks_is_unsupported() {
     Sim::gaudi().run(|sim| {
         let (world, ..) = pair(sim, &Communicator::options());

@@ -3,6 +3,7 @@
 
 mod failures;
 mod gaudi;
+mod graphs;
 mod memory;
 mod ordering;
 mod recovery;

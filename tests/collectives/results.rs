@@ -42,6 +42,12 @@ fn check_each_operation<T: Number + PartialEq + std::fmt::Debug>(world: &Communi
         check(&format!("all_reduce by {reduction}"), everywhere, &reduced);
         check("reduce", at_root, &|i| if rank == root { reduced(i) } else { value(rank, i) });
         check("reduce_scatter", part, &|i| reduced(rank * SHARE + i));
+        let mut flat = input(SHARE * size);
+        world
+            .reduce_scatter_in_place(&mut flat, reduction)
+            .and(world.all_gather_in_place(&mut flat))
+            .unwrap();
+        check("reduce_scatter and all_gather in place", flat, &reduced);
     }
     let (mut copy, mut gathered, mut traded) = (input(SHARE), output(SHARE * size), output(SHARE * size));
     let (own, mut passed, previous) = (input(SHARE), output(SHARE), (rank + size - 1) % size);
@@ -60,6 +66,32 @@ fn check_each_operation<T: Number + PartialEq + std::fmt::Debug>(world: &Communi
     check("a ring", passed, &|i| value(previous, i));
 }
 
+/// The operations that only move data, on a type that no engine need know.
+fn check_moving<T: anyaccel::Pod + PartialEq + std::fmt::Debug>(world: &Communicator, make: fn(u8, u8) -> T) {
+    let (rank, size, device) = (world.rank().get() as usize, world.size() as usize, world.device());
+    let values = |rank: usize, range: std::ops::Range<usize>| range.map(move |i| make(rank as u8, i as u8));
+    let own = |len| Buffer::from_slice(&Vec::from_iter(values(rank, 0..len)), device).unwrap();
+    let check = |what: &str, buffer: Buffer<T>, expected: Vec<T>| {
+        assert_eq!(buffer.to_vec(None).unwrap(), expected, "{what} on rank {rank}");
+    };
+    let (root, all) = (size - 1, if rank == size - 1 { SHARE * size } else { 0 });
+    let (mut copy, mut gathered, mut dealt) = (own(SHARE), own(all), own(SHARE));
+    world.broadcast(&mut copy, root as u32).unwrap();
+    world.gather(&own(SHARE), &mut gathered, root as u32).unwrap();
+    world.scatter(&own(all), &mut dealt, root as u32).unwrap();
+    check("broadcast", copy, values(root, 0..SHARE).collect());
+    check("gather", gathered, (0..size).flat_map(|from| values(from, 0..SHARE)).take(all).collect());
+    check("scatter", dealt, values(root, rank * SHARE..(rank + 1) * SHARE).collect());
+
+    let len = |from: usize, to: usize| (2 * from + to + 1) % 3;
+    let (sent, received): (Vec<_>, Vec<_>) = (0..size).map(|peer| (len(rank, peer), len(peer, rank))).unzip();
+    let mut traded = own(received.iter().sum());
+    world.all_to_all_uneven(&own(sent.iter().sum()), &sent, &mut traded, &received).unwrap();
+    let start = |from| (0..rank).map(|to| len(from, to)).sum::<usize>();
+    let expected = (0..size).flat_map(|from| values(from, start(from)..start(from) + len(from, rank)));
+    check("all_to_all_uneven", traded, expected.collect());
+}
+
 fn check_each_type(world: &Communicator) {
     macro_rules! plain {
         ($($number:ty),*) => { $(check_each_operation(world, |x| x as $number);)* };
@@ -68,6 +100,9 @@ fn check_each_type(world: &Communicator) {
     check_each_operation(world, f16::from_f64);
     check_each_operation(world, bf16::from_f64);
     check_each_operation(world, |x| x);
+    check_moving(world, |rank, index| u16::from_le_bytes([rank, index]));
+    check_moving(world, |rank, index| [rank, index, 7]);
+    check_moving(world, |rank, index| f32::from(rank) + f32::from(index) / 64.0);
     if world.device().to_string().starts_with("cpu") {
         plain!(i16, u16);
     }
@@ -92,6 +127,25 @@ fn ranks_that_share_an_id_give_the_same_results_also_when_checked() {
 }
 
 #[test]
+fn the_cpu_moves_more_than_its_rings_hold_among_any_number_of_ranks() {
+    for size in [2, 3] {
+        cpu(size).run(|_| {
+            on_threads(&separate_ranks(&Communicator::options()), |world| {
+                let (rank, size, len) = (world.rank().get(), world.size(), 300_001);
+                let counting = |len: u32, scale: u32| (0..len).map(|i| i * scale).collect::<Vec<_>>();
+                let [mut sums, mut flat] = [len, len * size]
+                    .map(|len| Buffer::from_slice(&counting(len, rank + 1), world.device()).unwrap());
+                world.all_reduce(&mut sums, Reduction::Sum).unwrap();
+                world.reduce_scatter_in_place(&mut flat, Reduction::Max).unwrap();
+                world.all_gather_in_place(&mut flat).unwrap();
+                assert!(sums.to_vec(None).unwrap() == counting(len, size * (size + 1) / 2));
+                assert!(flat.to_vec(None).unwrap() == counting(len * size, size));
+            });
+        });
+    }
+}
+
+#[test]
 fn with_no_launcher_a_program_is_a_world_of_one_and_needs_no_engine() {
     Sim::cuda().without_library("NCCL").run(|_| {
         let world = Communicator::join(devices()[0]).unwrap();
@@ -110,6 +164,15 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
         assert_fails(first.reduce_scatter(&four, &mut three, sum), "expected 6 elements, found 4");
         assert_fails(first.all_to_all(&four, &mut three), "length mismatch");
         assert_fails(first.all_to_all(four.slice(1..).unwrap(), &mut three), "equally among 2 ranks");
+        assert_fails(first.all_gather_in_place(&mut three), "pad them");
+        assert_fails(first.gather(&three, &mut four, 0), "expected 6 elements, found 4");
+        assert_fails(first.scatter(&four, &mut three, 2), "the ranks are 0 to 1");
+        assert_fails(first.all_to_all_uneven(&four, &[4], &mut three, &[1, 2]), "needs 2 lengths");
+        assert_fails(
+            first.all_to_all_uneven(&four, &[5, usize::MAX], &mut three, &[1, 2]),
+            "length mismatch",
+        );
+        assert_fails(first.all_to_all_uneven(&four, &[2, 2], &mut three, &[1, 2]), "sends to itself");
         assert_fails(first.broadcast(&mut four, 2), "the ranks are 0 to 1");
         assert_fails(first.send(&four, 0), "in the same group");
         assert_fails(ranks[1].all_reduce(&mut four, sum), "belongs to cuda:0");

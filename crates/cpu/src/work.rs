@@ -11,6 +11,7 @@ pub(crate) enum Work {
     Write { dst: u64, data: Vec<u8> },
     Fill { dst: u64, pattern: Vec<u8>, count: usize },
     Kernel(HostBody),
+    Collective(Box<dyn Fn() -> DriverResult + Send + Sync>),
 }
 
 impl Work {
@@ -38,6 +39,7 @@ impl Work {
                         filled += more;
                     }
                 }
+                Self::Collective(ref exchange) => exchange()?,
                 Self::Kernel(ref body) => body.run()?,
             }
         }

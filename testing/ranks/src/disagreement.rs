@@ -10,17 +10,24 @@ type Case = fn(&Communicator, bool, &Buffer<u32>, ViewMut<'_, u32>) -> Result<Ev
 const SUM: Reduction = Reduction::Sum;
 
 /// In these, the odd rank's buffers are four times as long.
-const COUNTS: [Case; 7] = [
+const COUNTS: [Case; 12] = [
     |world, _, _, output| world.all_reduce(output, SUM),
     |world, _, _, output| world.reduce(output, SUM, 1),
     |world, _, _, output| world.broadcast(output, 0),
     |world, _, input, output| world.all_gather(input.slice(..input.len() / 2)?, output),
     |world, _, input, mut output| world.reduce_scatter(input, output.slice_mut(..input.len() / 2)?, SUM),
     |world, _, input, output| world.all_to_all(input, output),
+    |world, _, _, output| world.all_gather_in_place(output),
+    |world, _, _, output| world.reduce_scatter_in_place(output, SUM),
+    |world, _, input, output| world.gather(input.slice(..input.len() / 2)?, output, 1),
+    |world, _, input, mut output| world.scatter(input, output.slice_mut(..input.len() / 2)?, 0),
+    |world, _, input, output| {
+        world.all_to_all_uneven(input, &[input.len() / 2; 2], output, &[input.len() / 2; 2])
+    },
     |world, odd, input, output| if odd { world.send(input, 1) } else { world.receive(output, 0) },
 ];
 
-const OTHERS: [Case; 6] = [
+const OTHERS: [Case; 7] = [
     |world, odd, input, output| match odd {
         true => world.all_reduce(&mut Buffer::<f64>::zeroed(input.len(), world.device())?, SUM),
         false => world.all_reduce(output, SUM),
@@ -28,6 +35,7 @@ const OTHERS: [Case; 6] = [
     |world, odd, _, output| world.all_reduce(output, if odd { Reduction::Max } else { SUM }),
     |world, odd, _, output| if odd { world.broadcast(output, 0) } else { world.all_reduce(output, SUM) },
     |world, _, _, output| world.broadcast(output, world.rank()),
+    |world, odd, _, mut output| world.all_reduce(output.slice_mut(..usize::from(odd))?, SUM),
     |world, odd, input, output| if odd { world.send(input, 1) } else { world.all_reduce(output, SUM) },
     |world, odd, input, _| world.send(input, u32::from(odd)),
 ];
@@ -35,7 +43,7 @@ const OTHERS: [Case; 6] = [
 /// On two ranks, each case must fail on both, and change nothing outside its output.
 pub fn provoke(world: &Communicator) -> Result<()> {
     let (device, odd) = (world.device(), world.rank().get() == 0);
-    let counts = [4000, 400_000]
+    let counts = [4000, 100_000]
         .into_iter()
         .flat_map(|len| COUNTS.map(|case| (case, if odd { 4 * len } else { len })));
     // Vectors with holes between them, which the allocator hands out again.

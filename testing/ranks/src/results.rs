@@ -16,6 +16,10 @@ pub fn print(world: &Communicator) -> Result<()> {
     each_operation(world, bf16::from_f64, f64::from)?;
     each_operation(world, |x| x as f32, f64::from)?;
     each_operation(world, |x| x, |x| x)?;
+    // PyTorch's NCCL has no 16-bit integers to compare with.
+    let mut short = Buffer::from_slice(&[world.rank().get() as u16 + 300; 3], world.device())?;
+    world.broadcast(&mut short, 0)?;
+    assert_eq!(short.to_vec(None)?, [300; 3]);
     world.barrier()
 }
 
@@ -40,6 +44,12 @@ fn each_operation<T: Number>(world: &Communicator, make: fn(f64) -> T, read: fn(
         show(&format!("all_reduce-{reduction}"), everywhere)?;
         show(&format!("reduce-{reduction}"), at_root)?;
         show(&format!("reduce_scatter-{reduction}"), part)?;
+        let mut flat = input(all)?;
+        world.reduce_scatter_in_place(&mut flat, reduction)?;
+        show(
+            &format!("reduce_scatter_in_place-{reduction}"),
+            flat.slice(world.shard(all)?)?.clone_to(device)?,
+        )?;
     }
     let (mut copy, mut gathered, mut traded) =
         (input(SHARE)?, Buffer::new(all, device)?, Buffer::new(all, device)?);
@@ -49,6 +59,20 @@ fn each_operation<T: Number>(world: &Communicator, make: fn(f64) -> T, read: fn(
     show("broadcast", copy)?;
     show("all_gather", gathered)?;
     show("all_to_all", traded)?;
+
+    let (mut flat, mut at_root, mut dealt) = (input(all)?, input(all)?, input(SHARE)?);
+    world.all_gather_in_place(&mut flat)?;
+    world.gather(&input(SHARE)?, &mut at_root, last)?;
+    world.scatter(&input(all)?, &mut dealt, last)?;
+    show("all_gather_in_place", flat)?;
+    show("gather", at_root)?;
+    show("scatter", dealt)?;
+
+    let len = |from: u32, to: u32| (2 * from + to + 1) as usize % 3 * SHARE;
+    let (sent, received): (Vec<_>, Vec<_>) = (0..size).map(|peer| (len(rank, peer), len(peer, rank))).unzip();
+    let mut uneven = Buffer::new(received.iter().sum(), device)?;
+    world.all_to_all_uneven(&input(sent.iter().sum())?, &sent, &mut uneven, &received)?;
+    show("all_to_all_uneven", uneven)?;
 
     let (mut own, mut passed) = (input(SHARE)?, Buffer::new(SHARE, device)?);
     world.group(|group| {

@@ -18,15 +18,21 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const MARGIN: Duration = Duration::from_millis(250);
 
 pub(super) fn abort(world: &World, error: &Error) {
-    tracing::warn!(rank = world.locals[0].rank, %error, "aborting a communicator");
-    let told_others = World::fail_dependents();
-    if let Some(monitor) = &world.monitor {
-        await_peers(monitor, world.size);
-    }
-    if told_others || world.monitor.is_some() {
-        sleep(MARGIN);
-    }
-    let stopped = world.connection.abort();
+    let (family, local) = (&world.family, &world.locals[0]);
+    let recent = || local.recorder.lock().lines();
+    tracing::warn!(rank = world.name(local), %error, "aborting a communicator");
+    tracing::info!(rank = world.name(local), "its last collectives were:\n{}", recent());
+    family.settled.call_once(|| {
+        let told_others = World::fail_dependents();
+        if let Some(monitor) = &family.monitor {
+            // After a missed deadline, the ranks have had some of their time to answer already.
+            await_peers(monitor, family.size, family.alarmed.get().map_or(Duration::ZERO, Instant::elapsed));
+        }
+        if told_others || family.monitor.is_some() {
+            sleep(MARGIN);
+        }
+    });
+    let stopped = world.graphs.end(error, || world.connection.abort());
     let mut schedule = world.schedule.lock();
     *schedule = Err(Ended { stopped });
     // Whoever waits for work that was never launched goes on, and finds it failed.
@@ -34,11 +40,13 @@ pub(super) fn abort(world: &World, error: &Error) {
 }
 
 /// Counts this rank as stopped, and waits until all are.
-fn await_peers(monitor: &Mutex<Monitor>, size: u32) {
+fn await_peers(monitor: &Mutex<Monitor>, size: u32, waited: Duration) {
     let (start, mut added) = (Instant::now(), 1);
     loop {
         let stopped = monitor.lock().count_stopped(std::mem::take(&mut added));
-        if stopped.is_none_or(|stopped| stopped >= size) || start.elapsed() > PATIENCE {
+        if stopped.is_none_or(|stopped| stopped >= size)
+            || start.elapsed() + waited.min(PATIENCE / 2) > PATIENCE
+        {
             return monitor.lock().hang_up();
         }
         sleep((start.elapsed() / 4).max(Duration::from_millis(5)));

@@ -50,10 +50,15 @@ pub(super) fn confirm(world: &World, calls: &[Call]) -> Result<()> {
     let mut pairwise = Vec::new();
     let compared = calls.iter().try_for_each(|call| {
         peers(call).try_for_each(|peer| {
-            let cause = || format!("rank {peer} is not in the checked mode; start all ranks alike");
+            let cause = || {
+                format!(
+                    "rank {} is not in the checked mode; start all ranks alike",
+                    world.names[peer as usize]
+                )
+            };
             let theirs = slots.next().flatten().ok_or_else(|| Error::Aborted { cause: cause() })?;
             if !is_pairwise(call.operation) {
-                return Signature::of(call).agree(local.rank, theirs, peer);
+                return Signature::of(call).agree(local.rank, theirs, peer, &world.names);
             }
             pairwise.push((peer, theirs));
             Ok(())
@@ -68,7 +73,7 @@ pub(super) fn confirm(world: &World, calls: &[Call]) -> Result<()> {
             else {
                 return Ok(());
             };
-            Signature::of(call).agree(local.rank, theirs, peer)
+            Signature::of(call).agree(local.rank, theirs, peer, &world.names)
         })
     });
     compared.map_err(|error| world.fail(error))

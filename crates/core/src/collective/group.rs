@@ -1,23 +1,29 @@
 //! Checking an operation's arguments, and collecting operations that must progress together.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
-use super::checked;
-use super::element::Number;
+use super::element::{Number, describe};
 use super::local::Local;
-use super::signature::{Calls, is_pairwise, reduces};
+use super::signature::{Calls, is_pairwise};
 use super::world::World;
+use super::{captured, checked, compose};
 use crate::driver::{Call, Operation, Reduction};
-use crate::order::Access;
+use crate::order::{Access, Extent, Tracker};
 use crate::stream::capture;
-use crate::{Error, Event, Rank, Result, View, ViewMut};
+use crate::{Error, Event, Pod, Rank, Result, View, ViewMut};
 
 /// The operations of one [`Communicator::group`](crate::Communicator::group). It holds their buffers until the group ends.
 pub struct CollectiveGroup<'a> {
-    world: &'a World,
+    world: &'a Arc<World>,
     member: usize,
     calls: Calls,
     accesses: SmallVec<[Access<'a>; 2]>,
+    /// Ranges that are read within buffers that are otherwise replaced, each with a copy of its tracker.
+    kept: Vec<(Tracker, Extent)>,
+    /// How many calls the engine gets at most.
+    engine_calls: usize,
 }
 
 /// An operation with its arguments, other than buffers.
@@ -27,8 +33,15 @@ struct Spec(Operation, Reduction, u32);
 const NO_REDUCTION: Reduction = Reduction::Sum;
 
 impl<'a> CollectiveGroup<'a> {
-    pub(super) fn new(world: &'a World, member: usize) -> Self {
-        Self { world, member, calls: Calls::new(), accesses: SmallVec::new() }
+    pub(super) fn new(world: &'a Arc<World>, member: usize) -> Self {
+        Self {
+            world,
+            member,
+            calls: Calls::new(),
+            accesses: SmallVec::new(),
+            kept: Vec::new(),
+            engine_calls: 0,
+        }
     }
 
     fn local(&self) -> &'a Local {
@@ -55,7 +68,7 @@ impl<'a> CollectiveGroup<'a> {
     }
 
     /// Adds [`Communicator::broadcast`](crate::Communicator::broadcast).
-    pub fn broadcast<T: Number>(
+    pub fn broadcast<T: Pod>(
         &mut self,
         data: impl Into<ViewMut<'a, T>>,
         root: impl Into<Rank>,
@@ -64,7 +77,7 @@ impl<'a> CollectiveGroup<'a> {
     }
 
     /// Adds [`Communicator::all_gather`](crate::Communicator::all_gather).
-    pub fn all_gather<T: Number>(
+    pub fn all_gather<T: Pod>(
         &mut self,
         input: impl Into<View<'a, T>>,
         output: impl Into<ViewMut<'a, T>>,
@@ -87,34 +100,120 @@ impl<'a> CollectiveGroup<'a> {
     }
 
     /// Adds [`Communicator::all_to_all`](crate::Communicator::all_to_all).
-    pub fn all_to_all<T: Number>(
+    pub fn all_to_all<T: Pod>(
         &mut self,
         input: impl Into<View<'a, T>>,
         output: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
-        let (input, output, size) = (input.into(), output.into(), self.world.size as usize);
+        let (input, output) = (input.into(), output.into());
         Error::same_length(input.len, output.len)?;
-        if !input.len.is_multiple_of(size) {
-            return Err(Error::invalid(format!(
-                "all_to_all cannot share {} elements equally among {size} ranks",
-                input.len
-            )));
+        let share = share_of(input.len, self.world.size)?;
+        self.between(Spec(Operation::AllToAll, NO_REDUCTION, 0), share, input, output)
+    }
+
+    /// Adds [`Communicator::all_to_all_uneven`](crate::Communicator::all_to_all_uneven).
+    pub fn all_to_all_uneven<T: Pod>(
+        &mut self,
+        input: impl Into<View<'a, T>>,
+        input_lens: &[usize],
+        output: impl Into<ViewMut<'a, T>>,
+        output_lens: &[usize],
+    ) -> Result<()> {
+        let (input, output, size) = (input.into(), output.into(), self.world.size);
+        let sides = [
+            (Operation::Send, input.address, input.len, input_lens),
+            (Operation::Receive, output.address, output.len, output_lens),
+        ];
+        let accesses = [input.read(), output.into_overwrite()];
+        self.check_device(&accesses)?;
+        let mut calls = Vec::new();
+        for (operation, mut address, len, lens) in sides {
+            if lens.len() != size as usize {
+                let found = lens.len();
+                return Err(Error::invalid(format!(
+                    "all_to_all_uneven needs {size} lengths, one for each rank, not {found}"
+                )));
+            }
+            Error::same_length(len, lens.iter().fold(0, |sum, &len| len.saturating_add(sum)))?;
+            for (peer, &len) in (0..).zip(lens) {
+                calls.push(self.call::<T>(Spec(operation, NO_REDUCTION, peer), len, [address; 2])?.0);
+                address += (len * size_of::<T>()) as u64;
+            }
         }
-        self.between(Spec(Operation::AllToAll, NO_REDUCTION, 0), input.len / size, input, output)
+        self.engine_calls += calls.len();
+        self.calls.extend(calls);
+        self.accesses.extend(accesses);
+        Ok(())
+    }
+
+    /// Adds [`Communicator::all_gather_in_place`](crate::Communicator::all_gather_in_place).
+    pub fn all_gather_in_place<T: Pod>(&mut self, data: impl Into<ViewMut<'a, T>>) -> Result<()> {
+        let data = data.into();
+        let (share, own) = self.own_part(&data)?;
+        let (spec, extent) =
+            (Spec(Operation::AllGatherInPlace, NO_REDUCTION, 0), Extent::of::<T>(own, share));
+        if capture::is_active() {
+            // So that the copy of the tracker is the same buffer to the graph.
+            data.tracker.share();
+        }
+        // Only its own part is read, so the rest may be poisoned, as it is when a checkpoint has been reloaded.
+        let kept = data.tracker.of_part(extent);
+        self.add::<T, 1>(spec, share, [own, data.address], [data.into_overwrite()])?;
+        self.kept.push((kept, extent));
+        Ok(())
+    }
+
+    /// Adds [`Communicator::reduce_scatter_in_place`](crate::Communicator::reduce_scatter_in_place).
+    pub fn reduce_scatter_in_place<T: Number>(
+        &mut self,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let (data, spec) = (data.into(), Spec(Operation::ReduceScatterInPlace, reduction, 0));
+        let (share, own) = self.own_part(&data)?;
+        self.add::<T, 1>(spec, share, [data.address, own], [data.into_write()])
+    }
+
+    /// Adds [`Communicator::gather`](crate::Communicator::gather).
+    pub fn gather<T: Pod>(
+        &mut self,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+        root: impl Into<Rank>,
+    ) -> Result<()> {
+        let (input, output, spec) =
+            (input.into(), output.into(), Spec(Operation::Gather, NO_REDUCTION, root.into().get()));
+        if spec.2 != self.local().rank {
+            return self.add::<T, 1>(spec, input.len, [input.address; 2], [input.read()]);
+        }
+        Error::same_length(self.for_all_ranks(input.len), output.len)?;
+        self.between(spec, input.len, input, output)
+    }
+
+    /// Adds [`Communicator::scatter`](crate::Communicator::scatter).
+    pub fn scatter<T: Pod>(
+        &mut self,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+        root: impl Into<Rank>,
+    ) -> Result<()> {
+        let (input, output, spec) =
+            (input.into(), output.into(), Spec(Operation::Scatter, NO_REDUCTION, root.into().get()));
+        if spec.2 != self.local().rank {
+            return self.add::<T, 1>(spec, output.len, [output.address; 2], [output.into_overwrite()]);
+        }
+        Error::same_length(self.for_all_ranks(output.len), input.len)?;
+        self.between(spec, output.len, input, output)
     }
 
     /// Adds [`Communicator::send`](crate::Communicator::send).
-    pub fn send<T: Number>(&mut self, data: impl Into<View<'a, T>>, to: impl Into<Rank>) -> Result<()> {
+    pub fn send<T: Pod>(&mut self, data: impl Into<View<'a, T>>, to: impl Into<Rank>) -> Result<()> {
         let (data, spec) = (data.into(), Spec(Operation::Send, NO_REDUCTION, to.into().get()));
         self.add::<T, 1>(spec, data.len, [data.address; 2], [data.read()])
     }
 
     /// Adds [`Communicator::receive`](crate::Communicator::receive).
-    pub fn receive<T: Number>(
-        &mut self,
-        data: impl Into<ViewMut<'a, T>>,
-        from: impl Into<Rank>,
-    ) -> Result<()> {
+    pub fn receive<T: Pod>(&mut self, data: impl Into<ViewMut<'a, T>>, from: impl Into<Rank>) -> Result<()> {
         self.in_place(Spec(Operation::Receive, NO_REDUCTION, from.into().get()), data.into())
     }
 
@@ -122,7 +221,13 @@ impl<'a> CollectiveGroup<'a> {
         len.saturating_mul(self.world.size as usize)
     }
 
-    fn in_place<T: Number>(&mut self, spec: Spec, data: ViewMut<'a, T>) -> Result<()> {
+    /// The length and the address of this rank's part of `data`.
+    fn own_part<T>(&self, data: &ViewMut<'_, T>) -> Result<(usize, u64)> {
+        let share = share_of(data.len, self.world.size)?;
+        Ok((share, data.address + (self.local().rank as usize * share * size_of::<T>()) as u64))
+    }
+
+    fn in_place<T: Pod>(&mut self, spec: Spec, data: ViewMut<'a, T>) -> Result<()> {
         let (count, address) = (data.len, data.address);
         let access = match (spec.0, spec.2 == self.local().rank) {
             (Operation::Broadcast, true) | (Operation::Reduce, false) => data.into_read(),
@@ -132,7 +237,7 @@ impl<'a> CollectiveGroup<'a> {
         self.add::<T, 1>(spec, count, [address; 2], [access])
     }
 
-    fn between<T: Number>(
+    fn between<T: Pod>(
         &mut self,
         spec: Spec,
         count: usize,
@@ -143,47 +248,42 @@ impl<'a> CollectiveGroup<'a> {
         self.add::<T, 2>(spec, count, addresses, [input.read(), output.into_overwrite()])
     }
 
-    fn add<T: Number, const N: usize>(
+    fn add<T: Pod, const N: usize>(
         &mut self,
-        Spec(operation, reduction, other): Spec,
-        count: usize,
-        [input, output]: [u64; 2],
+        spec: Spec,
+        len: usize,
+        addresses: [u64; 2],
         accesses: [Access<'a>; N],
     ) -> Result<()> {
-        let (stream, size) = (self.local().stream(), self.world.size);
-        let device = stream.device();
+        self.check_device(&accesses)?;
+        let (call, engine_calls) = self.call::<T>(spec, len, addresses)?;
+        self.engine_calls += engine_calls;
+        self.calls.push(call);
+        self.accesses.extend(accesses);
+        Ok(())
+    }
+
+    fn check_device(&self, accesses: &[Access<'_>]) -> Result<()> {
+        let device = self.local().stream().device();
         accesses
             .iter()
             .filter_map(Access::tracker)
-            .try_for_each(|buffer| device.own("the buffer", buffer.device()))?;
+            .try_for_each(|buffer| device.own("the buffer", buffer.device()))
+    }
+
+    /// The call for shares of `len` elements, and how many the engine gets for it.
+    fn call<T: Pod>(&self, spec: Spec, len: usize, [input, output]: [u64; 2]) -> Result<(Call, usize)> {
+        let (Spec(operation, reduction, other), size) = (spec, self.world.size);
         if other >= size {
+            let last = size - 1;
             return Err(Error::invalid(format!(
-                "{operation} names rank {other}, but the ranks are 0 to {}",
-                size - 1
+                "{operation} names rank {other}, but the ranks are 0 to {last}"
             )));
         }
-        let support = &device.manager().abilities().collectives;
-        if !support.operations.contains(&operation) {
-            return Err(device.unsupported(operation.to_string()));
-        } else if !support.types.contains(&T::TYPE) {
-            return Err(device.unsupported(format!("collectives on {}", T::TYPE)));
-        } else if reduces(operation) && !support.reductions.contains(&reduction) {
-            return Err(device.unsupported(format!("{operation} by {reduction}")));
-        }
-        let (member, stream) = (self.member, stream.raw());
-        self.calls.push(Call {
-            member,
-            stream,
-            operation,
-            reduction,
-            other,
-            data_type: T::TYPE,
-            count,
-            input,
-            output,
-        });
-        self.accesses.extend(accesses);
-        Ok(())
+        let (member, stream, (data_type, count)) =
+            (self.member, self.local().stream().raw(), describe::<T>(len));
+        let call = Call { member, stream, operation, reduction, other, data_type, count, input, output };
+        Ok((call, compose::prepare(self.local(), size, &call)?))
     }
 
     /// An engine fails on a group that is too large, which would end the communicator.
@@ -191,7 +291,7 @@ impl<'a> CollectiveGroup<'a> {
         let device = self.local().stream().device();
         let Some(limit) = device.manager().abilities().collectives.group_limit else { return Ok(()) };
         let twice = self.calls.iter().filter(|call| is_compared && is_pairwise(call.operation)).count();
-        let size = self.calls.len() + twice;
+        let size = self.engine_calls + twice;
         if size <= limit {
             return Ok(());
         }
@@ -213,22 +313,40 @@ impl<'a> CollectiveGroup<'a> {
                 "what rank {rank} sends to itself, it must receive in the same group"
             )));
         }
-        capture::refuse("a collective")?;
         let (world, local) = (self.world, self.local());
-        // The schedule compares the ranks of a whole world in any case.
-        let is_compared = world.checked && !world.is_whole() && !self.calls.is_empty();
+        let is_compared = world.is_compared(&self.calls);
         self.check_size(is_compared)?;
         local.stream().open().check()?;
-        let _issuing = local.issuing.lock();
-        let mut issue = || {
+        let issue = |accesses: &mut [Access<'_>]| {
+            let _issuing = local.issuing.lock();
+            if capture::is_active() {
+                return captured::capture(world, &self.calls, accesses);
+            }
             if is_compared {
-                checked::await_inputs(&self.accesses)?;
+                checked::await_inputs(accesses)?;
                 checked::confirm(world, &self.calls)?;
             }
-            world.issue(self.member, self.calls.clone(), &mut self.accesses, &self.calls)
+            world.issue(self.member, self.calls.clone(), accesses, &self.calls)
         };
-        issue().inspect_err(|_| _ = world.report())
+        let issued = if self.kept.is_empty() {
+            issue(&mut self.accesses)
+        } else {
+            let mut accesses: Vec<_> = self.accesses.into_iter().collect();
+            accesses.splice(..0, self.kept.iter().map(|(tracker, extent)| Access::Read(tracker, *extent)));
+            issue(&mut accesses)
+        };
+        issued.inspect_err(|_| _ = world.report())
     }
+}
+
+/// How many of `len` elements each of `ranks` ranks has.
+pub(super) fn share_of(len: usize, ranks: u32) -> Result<usize> {
+    if len.is_multiple_of(ranks as usize) {
+        return Ok(len / ranks as usize);
+    }
+    Err(Error::invalid(format!(
+        "cannot share {len} elements equally among {ranks} ranks; pad them to a multiple"
+    )))
 }
 
 impl std::fmt::Debug for CollectiveGroup<'_> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use super::communicator::Communicator;
+use super::family::Lineage;
 use super::local::Local;
 use super::solo::Solo;
 use super::watchdog::Watchdog;
@@ -22,7 +23,7 @@ const MOST_RANKS: u32 = 1 << 20;
 
 /// What the ranks of one communicator must share. One rank makes it, and it serves once.
 #[derive(Clone, PartialEq, Eq)]
-pub struct CommunicatorId(Vec<u8>);
+pub struct CommunicatorId(pub(super) Vec<u8>);
 
 impl CommunicatorId {
     /// Makes an id for the engine of `device`. This process must live until all ranks have joined.
@@ -133,7 +134,9 @@ impl CommunicatorOptions {
     pub fn for_devices(&self, devices: &[Device]) -> Result<Vec<Communicator>> {
         let joining = self.begin(devices, 0, u32::try_from(devices.len()).unwrap_or(u32::MAX))?;
         let id = if devices.len() > 1 { CommunicatorId::new(devices[0])?.0 } else { Vec::new() };
-        joining.finish(id, None)
+        let lineage = Lineage::first(0, joining.size, None);
+        let watchdog = joining.finish(id, lineage)?;
+        Ok((0..devices.len()).map(|member| Communicator::new(watchdog.clone(), member, None)).collect())
     }
 
     /// As [`Communicator::with_id`].
@@ -148,7 +151,7 @@ impl CommunicatorOptions {
     }
 
     /// Checks the arguments, and opens the devices, whose ranks count up from `first_rank`.
-    fn begin(&self, devices: &[Device], first_rank: u32, size: u32) -> Result<Joining> {
+    pub(super) fn begin(&self, devices: &[Device], first_rank: u32, size: u32) -> Result<Joining> {
         capture::refuse("forming a communicator")?;
         let first =
             *devices.first().ok_or_else(|| Error::invalid("a communicator needs at least one device"))?;
@@ -185,7 +188,7 @@ impl CommunicatorOptions {
     }
 }
 
-struct Joining {
+pub(super) struct Joining {
     /// The first rank's device.
     open: &'static OpenDevice,
     locals: Vec<Local>,
@@ -196,23 +199,24 @@ struct Joining {
 
 impl Joining {
     fn finish_one(self, id: Vec<u8>, monitor: Option<Monitor>) -> Result<Communicator> {
-        Ok(self.finish(id, monitor)?.remove(0))
+        let lineage = Lineage::first(self.locals[0].rank, self.size, monitor);
+        Ok(Communicator::new(self.finish(id, lineage)?, 0, None))
     }
 
-    fn finish(self, id: Vec<u8>, mut monitor: Option<Monitor>) -> Result<Vec<Communicator>> {
+    pub(super) fn finish(self, id: Vec<u8>, lineage: Lineage) -> Result<Arc<Watchdog>> {
         let connection = match self.size {
             1 => Box::new(Solo(&*self.open.driver)),
-            _ => self.connect(id, &mut monitor)?,
+            _ => self.connect(id, &lineage)?,
         };
-        let members = 0..self.locals.len();
         let timeout = connection.longest_timeout().map_or(self.timeout, |longest| longest.min(self.timeout));
-        let world = World::new(self.size, self.locals, (timeout, self.checked), connection, monitor);
-        let watchdog = Arc::new(Watchdog::start(world)?);
-        Ok(members.map(|member| Communicator::new(watchdog.clone(), member)).collect())
+        let world = World::new(self.size, self.locals, (timeout, self.checked), connection, lineage);
+        Watchdog::start(world).map(Arc::new)
     }
 
     /// Has the engine connect on a thread of its own, so that one that cannot give up still meets the deadline.
-    fn connect(&self, id: Vec<u8>, monitor: &mut Option<Monitor>) -> Result<Box<dyn Connection>> {
+    fn connect(&self, id: Vec<u8>, lineage: &Lineage) -> Result<Box<dyn Connection>> {
+        let monitor = || lineage.family.monitor.as_ref().map(|monitor| monitor.lock());
+        let in_job = lineage.family.monitor.is_some();
         let (open, deadline) = (self.open, Instant::now() + self.timeout);
         let member = |local: &Local| Member { rank: local.rank, device: &*local.stream().open().driver };
         let members = self.locals.iter().map(member).collect();
@@ -220,7 +224,8 @@ impl Joining {
             id,
             size: self.size,
             members,
-            launched: monitor.is_some(),
+            launched: in_job && lineage.id == 0,
+            processes: if in_job { lineage.names.clone() } else { Vec::new() },
             deadline,
             settings: open.settings,
         };
@@ -243,14 +248,16 @@ impl Joining {
                 Err(mpsc::RecvTimeoutError::Timeout) if Instant::now() < deadline + GRACE / 4 => {}
                 Err(_) => break format!("the ranks did not all connect within {:?}", self.timeout),
             }
-            match monitor.as_mut().and_then(Monitor::poll) {
-                None | Some(Notice::Left { .. }) => {}
-                Some(notice) => return Err(Error::Join { reason: notice.to_string() }),
+            if let Some(mut monitor) = monitor() {
+                monitor.poll();
+                if let Some(notice) = monitor.failure().or(monitor.loss()) {
+                    return Err(Error::Join { reason: notice.to_string() });
+                }
             }
         };
-        let own = Notice::Failed { rank: self.locals[0].rank, cause: reason.clone() };
-        let first =
-            monitor.as_mut().and_then(|monitor| monitor.announce(&own)).filter(|first| **first != own);
+        let own = Notice::Failed { rank: lineage.family.rank, cause: reason.clone() };
+        let first = monitor().and_then(|mut monitor| monitor.announce(&own).cloned());
+        let first = first.filter(|first| *first != own);
         Err(Error::Join { reason: first.map_or(reason.clone(), |first| format!("{first}; here, {reason}")) })
     }
 }

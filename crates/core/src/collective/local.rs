@@ -1,12 +1,15 @@
 //! One rank of a communicator in this process.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::average::Divider;
+use super::recorder::{Entry, Recorder};
 use super::signature::Signature;
 use crate::order::{Use, Uses, keep_latest};
+use crate::process::Lazy;
 use crate::stream::DeferredQueue;
 use crate::{Error, Result, Stream};
 
@@ -15,21 +18,15 @@ pub(super) struct Local {
     pub(super) queue: DeferredQueue,
     /// Held while issuing, so that calls are launched in the order of their positions.
     pub(super) issuing: Mutex<()>,
-    pub(super) collectives: AtomicU64,
-    pub(super) unfinished: Mutex<VecDeque<Unfinished>>,
+    pub(super) recorder: Mutex<Recorder>,
+    /// The call that the engine is adding to a graph just now, and since when.
+    pub(super) capturing: Mutex<Option<(Signature, Instant)>>,
+    /// How often it has been split.
+    pub(super) splits: AtomicU64,
+    pub(super) divider: Lazy<Divider>,
     /// The collectives of other ranks and communicators that its inputs were computed from.
     sources: Mutex<Uses>,
     pub(super) dropped: AtomicBool,
-}
-
-/// An operation or group that has not been seen to finish.
-#[derive(Clone, Copy)]
-pub(super) struct Unfinished {
-    pub(super) at: Use,
-    /// The first of the user's calls that it serves.
-    pub(super) what: Option<Signature>,
-    /// How many collectives the rank had issued with it.
-    pub(super) collectives: u64,
 }
 
 impl Local {
@@ -38,8 +35,10 @@ impl Local {
             rank,
             queue: DeferredQueue::new(stream),
             issuing: Mutex::default(),
-            collectives: AtomicU64::new(0),
-            unfinished: Mutex::default(),
+            recorder: Mutex::default(),
+            capturing: Mutex::default(),
+            splits: AtomicU64::new(0),
+            divider: Lazy::default(),
             sources: Mutex::default(),
             dropped: AtomicBool::new(false),
         }
@@ -49,18 +48,18 @@ impl Local {
         self.queue.stream()
     }
 
-    /// Forgets what has finished, and gives the oldest that has not.
-    pub(super) fn oldest(&self) -> Result<Option<Unfinished>> {
-        let mut unfinished = self.unfinished.lock();
-        let finished = unfinished.partition_point(|entry| entry.at.is_done().unwrap_or(false));
-        unfinished.drain(..finished);
-        self.stream().open().check().map(|()| unfinished.front().copied())
+    /// Its oldest work that has not finished.
+    pub(super) fn oldest(&self) -> Result<Option<Entry>> {
+        let oldest = self.recorder.lock().oldest();
+        self.stream().open().check().map(|()| oldest)
     }
 
     pub(super) fn add_sources(&self, new: &[Use]) {
         let mut sources = self.sources.lock();
         sources.retain(|source| !source.has_succeeded());
-        new.iter().for_each(|&source| keep_latest(&mut sources, source));
+        let is_own =
+            |source: &&Use| source.sequence.deferred.is_some_and(|its| std::ptr::eq(its, self.queue.state()));
+        new.iter().filter(|source| !is_own(source)).for_each(|&source| keep_latest(&mut sources, source));
     }
 
     /// The error of an aborted collective whose output it was to pass on, if there is one.

@@ -1,19 +1,28 @@
 //! Collectives, over whichever engine a backend supplies.
 //!
 //! A `group` turns buffers into calls. The `world` orders them at once on their `local` rank, and launches them when the
-//! `schedule` finds all their counterparts in this process. Its `watchdog` enforces deadlines, and `abort` ends it
-//! together with the communicators that depend on it.
+//! `schedule` finds all their counterparts in this process; `compose` makes up for what the engine lacks. In a graph they
+//! are `captured`. The world's `watchdog` enforces deadlines, with a `diagnosis` from each rank's `recorder`, and `abort`
+//! ends it together with its `family` from `split` and the communicators that depend on it.
 
 mod abort;
+mod average;
+mod captured;
 mod checked;
 mod communicator;
+mod compose;
+mod diagnosis;
 mod element;
+mod family;
 mod group;
 mod joining;
 mod local;
+mod recorder;
+mod replays;
 mod schedule;
 mod signature;
 mod solo;
+mod split;
 mod watchdog;
 mod world;
 

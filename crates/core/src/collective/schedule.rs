@@ -51,9 +51,9 @@ impl Schedule {
     }
 
     /// Takes `rank`'s oldest held calls with all that they need, if that has been issued.
-    pub(super) fn take_ready(&mut self, rank: usize) -> Result<Option<Ready>> {
+    pub(super) fn take_ready(&mut self, rank: usize, names: &[u32]) -> Result<Option<Ready>> {
         let Ok(taken) = self.closure(rank) else { return Ok(None) };
-        self.compare(&taken)?;
+        self.compare(&taken, names)?;
         let mut ready = Ready { positions: Vec::new(), calls: Vec::new() };
         let size = self.0.len() as u32;
         for (rank, count) in taken.into_iter().enumerate().filter(|(_, count)| *count > 0) {
@@ -63,6 +63,7 @@ impl Schedule {
                 let depends =
                     |later| ready.calls[first..].iter().any(|earlier| conflict(earlier, later, size));
                 if held.calls.iter().any(depends) {
+                    let rank = names[rank];
                     let cause = format!(
                         "rank {rank} uses one buffer in two calls that another rank needs at once; order \
                          and group sends and receives alike on both sides"
@@ -107,7 +108,7 @@ impl Schedule {
     }
 
     /// Checks each call against the last that had the same turn on its channel.
-    fn compare(&self, taken: &[usize]) -> Result<()> {
+    fn compare(&self, taken: &[usize], names: &[u32]) -> Result<()> {
         let mut latest = BTreeMap::new();
         for (rank, queue) in self.0.iter().enumerate() {
             let mut turns = BTreeMap::<_, usize>::new();
@@ -117,7 +118,7 @@ impl Schedule {
                 let signature = Signature::of(call);
                 if let Some((peer, theirs)) = latest.insert((channel(call), *turn), (rank as u32, signature))
                 {
-                    theirs.agree(peer, signature, rank as u32)?;
+                    theirs.agree(peer, signature, rank as u32, names)?;
                 }
             }
         }

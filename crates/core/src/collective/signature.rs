@@ -4,7 +4,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use crate::driver::{Call, DataType, Operation, Reduction};
+use crate::driver::{Call, DataType, Operation, RawStream, Reduction};
 use crate::{Error, Result};
 
 /// The calls of one operation or group.
@@ -27,18 +27,14 @@ pub(super) fn is_pairwise(operation: Operation) -> bool {
     matches!(operation, Operation::Send | Operation::Receive)
 }
 
-pub(super) fn reduces(operation: Operation) -> bool {
-    matches!(operation, Operation::AllReduce | Operation::Reduce | Operation::ReduceScatter)
-}
-
 impl Signature {
     pub(super) fn of(call: &Call) -> Self {
         let Call { operation, reduction, data_type, other, count, .. } = *call;
         Self { operation, reduction, data_type, other, count: count as u64 }
     }
 
-    /// Checks it, as the call of `rank`, against its counterpart on `peer`.
-    pub(super) fn agree(self, rank: u32, theirs: Self, peer: u32) -> Result<()> {
+    /// Checks it, as the call of `rank`, against its counterpart on `peer`. Messages use the ranks' `names`.
+    pub(super) fn agree(self, rank: u32, theirs: Self, peer: u32, names: &[u32]) -> Result<()> {
         let expected = match self.operation {
             Operation::Send => Self { operation: Operation::Receive, other: rank, ..self },
             Operation::Receive => Self { operation: Operation::Send, other: rank, ..self },
@@ -47,6 +43,7 @@ impl Signature {
         if theirs == expected {
             return Ok(());
         }
+        let [rank, peer] = [rank, peer].map(|rank| names[rank as usize]);
         let cause = format!("ranks disagree: rank {rank} called {self}, but rank {peer} called {theirs}");
         Err(Error::Aborted { cause })
     }
@@ -77,14 +74,8 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {} {}", self.operation, self.count, self.data_type)?;
-        if reduces(self.operation) {
-            write!(f, " by {}", self.reduction)?;
-        }
-        match self.operation {
-            Operation::Send | Operation::Reduce => write!(f, " to rank {}", self.other),
-            Operation::Receive | Operation::Broadcast => write!(f, " from rank {}", self.other),
-            _ => Ok(()),
-        }
+        let Self { operation, reduction, data_type, other, count } = *self;
+        let (stream, count) = (RawStream(0), count as usize);
+        Call { member: 0, stream, operation, reduction, other, data_type, count, input: 0, output: 0 }.fmt(f)
     }
 }

@@ -1,5 +1,6 @@
 //! The thread that enforces a communicator's deadlines, and that ends it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, Thread};
@@ -8,9 +9,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::abort::abort;
-use super::local::Unfinished;
+use super::local::Local;
+use super::recorder::Entry;
+use super::replays::Replays;
 use super::signature::is_pairwise;
-use super::world::{GRACE, World, check_peers};
+use super::world::{GRACE, World};
 use crate::job::rendezvous::{Notice, name_ranks};
 use crate::{Error, Result};
 
@@ -27,6 +30,8 @@ pub(super) struct Watchdog {
     thread: Thread,
     /// Gets a message when no work is left, and is closed when the engine is released.
     progress: Mutex<mpsc::Receiver<()>>,
+    /// During a split within one process, the child of each rank that has yet to take it.
+    pub(super) handover: Mutex<BTreeMap<u32, Arc<Watchdog>>>,
 }
 
 impl Watchdog {
@@ -34,7 +39,12 @@ impl Watchdog {
         let (report, progress) = mpsc::channel();
         let watch = Watch { world: world.clone(), oldest: vec![None; world.locals.len()], heard: None };
         match thread::Builder::new().name("anyaccel-watchdog".into()).spawn(move || watch.run(report)) {
-            Ok(thread) => Ok(Self { world, thread: thread.thread().clone(), progress: Mutex::new(progress) }),
+            Ok(thread) => Ok(Self {
+                world,
+                thread: thread.thread().clone(),
+                progress: Mutex::new(progress),
+                handover: Mutex::default(),
+            }),
             Err(cause) => {
                 world.connection.abort();
                 Err(Error::host(format!("cannot start a communicator's thread: {cause}")))
@@ -85,15 +95,13 @@ impl Watch {
                 Err(error) => break Err(world.fail(error)),
             }
         };
-        world.announce();
-        if let (Ok(()), Some(monitor)) = (&outcome, &world.monitor) {
-            let mut monitor = monitor.lock();
-            monitor.count_stopped(1);
-            monitor.hang_up();
+        match outcome {
+            Ok(()) => world.family.retire(&world),
+            Err(_) => world.family.announce_failure(),
         }
         let _ = report.send(());
         match outcome {
-            Ok(()) => world.connection.close(),
+            Ok(()) => world.graphs.end(&Replays::dropped(), || world.connection.close()),
             Err(error) => abort(&world, &error),
         }
     }
@@ -104,6 +112,10 @@ impl Watch {
         self.listen()?;
         world.connection.health().map_err(|error| world.blame(&error))?;
         for (member, local) in world.locals.iter().enumerate() {
+            let capturing = *local.capturing.lock();
+            if let Some((what, _)) = capturing.filter(|(_, since)| since.elapsed() >= world.timeout) {
+                return Err(self.time_out(format!("capturing {what} on rank {}", world.name(local))));
+            }
             let Some(work) = local.oldest()? else {
                 self.oldest[member] = None;
                 continue;
@@ -118,16 +130,24 @@ impl Watch {
     }
 
     fn listen(&mut self) -> Result<()> {
-        if let Some(monitor) = &self.world.monitor {
-            let mut monitor = monitor.lock();
-            check_peers(&mut monitor)?;
-            if self.heard.is_none() {
-                self.heard = monitor.poll().map(|notice| (notice.clone(), Instant::now()));
-            }
+        let (world, family) = (&self.world, &self.world.family);
+        let Some(monitor) = &family.monitor else { return Ok(()) };
+        family.check_peers()?;
+        let mut monitor = monitor.lock();
+        if self.heard.is_none() {
+            let first = monitor.poll().filter(|first| !matches!(first, Notice::Late { .. })).cloned();
+            self.heard = first.or(monitor.loss().cloned()).map(|notice| (notice, Instant::now()));
+        }
+        let is_alarmed = monitor.alarm().is_some();
+        drop(monitor);
+        if is_alarmed {
+            family.answer_alarm();
         }
         match &self.heard {
-            Some((Notice::Left { rank, collectives }, _)) => {
-                self.world.departure.get_or_init(|| (*rank, *collectives));
+            Some((Notice::Left { rank, collectives, children }, _)) => {
+                let first = [(0, *collectives)];
+                let theirs = first.iter().chain(children).find(|(id, _)| *id == world.id);
+                theirs.inspect(|(_, collectives)| _ = world.departure.set((*rank, *collectives)));
                 Ok(())
             }
             // It may have exited just after its last operation, which is still finishing here.
@@ -138,16 +158,15 @@ impl Watch {
     }
 
     /// Fails if a rank's oldest work is late, or can never finish.
-    fn judge(&self, member: usize, work: &Unfinished, oldest: &mut Oldest) -> Result<()> {
+    fn judge(&self, member: usize, work: &Entry, oldest: &mut Oldest) -> Result<()> {
         let (world, local, waited) = (&self.world, &self.world.locals[member], oldest.since.elapsed());
         world.outlasts_a_rank(work.collectives).map_or(Ok(()), Err)?;
-        let what = || {
-            let what = work.what.map_or("an empty group".into(), |what| what.to_string());
-            format!("{what} on rank {}", local.rank)
-        };
+        let what = || format!("{} on rank {}", work.name(), world.name(local));
         let aborted = |cause| Err(Error::Aborted { cause });
         if let Some((notice @ Notice::Left { rank, .. }, when)) = &self.heard
-            && work.what.is_some_and(|what| is_pairwise(what.operation) && what.other == *rank)
+            && work
+                .what
+                .is_some_and(|what| is_pairwise(what.operation) && world.names[what.other as usize] == *rank)
             && waited.min(when.elapsed()) >= GRACE
         {
             return aborted(format!("{} cannot finish: {notice}", what()));
@@ -162,10 +181,11 @@ impl Watch {
             return aborted(format!(
                 "{} cannot finish: rank {} has dropped its communicator",
                 what(),
-                other.rank
+                world.name(other)
             ));
         }
-        let missing = || name_ranks(&awaited.iter().map(|other| other.rank).collect::<Vec<_>>());
+        let missing =
+            || name_ranks(&awaited.iter().map(|other: &&Local| world.name(other)).collect::<Vec<_>>());
         if waited >= WARN_AFTER && !awaited.is_empty() && !std::mem::replace(&mut oldest.warned, true) {
             tracing::warn!(
                 "{} has waited {WARN_AFTER:?} for {} to issue it, and is aborted after {:?}; a thread that serves \
@@ -180,6 +200,12 @@ impl Watch {
         }
         let missing =
             if awaited.is_empty() { String::new() } else { format!(", which {} never issued,", missing()) };
-        Err(Error::Timeout { what: what() + &missing, after: world.timeout })
+        Err(self.time_out(what() + &missing))
+    }
+
+    fn time_out(&self, what: String) -> Error {
+        let findings = self.world.family.inquire(&self.world);
+        let what = if findings.is_empty() { what } else { format!("{findings}; so {what}") };
+        Error::Timeout { what, after: self.world.timeout }
     }
 }

@@ -6,12 +6,16 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::local::{Local, Unfinished};
+use super::compose;
+use super::diagnosis::{Progress, Waiting};
+use super::family::{Family, Lineage, cause_of};
+use super::local::Local;
+use super::replays::Graphs;
 use super::schedule::{Held, Schedule};
-use super::signature::{Calls, Signature, is_pairwise};
+use super::signature::{Calls, is_pairwise};
 use crate::driver::{Call, Connection, DriverError};
-use crate::job::rendezvous::{Monitor, Notice};
-use crate::order::Access;
+use crate::job::rendezvous::Notice;
+use crate::order::{Access, Use};
 use crate::process::{Table, fork};
 use crate::stream::DeferredQueue;
 use crate::trace::Span;
@@ -30,13 +34,17 @@ pub(super) struct World {
     pub(super) timeout: Duration,
     pub(super) checked: bool,
     pub(super) connection: Box<dyn Connection>,
-    pub(super) monitor: Option<Arc<Mutex<Monitor>>>,
+    pub(super) family: Arc<Family>,
+    /// As in [`Lineage`].
+    pub(super) id: u64,
+    pub(super) names: Vec<u32>,
+    pub(super) graphs: Graphs,
     /// Its lock is held during a launch.
     pub(super) schedule: Mutex<Result<Schedule, Ended>>,
     failure: OnceLock<Error>,
     /// Keeps the watchdog from aborting the engine before the unfinished operations have been failed.
     failing: Mutex<()>,
-    /// A rank that has left, and the number of collectives that it took part in.
+    /// The name of a rank that has left, and the number of collectives that it took part in.
     pub(super) departure: OnceLock<(u32, u64)>,
 }
 
@@ -52,11 +60,11 @@ impl World {
         locals: Vec<Local>,
         (timeout, checked): (Duration, bool),
         connection: Box<dyn Connection>,
-        monitor: Option<Monitor>,
+        Lineage { family, id, names }: Lineage,
     ) -> Arc<Self> {
-        let monitor = monitor.map(|monitor| Arc::new(Mutex::new(monitor)));
-        if let Some(monitor) = monitor.as_ref().map(Arc::downgrade) {
-            let check = move || monitor.upgrade().map_or(Ok(()), |monitor| check_peers(&mut monitor.lock()));
+        if family.monitor.is_some() {
+            let family = Arc::downgrade(&family);
+            let check = move || family.upgrade().map_or(Ok(()), |family| family.check_peers());
             locals[0].queue.state().set_peer_check(Box::new(check));
         }
         let world = Arc::new(Self {
@@ -64,13 +72,17 @@ impl World {
             timeout,
             checked,
             connection,
-            monitor,
+            family,
+            id,
+            names,
+            graphs: Graphs::new(),
             schedule: Mutex::new(Ok(Schedule::new(locals.len()))),
             locals,
             failure: OnceLock::new(),
             failing: Mutex::default(),
             departure: OnceLock::new(),
         });
+        world.family.add(&world);
         let mut worlds = WORLDS.at(fork::generation()).lock();
         worlds.retain(|world| world.strong_count() > 0);
         worlds.push(Arc::downgrade(&world));
@@ -82,6 +94,16 @@ impl World {
         self.locals.len() == self.size as usize
     }
 
+    /// Whether the checked mode compares these calls. The schedule compares those of a whole world in any case.
+    pub(super) fn is_compared(&self, calls: &[Call]) -> bool {
+        self.checked && !self.is_whole() && !calls.is_empty()
+    }
+
+    /// A rank's number in messages.
+    pub(super) fn name(&self, local: &Local) -> u32 {
+        self.names[local.rank as usize]
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
     }
@@ -90,7 +112,10 @@ impl World {
     pub(super) fn report(&self) -> Result<()> {
         let states = || self.locals.iter().map(|local| local.queue.state());
         let failure = self.check().err().or_else(|| states().find_map(|state| state.failure(u64::MAX)));
-        failure.inspect(|_| states().for_each(|state| state.note_reported())).map_or(Ok(()), Err)
+        let Some(error) = failure else { return Ok(()) };
+        let worlds = self.family.worlds();
+        worlds.iter().flat_map(|world| &world.locals).for_each(|local| local.queue.state().note_reported());
+        Err(error)
     }
 
     /// Orders calls, and launches them unless they must be held. The caller holds the rank's `issuing` lock.
@@ -102,23 +127,8 @@ impl World {
         accesses: &mut [Access<'_>],
         purpose: &[Call],
     ) -> Result<Event> {
-        self.check()?;
-        let local = &self.locals[member];
-        let (at, sources) = local.queue.issue(accesses)?;
+        let (local, at) = (&self.locals[member], self.take_position(member, &calls, accesses, purpose)?);
         let event = Event::new(at, None);
-        let added = calls.iter().filter(|call| !is_pairwise(call.operation)).count() as u64;
-        let collectives = local.collectives.fetch_add(added, Ordering::Relaxed) + added;
-        let what = purpose.first().map(Signature::of);
-        local.unfinished.lock().push_back(Unfinished { at, what, collectives });
-        if let Some(error) = self.outlasts_a_rank(collectives) {
-            self.fail(error);
-        }
-        if !sources.is_empty() {
-            // In this order: a source that fails later finds this rank among its dependents.
-            local.add_sources(&sources);
-            self.fail_if_poisoned();
-        }
-
         let mut schedule = self.schedule.lock();
         let schedule = match &mut *schedule {
             Ok(schedule) => schedule,
@@ -138,10 +148,38 @@ impl World {
         Ok(event)
     }
 
+    /// The part of [`issue`](Self::issue) that orders and records. The caller must see to it that the position is queued.
+    pub(super) fn take_position(
+        &self,
+        member: usize,
+        calls: &[Call],
+        accesses: &mut [Access<'_>],
+        purpose: &[Call],
+    ) -> Result<Use> {
+        self.check()?;
+        let local = &self.locals[member];
+        let (at, sources) = local.queue.issue(accesses)?;
+        let entry = local.recorder.lock().note(at, calls, purpose);
+        if let Some(error) = self.outlasts_a_rank(entry.collectives) {
+            self.fail(error);
+        }
+        self.depend_on(member, &sources);
+        Ok(at)
+    }
+
+    /// Notes that a rank passes on what was computed from `sources`.
+    pub(super) fn depend_on(&self, member: usize, sources: &[Use]) {
+        if !sources.is_empty() {
+            // In this order: a source that fails later finds this rank among its dependents.
+            self.locals[member].add_sources(sources);
+            self.fail_if_poisoned();
+        }
+    }
+
     fn launch_ready(&self, schedule: &mut Schedule, member: usize) -> Result<()> {
         let mut candidates = vec![member];
         while let Some(rank) = candidates.pop() {
-            if let Some(ready) = schedule.take_ready(rank).map_err(|error| self.fail(error))? {
+            if let Some(ready) = schedule.take_ready(rank, &self.names).map_err(|error| self.fail(error))? {
                 self.launch(&ready.positions, &ready.calls)?;
                 candidates = (0..self.locals.len()).collect();
             }
@@ -155,8 +193,7 @@ impl World {
             stepped.map_err(|error| self.fail(error))
         };
         each(DeferredQueue::prepare)?;
-        let calls: Calls = calls.iter().filter(|call| call.count > 0).copied().collect();
-        let name = if let [call] = &calls[..] { call.operation.name() } else { "collectives" };
+        let name = if let [call] = calls { call.operation.name() } else { "collectives" };
         let sequences = positions.iter().map(|&(member, _)| self.locals[member].queue.stream().sequence());
         let spans: Vec<_> = sequences.filter_map(|sequence| Span::work(sequence, name).ok()?).collect();
         // Ranks are in the order of their members, which differs from one communicator to another.
@@ -169,42 +206,55 @@ impl World {
             .collect();
         // SAFETY: the calls' extents lie in buffers that are ordered at these positions, and so stay allocated
         // until the work has run. The schedule's lock keeps other launches out.
-        let launched = if calls.is_empty() { Ok(()) } else { unsafe { self.connection.launch(&calls) } };
+        let launched = unsafe { compose::launch(&*self.connection, &self.locals, self.size, calls) };
         drop(together);
         spans.into_iter().for_each(Span::end);
-        if let Err(error) = launched {
-            self.check()?;
-            // A launch that fails can make the engine cut earlier work short, so none counts from here on.
+        launched.map_err(|error| self.fail_launch(&error))?;
+        each(DeferredQueue::note_queued)
+    }
+
+    /// A launch that fails can make the engine cut earlier work short, so none counts from here on.
+    pub(super) fn fail_launch(&self, error: &DriverError) -> Error {
+        self.check().err().unwrap_or_else(|| {
             let provisional = Error::Aborted { cause: error.to_string() };
             self.locals.iter().for_each(|local| local.queue.fail(provisional.clone()));
             Self::fail_dependents();
-            return Err(self.blame(&error));
-        }
-        each(DeferredQueue::note_queued)
+            self.blame(error)
+        })
     }
 
     /// The error of a collective that a rank left without.
     pub(super) fn outlasts_a_rank(&self, collectives: u64) -> Option<Error> {
-        let &(rank, theirs) = self.departure.get().filter(|(_, theirs)| collectives > *theirs)?;
-        Some(Error::Aborted { cause: Notice::Left { rank, collectives: theirs }.to_string() })
+        let &(rank, _) = self.departure.get().filter(|(_, theirs)| collectives > *theirs)?;
+        Some(Error::Aborted { cause: format!("rank {rank} has dropped its communicator") })
     }
 
     /// Fails for an engine's error. That is often the first sign of a rank's death, so it waits for the name.
     pub(super) fn blame(&self, error: &DriverError) -> Error {
         let start = Instant::now();
-        let cause = loop {
-            match self.monitor.as_ref().map(|monitor| monitor.lock().poll().cloned()) {
-                Some(Some(notice)) => break format!("{notice}; here, {error}"),
-                Some(None) if start.elapsed() < GRACE.min(self.timeout) => std::thread::sleep(GRACE / 100),
-                _ => break error.to_string(),
+        let mut cause = error.to_string();
+        while let Some(mut monitor) = self.family.monitor.as_ref().map(Mutex::lock) {
+            let is_over = start.elapsed() >= GRACE.min(self.timeout);
+            if is_over {
+                monitor.probe();
             }
-        };
+            let first = monitor.poll().filter(|first| !matches!(first, Notice::Late { .. })).cloned();
+            if let Some(notice) = monitor.failure().or(monitor.loss()).or(first.as_ref()) {
+                cause = format!("{notice}; here, {error}");
+                break;
+            } else if is_over {
+                break;
+            }
+            drop(monitor);
+            std::thread::sleep(GRACE / 100);
+        }
         self.fail(Error::Aborted { cause })
     }
 
     /// Fails if a rank was to pass on the output of an aborted collective. Gives whether one was.
     fn fail_if_poisoned(&self) -> bool {
-        let poisoned = self.locals.iter().find_map(|local| Some((local.rank, local.poisoned_source()?)));
+        let poisoned =
+            self.locals.iter().find_map(|local| Some((self.name(local), local.poisoned_source()?)));
         let Some((rank, error)) = poisoned else { return false };
         let cause = format!(
             "the input of rank {rank} came from another communicator, which failed: {}",
@@ -222,25 +272,19 @@ impl World {
         let mut any_remote = false;
         while let Some(index) = worlds.iter().position(|world| world.fail_if_poisoned()) {
             let world = worlds.swap_remove(index);
-            world.announce();
+            world.family.announce_failure();
             any_remote |= !world.is_whole();
         }
         any_remote
     }
 
-    /// Tells the other ranks that this one has failed, or else that it is leaving.
-    pub(super) fn announce(&self) {
-        let (Some(monitor), Local { rank, collectives, .. }) = (&self.monitor, &self.locals[0]) else {
-            return;
-        };
-        monitor.lock().announce(&match self.check() {
-            Ok(()) => Notice::Left { rank: *rank, collectives: collectives.load(Ordering::Relaxed) },
-            Err(error) => Notice::Failed { rank: *rank, cause: cause_of(&error) },
-        });
+    /// Fails this world and the rest of its family, and gives the first cause.
+    pub(super) fn fail(&self, error: Error) -> Error {
+        self.family.fail(error)
     }
 
-    /// Fails all unfinished and later operations, and gives the first cause. The watchdog does the rest.
-    pub(super) fn fail(&self, error: Error) -> Error {
+    /// Fails all unfinished and later operations. The watchdog does the rest.
+    pub(super) fn fail_alone(&self, error: &Error) {
         let _failing = self.failing.lock();
         if self.failure.set(error.clone()).is_ok() {
             for local in &self.locals {
@@ -249,19 +293,25 @@ impl World {
                 local.queue.fail(error.clone());
             }
         }
-        self.check().err().unwrap_or(error)
     }
-}
 
-/// Fails if another rank has said that it is aborting.
-pub(super) fn check_peers(monitor: &mut Monitor) -> Result<()> {
-    monitor.poll();
-    monitor.failure().map_or(Ok(()), |notice| Err(Error::Aborted { cause: notice.to_string() }))
-}
-
-fn cause_of(error: &Error) -> String {
-    match error {
-        Error::Aborted { cause } => cause.clone(),
-        other => other.to_string(),
+    /// How far each of its ranks in this process has come, by name.
+    pub(super) fn progress(&self) -> Vec<(u32, Progress)> {
+        let progress = |local: &Local| {
+            let mut recorder = local.recorder.lock();
+            let waiting = recorder.oldest().map(|entry| {
+                let is_collective = entry.what.is_some_and(|what| !is_pairwise(what.operation));
+                Waiting { number: if is_collective { entry.collectives } else { 0 }, what: entry.name() }
+            });
+            let latest = match recorder.latest() {
+                _ if local.dropped.load(Ordering::Acquire) => "having dropped the communicator".into(),
+                Some(entry) => format!("having last issued {}", entry.name()),
+                None => "having issued nothing".into(),
+            };
+            let pairs =
+                recorder.pairs.iter().map(|(&peer, &counts)| (self.names[peer as usize], counts)).collect();
+            Progress { communicator: self.id, collectives: recorder.collectives, latest, waiting, pairs }
+        };
+        self.locals.iter().map(|local| (self.name(local), progress(local))).collect()
     }
 }

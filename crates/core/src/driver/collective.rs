@@ -42,6 +42,12 @@ named! {
         AllToAll = "all_to_all",
         Send = "send",
         Receive = "receive",
+        Gather = "gather",
+        Scatter = "scatter",
+        /// The input is the rank's own part of the output.
+        AllGatherInPlace = "all_gather_in_place",
+        /// The output is the rank's own part of the input.
+        ReduceScatterInPlace = "reduce_scatter_in_place",
     }
 }
 
@@ -75,6 +81,12 @@ named! {
     }
 }
 
+impl Operation {
+    pub(crate) fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterInPlace)
+    }
+}
+
 impl DataType {
     /// Bytes in an element.
     pub const fn size(self) -> usize {
@@ -87,7 +99,10 @@ impl DataType {
     }
 }
 
-/// What a backend's collective engine can do. Core refuses anything else.
+/// What a backend's collective engine can do. It is never asked for anything else.
+///
+/// Core composes gathering, scattering and the operations in place from the others, moves any type as one that the
+/// engine has, and divides a sum for the average if the device runs kernels. It refuses the rest.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CollectiveSupport {
@@ -99,16 +114,22 @@ pub struct CollectiveSupport {
     pub types: Vec<DataType>,
     /// The most operations in one group, if there is a limit.
     pub group_limit: Option<usize>,
+    /// Whether it may launch on a stream that is [capturing](super::GraphDriver). Core destroys such graphs, once
+    /// their replays have ended, while it closes or aborts the connection.
+    pub graphs: bool,
+    /// Whether it compares the ranks' calls itself. It is then also given those of no elements.
+    pub compares: bool,
 }
 
 impl CollectiveSupport {
-    /// Every operation, with each reduction and type that is accepted.
+    /// The operations up to [`Operation::Receive`], with each reduction and type that is accepted. An engine adds
+    /// any later one itself.
     pub fn matching(reduction: impl Fn(Reduction) -> bool, data_type: impl Fn(DataType) -> bool) -> Self {
         Self {
-            operations: Operation::ALL.to_vec(),
+            operations: Operation::ALL[..=Operation::Receive as usize].to_vec(),
             reductions: Reduction::ALL.iter().copied().filter(|&each| reduction(each)).collect(),
             types: DataType::ALL.iter().copied().filter(|&each| data_type(each)).collect(),
-            group_limit: None,
+            ..Self::default()
         }
     }
 }
@@ -141,6 +162,9 @@ pub struct Plan {
     pub members: Vec<Member>,
     /// Whether the ranks are the processes that a launcher started.
     pub launched: bool,
+    /// Each rank's number in the launcher's job, also in a communicator that was split from the job's. It is empty
+    /// where no launcher started the ranks.
+    pub processes: Vec<u32>,
     /// When core stops waiting. An engine that can give up should do so then.
     pub deadline: Instant,
     /// The settings in force.
@@ -163,9 +187,9 @@ pub struct Call {
     pub other: u32,
     /// The elements' type.
     pub data_type: DataType,
-    /// Elements in one rank's share. It is never 0.
+    /// Elements in one rank's share. It is never 0, unless the engine [compares](CollectiveSupport::compares).
     pub count: usize,
-    /// The address to read. It equals `output`, or the two do not overlap.
+    /// The address to read. It equals `output` or the two do not overlap, unless the operation says otherwise.
     pub input: u64,
     /// The address to write.
     pub output: u64,
@@ -179,14 +203,33 @@ impl Call {
             Operation::AllReduce => (1, 1),
             Operation::Reduce => (1, is_root),
             Operation::Broadcast => (is_root, 1 - is_root),
-            Operation::AllGather => (1, ranks),
-            Operation::ReduceScatter => (ranks, 1),
+            Operation::AllGather | Operation::AllGatherInPlace => (1, ranks),
+            Operation::ReduceScatter | Operation::ReduceScatterInPlace => (ranks, 1),
+            Operation::Gather => (1, is_root * ranks),
+            Operation::Scatter => (is_root * ranks, 1),
             Operation::AllToAll => (ranks, ranks),
             Operation::Send => (1, 0),
             Operation::Receive => (0, 1),
         };
         let share = self.count * self.data_type.size();
         (read * share, written * share)
+    }
+}
+
+/// What it must have in common with its counterparts, such as `reduce of 8 f32 by sum to rank 0`.
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} {}", self.operation, self.count, self.data_type)?;
+        if self.operation.reduces() {
+            write!(f, " by {}", self.reduction)?;
+        }
+        match self.operation {
+            Operation::Send | Operation::Reduce | Operation::Gather => write!(f, " to rank {}", self.other),
+            Operation::Receive | Operation::Broadcast | Operation::Scatter => {
+                write!(f, " from rank {}", self.other)
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -1,5 +1,9 @@
 //! Capturing a step once and replaying it with one call.
 
+mod collectives;
+mod executable;
 mod replay;
 
+pub(crate) use collectives::{Collectives, Launcher, attach};
+pub(crate) use executable::Executable;
 pub use replay::Graph;

@@ -1,8 +1,11 @@
 //! A captured step, and replaying it.
 
+use std::sync::Arc;
+
+use super::collectives::{self, Collectives};
+use super::executable::Executable;
 use crate::Result;
-use crate::device::{Device, OpenDevice};
-use crate::driver::{GraphDriver, RawGraph};
+use crate::device::Device;
 use crate::order::{Access, Extent, Tracker};
 use crate::stream::capture::{self, Captured};
 use crate::stream::{Place, Stream, Work};
@@ -28,34 +31,31 @@ use crate::wait::drop_after;
 /// # Ok::<(), anyaccel::Error>(())
 /// ```
 pub struct Graph {
-    executable: Executable,
+    executable: Arc<Executable>,
+    collectives: Option<Box<dyn Collectives>>,
     buffers: Vec<Captured>,
     /// Orders the replays of the graph among themselves.
     replays: Tracker,
 }
 
-struct Executable {
-    open: &'static OpenDevice,
-    graphs: &'static dyn GraphDriver,
-    raw: RawGraph,
-}
-
 impl Graph {
     /// Records the work that `step` queues from this thread, without running it.
     ///
-    /// `step` runs with the place's stream current. It may launch, fill, copy on the device, allocate and
-    /// [lend](Stream::lend), on any streams of that device: their work forks and joins within the graph. Anything else
+    /// `step` runs with the place's stream current. It may launch, fill, copy on the device, allocate,
+    /// [lend](Stream::lend) and call [collectives](crate::Communicator), on any streams of that device: their work forks and joins within the graph. Anything else
     /// is refused where it is called. Other threads go on using those streams as usual, and a failed capture leaves them so.
     pub fn capture<'s>(place: impl Into<Place<'s>>, step: impl FnOnce() -> Result<()>) -> Result<Self> {
         place.into().with(|stream| {
             let open = stream.open();
             let graphs = open.driver.graphs().ok_or_else(|| stream.device().unsupported("graphs"))?;
+            capture::refuse("another capture")?;
+            // A capture that failed may have left some.
+            collectives::take();
             let (raw, buffers) = capture::record(stream, graphs, || stream.scope(step))?;
-            Ok(Self {
-                executable: Executable { open, graphs, raw },
-                buffers,
-                replays: Tracker::new(stream.sequence(), 0),
-            })
+            let (executable, mut collectives) =
+                (Arc::new(Executable::new(open, graphs, raw)), collectives::take());
+            collectives.iter_mut().try_for_each(|collectives| collectives.bind(&executable))?;
+            Ok(Self { executable, collectives, buffers, replays: Tracker::new(stream.sequence(), 0) })
         })
     }
 
@@ -65,37 +65,37 @@ impl Graph {
     }
 
     /// Queues the recorded work on `stream`, or with `None` on the device's current stream.
+    ///
+    /// Collectives in it have their communicator's deadline. Once that is aborted or dropped, a replay is an error.
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
-        let Executable { open, graphs, raw } = self.executable;
+        let executable = &*self.executable;
         let buffers = self.buffers.iter_mut().map(Captured::access);
         let mut accesses: smallvec::SmallVec<[_; 16]> =
             buffers.chain([Access::Replace(&mut self.replays, Extent::ALL)]).collect();
-        Stream::or_current(stream.into(), open.device, |stream| {
-            stream.submit(Work::Uncaptured("graph replay"), &mut accesses, |stream| {
+        Stream::or_current(stream.into(), executable.open.device, |stream| {
+            let launch = |accesses: &mut [Access<'_>]| {
                 // SAFETY: the graph and its buffers are kept until this has run.
-                open.call(|_| unsafe { graphs.launch_graph(raw, stream) })
-            })
+                stream.submit(Work::Uncaptured("graph replay"), accesses, |raw| unsafe {
+                    executable.launch(raw)
+                })
+            };
+            match &self.collectives {
+                None => launch(&mut accesses),
+                Some(collectives) => {
+                    capture::refuse("graph replay").and_then(|()| executable.open.check())?;
+                    collectives.replay(stream, &mut accesses, &launch)
+                }
+            }
         })
-    }
-}
-
-/// Destroys the graph when it is dropped.
-struct Finished(Executable);
-
-impl Drop for Finished {
-    fn drop(&mut self) {
-        let Executable { open, graphs, raw } = self.0;
-        // SAFETY: every replay has run, and the `Graph` is gone.
-        let _ = open.call(|_| unsafe { graphs.destroy_graph(raw) });
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
         if self.executable.open.is_forked() {
-            return std::mem::forget(std::mem::take(&mut self.buffers));
+            return std::mem::forget((std::mem::take(&mut self.buffers), self.executable.clone()));
         }
-        drop_after(&self.replays.unfinished(), Finished(Executable { ..self.executable }));
+        drop_after(&self.replays.unfinished(), self.executable.clone());
     }
 }
 

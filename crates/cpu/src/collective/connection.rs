@@ -11,6 +11,7 @@ use super::exchange::{Endpoint, Exchange};
 use super::link::Link;
 use super::{GLANCE, failure};
 use crate::queue::Queue;
+use crate::work::Work;
 
 /// Up to this many bytes, a launch on an idle stream starts on the caller's thread: waking the stream's
 /// thread would take longer than the work.
@@ -31,8 +32,9 @@ struct Shared {
 impl Ranks {
     /// `links` has one for each member.
     pub(super) fn new(plan: &Plan, links: Vec<Box<dyn Link>>) -> Self {
+        let names = super::names(plan);
         let ranks = plan.members.iter().map(|member| member.rank);
-        let member = |(rank, link)| (rank, Mutex::new(Some(Endpoint::new(rank, plan.size, link))));
+        let member = |(rank, link)| (rank, Mutex::new(Some(Endpoint::new(rank, names.clone(), link))));
         Self(Arc::new(Shared {
             size: plan.size,
             members: ranks.zip(links).map(member).collect(),
@@ -49,6 +51,16 @@ impl Ranks {
         let mut exchange = Exchange::new(calls, (rank, size)).map_err(failure)?;
         // SAFETY: the caller vouches for the stream.
         let queue = unsafe { Queue::from_raw(first.stream) };
+        if queue.recording().is_some() {
+            let (shared, calls) = (self.0.clone(), calls.to_vec());
+            let replay = move || {
+                let mut exchange = Exchange::new(&calls, (rank, size)).map_err(failure)?;
+                // SAFETY: a graph runs it in the calls' place.
+                unsafe { shared.finish(member, &mut exchange) }
+            };
+            // SAFETY: the graph keeps the calls' memory.
+            return unsafe { queue.submit(Work::Collective(Box::new(replay))) };
+        }
         let bytes =
             calls.iter().map(|call| call.extents(rank, size)).map(|(read, written)| read.max(written));
         let starts_here = bytes.sum::<usize>() <= SMALL && queue.is_idle();
@@ -57,19 +69,23 @@ impl Ranks {
             return Ok(());
         }
         let shared = self.0.clone();
-        queue.run(move || {
-            // SAFETY: the job runs in the calls' place.
-            if !unsafe { shared.run(member, &mut exchange, Duration::MAX) } {
-                while !shared.aborted.load(Ordering::Acquire) {
-                    std::thread::sleep(GLANCE);
-                }
-            }
-            Ok(())
-        })
+        // SAFETY: the job runs in the calls' place.
+        queue.run(move || unsafe { shared.finish(member, &mut exchange) })
     }
 }
 
 impl Shared {
+    /// Runs an exchange to its end, or else holds the stream until the abort.
+    unsafe fn finish(&self, member: usize, exchange: &mut Exchange) -> DriverResult {
+        // SAFETY: passed on to the caller.
+        if !unsafe { self.run(member, exchange, Duration::MAX) } {
+            while !self.aborted.load(Ordering::Acquire) {
+                std::thread::sleep(GLANCE);
+            }
+        }
+        Ok(())
+    }
+
     /// As [`Endpoint::run`]. A rank that may not spin does not wait briefly either.
     unsafe fn run(&self, member: usize, exchange: &mut Exchange, patience: Duration) -> bool {
         let mut endpoint = self.members[member].1.lock();

@@ -1,6 +1,7 @@
 //! Carrying out one launch's steps over a link, a little at a time.
 
 use std::ptr::with_exposed_provenance_mut as pointer;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ const GREEDY: Duration = Duration::from_micros(10);
 /// A rank's state between launches.
 pub(super) struct Endpoint {
     rank: u32,
+    names: Arc<[u32]>,
     link: Box<dyn Link>,
     /// For each rank, the calls that this one has finished with it.
     turns: Vec<u64>,
@@ -56,8 +58,8 @@ impl Exchange {
 }
 
 impl Endpoint {
-    pub(super) fn new(rank: u32, size: u32, link: Box<dyn Link>) -> Self {
-        Self { rank, link, turns: vec![0; size as usize], parts: Vec::new() }
+    pub(super) fn new(rank: u32, names: Arc<[u32]>, link: Box<dyn Link>) -> Self {
+        Self { rank, link, turns: vec![0; names.len()], names, parts: Vec::new() }
     }
 
     pub(super) fn abandon(mut self) {
@@ -160,7 +162,7 @@ impl Endpoint {
         for trade in &mut step.trades {
             let Some(span) = trade.incoming.chunk(limit) else { continue };
             let chunk = match self.link.peek(trade.peer, lane) {
-                Ok(Some(chunk)) => self.accept(step.label, trade.peer, chunk, span.len)?,
+                Ok(Some(chunk)) => self.accept((&step.call, step.label), trade.peer, chunk, span.len)?,
                 Ok(None) => continue,
                 Err(cause) => {
                     failure = Err(cause);
@@ -197,12 +199,19 @@ impl Endpoint {
         Ok(moved)
     }
 
-    /// The data of a chunk, if it is the `len` bytes that the call with the label `ours` expects.
-    fn accept(&self, ours: Label, peer: u32, chunk: Chunk, len: usize) -> Outcome<*const u8> {
-        if !ours.matches(&chunk.header.label) {
-            Err(self.disagreement(ours, peer, chunk.header.label))
+    /// The data of a chunk, if it is the `len` bytes that our call expects.
+    fn accept(
+        &self,
+        (call, label): (&Call, Label),
+        peer: u32,
+        chunk: Chunk,
+        len: usize,
+    ) -> Outcome<*const u8> {
+        if !label.matches(&chunk.header.label) {
+            Err(self.disagreement(call, peer, chunk.header.label))
         } else if chunk.header.len != len as u64 {
-            Err(format!("rank {peer} sent {} bytes of {ours} where {len} were due", chunk.header.len))
+            let (peer, sent) = (self.names[peer as usize], chunk.header.len);
+            Err(format!("rank {peer} sent {sent} bytes of {call} where {len} were due"))
         } else {
             Ok(chunk.data)
         }
@@ -218,15 +227,17 @@ impl Endpoint {
                     && header.label.alone == 1
                     && header.label.turn == self.turns[peer as usize]
                 {
-                    return Err(self.disagreement(step.label, peer, header.label));
+                    return Err(self.disagreement(&step.call, peer, header.label));
                 }
             }
         }
         Ok(())
     }
 
-    fn disagreement(&self, ours: Label, peer: u32, theirs: Label) -> String {
-        format!("ranks disagree: rank {} called {ours}, but rank {peer} called {theirs}", self.rank)
+    fn disagreement(&self, ours: &Call, peer: u32, theirs: Label) -> String {
+        let ([rank, peer], theirs) =
+            ([self.rank, peer].map(|rank| self.names[rank as usize]), theirs.describe(*ours));
+        format!("ranks disagree: rank {rank} called {ours}, but rank {peer} called {theirs}")
     }
 }
 

@@ -1,7 +1,5 @@
 //! The description of a call that goes with each of its chunks, so that ranks that disagree find out.
 
-use std::fmt;
-
 use anyaccel_core::driver::{Call, Operation};
 use bytemuck::{Pod, Zeroable};
 
@@ -41,25 +39,19 @@ impl Label {
         };
         terms(self) == terms(theirs)
     }
-}
 
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// Describes the call that it stands for. Only core can make a call, so it changes a copy of `any`.
+    pub(super) fn describe(&self, mut any: Call) -> String {
         let known = super::support();
         let (Some(operation), Some(reduction), Some(data_type)) = (
             known.operations.into_iter().find(|&each| each as u8 == self.operation),
             known.reductions.into_iter().find(|&each| each as u8 == self.reduction),
             known.types.into_iter().find(|&each| each as u8 == self.data_type),
         ) else {
-            return f.write_str("an operation that this version does not know");
+            return "an operation that this version does not know".into();
         };
-        write!(f, "{operation} of {} {data_type}", self.count)?;
-        match operation {
-            Operation::AllReduce | Operation::ReduceScatter => write!(f, " by {reduction}"),
-            Operation::Reduce => write!(f, " by {reduction} to rank {}", self.other),
-            Operation::Send => write!(f, " to rank {}", self.other),
-            Operation::Receive | Operation::Broadcast => write!(f, " from rank {}", self.other),
-            _ => Ok(()),
-        }
+        (any.operation, any.reduction, any.data_type) = (operation, reduction, data_type);
+        (any.count, any.other) = (self.count as usize, self.other);
+        any.to_string()
     }
 }

@@ -14,11 +14,12 @@ mod shared;
 mod step;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    CollectiveDriver, CollectiveSupport, Connection, DriverError, DriverResult, Failure, Plan,
+    CollectiveDriver, CollectiveSupport, Connection, DriverError, DriverResult, Failure, Operation, Plan,
 };
 
 use crate::device::CpuDevice;
@@ -30,7 +31,11 @@ const GLANCE: Duration = Duration::from_millis(10);
 type Token = [u8; 16];
 
 pub(crate) fn support() -> CollectiveSupport {
-    CollectiveSupport::matching(|_| true, |_| true)
+    use Operation::{AllGatherInPlace, Gather, ReduceScatterInPlace, Scatter};
+    let mut support = CollectiveSupport::matching(|_| true, |_| true);
+    support.operations.extend([Gather, Scatter, AllGatherInPlace, ReduceScatterInPlace]);
+    (support.graphs, support.compares) = (true, true);
+    support
 }
 
 impl CollectiveDriver for CpuDevice {
@@ -46,13 +51,18 @@ impl CollectiveDriver for CpuDevice {
     fn connect(&self, plan: &Plan) -> DriverResult<Box<dyn Connection>> {
         let (token, machine) =
             plan.id.split_first_chunk().ok_or_else(|| failure("the id was not made by this backend"))?;
-        let links = if plan.launched && mpi::is_needed(plan.settings)? {
+        let links = if !plan.processes.is_empty() && mpi::is_needed(plan.settings)? {
             mpi::join(plan, *token).map(|link| vec![link])
         } else {
             shared::join(plan, *token, machine)
         };
         Ok(Box::new(connection::Ranks::new(plan, links.map_err(failure)?)))
     }
+}
+
+/// Each rank's number in messages: the one in the job, where there is one.
+fn names(plan: &Plan) -> Arc<[u32]> {
+    if plan.processes.is_empty() { (0..plan.size).collect() } else { plan.processes[..].into() }
 }
 
 fn failure(message: impl Into<String>) -> DriverError {

@@ -60,6 +60,7 @@ pub(super) enum Own {
 }
 
 pub(super) struct Step {
+    pub(super) call: Call,
     pub(super) label: Label,
     /// The lane of what it sends.
     pub(super) lane: Lane,
@@ -86,7 +87,7 @@ pub(super) fn plan(call: &Call, label: Label, (rank, size): (u32, u32), steps: &
             Lane::Collective => (0..size).filter(|&peer| peer != rank).map(trade).collect(),
             _ => vec![trade(call.other)],
         };
-        steps.push(Step { label, lane, trades, own });
+        steps.push(Step { call: *call, label, lane, trades, own });
     };
     let all = Lane::Collective;
     match call.operation {
@@ -105,15 +106,28 @@ pub(super) fn plan(call: &Call, label: Label, (rank, size): (u32, u32), steps: &
             add(all, Own::Stays, &|peer| [mine, shard(call.output, peer)]);
         }
         Operation::Reduce if rank == root => add(all, reduced(input(0)), &|_| [none, output(0)]),
-        Operation::Reduce => add(all, Own::Stays, &|peer| [only(peer == root, input(0)), none]),
+        Operation::Reduce | Operation::Gather if rank != root => {
+            add(all, Own::Stays, &|peer| [only(peer == root, input(0)), none])
+        }
         Operation::Broadcast => {
             add(all, Own::Stays, &|peer| [only(rank == root, input(0)), only(peer == root, output(0))]);
         }
-        Operation::AllGather => add(all, copied(input(0), output(rank)), &|peer| [input(0), output(peer)]),
-        Operation::ReduceScatter => add(all, reduced(input(rank)), &|peer| [input(peer), output(0)]),
+        Operation::AllGather | Operation::AllGatherInPlace => {
+            add(all, copied(input(0), output(rank)), &|peer| [input(0), output(peer)])
+        }
+        Operation::ReduceScatter | Operation::ReduceScatterInPlace => {
+            add(all, reduced(input(rank)), &|peer| [input(peer), output(0)])
+        }
         Operation::AllToAll => {
             add(all, copied(input(rank), output(rank)), &|peer| [input(peer), output(peer)])
         }
+        Operation::Gather if rank == root => {
+            add(all, copied(input(0), output(rank)), &|peer| [none, output(peer)])
+        }
+        Operation::Scatter if rank == root => {
+            add(all, copied(input(rank), output(0)), &|peer| [input(peer), none])
+        }
+        Operation::Scatter => add(all, Own::Stays, &|peer| [none, only(peer == root, output(0))]),
         Operation::Send => add(Lane::Send, Own::Stays, &|_| [input(0), none]),
         Operation::Receive => add(Lane::Receive, Own::Stays, &|_| [none, output(0)]),
         unknown => return Err(format!("the CPU's engine has no {unknown}")),

@@ -1,5 +1,6 @@
 //! The driver on the simulated libraries.
 
+mod composed;
 mod devices;
 mod installation;
 mod masks;

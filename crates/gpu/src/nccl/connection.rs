@@ -129,11 +129,15 @@ impl<V: Vendor> Communicators<V> {
 // wait for their peers until the abort flag is raised.
 unsafe impl<V: Vendor> Connection for Communicators<V> {
     unsafe fn launch(&self, calls: &[Call]) -> DriverResult {
-        let workers = self.workers.lock();
         let aborting = || self.aborting.load(Ordering::Acquire);
-        if aborting() || workers.is_empty() {
-            return Err(failure("the communicator has ended"));
-        }
+        // An abort holds the lock until all graphs are gone, also one that this launch is being captured in.
+        let workers = loop {
+            match self.workers.try_lock_for(std::time::Duration::from_millis(10)) {
+                Some(workers) if !aborting() && !workers.is_empty() => break workers,
+                None if !aborting() => {}
+                _ => return Err(failure("the communicator has ended")),
+            }
+        };
         // SAFETY: the lock is held, the last launch has settled, and the caller vouches for the call.
         let queue = |call: &Call| unsafe { self.api.queue(workers[call.member], self.size, call) };
         let queue = |call: &Call| self.gpus[call.member].with_current(|| queue(call))?;

@@ -155,13 +155,13 @@ impl Api {
                 Operation::Reduce => {
                     call!(self, ncclReduce(input, output, count, kind, how, other, handle, stream))
                 }
-                Operation::ReduceScatter => {
+                Operation::ReduceScatter | Operation::ReduceScatterInPlace => {
                     call!(self, ncclReduceScatter(input, output, count, kind, how, handle, stream))
                 }
                 Operation::Broadcast => {
                     call!(self, ncclBroadcast(input, output, count, kind, other, handle, stream))
                 }
-                Operation::AllGather => {
+                Operation::AllGather | Operation::AllGatherInPlace => {
                     call!(self, ncclAllGather(input, output, count, kind, handle, stream))
                 }
                 // The library has a function for it only from 2.28, which does the same.

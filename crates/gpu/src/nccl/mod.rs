@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    CollectiveDriver, CollectiveSupport, Connection, DriverError, DriverResult, Failure, LibraryReport, Plan,
-    Search,
+    CollectiveDriver, CollectiveSupport, Connection, DriverError, DriverResult, Failure, LibraryReport,
+    Operation, Plan, Search,
 };
 
 use crate::{Gpu, Vendor};
@@ -50,10 +50,13 @@ impl Nccl {
 }
 
 pub(crate) fn support() -> CollectiveSupport {
-    CollectiveSupport::matching(
+    let mut support = CollectiveSupport::matching(
         |each| library::reduction(each).is_ok(),
         |each| library::data_type(each).is_ok(),
-    )
+    );
+    support.operations.extend([Operation::AllGatherInPlace, Operation::ReduceScatterInPlace]);
+    support.graphs = true;
+    support
 }
 
 impl<V: Vendor> CollectiveDriver for Gpu<V> {

@@ -24,6 +24,8 @@ pub struct Communicator {
     /// The storage of the thread that last joined or split it without blocking. NCCL 2.19 to 2.25 keep a
     /// pointer to that until the next call that needs the communicator ready.
     job: Mutex<Option<Weak<()>>>,
+    /// Every graph that has captured its work holds a clone.
+    pub(super) captured: Arc<()>,
     /// The end of its last work.
     pub(super) last: Mutex<Option<Mark>>,
 }
@@ -50,6 +52,17 @@ impl Communicator {
     pub fn finish(&self) {
         let last = self.last.lock().unwrap().clone();
         let _ = last.map(|last| last.wait());
+    }
+
+    /// NCCL's abort and destroy wait, for good, until the graphs that have captured its work are destroyed.
+    pub fn outlive_graphs(&self) {
+        let start = std::time::Instant::now();
+        while Arc::strong_count(&self.captured) > 1 {
+            if start.elapsed().as_secs() >= 8 {
+                return violation("a communicator was ended while a graph that uses it stayed alive");
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
     }
 
     fn begin_job(&self) {
@@ -114,6 +127,7 @@ pub fn join(out: &Out<usize>, id: u64, rank: i32, size: i32, device: Device, blo
         background: Mutex::new(Ok(())),
         child: OnceLock::new(),
         job: Mutex::default(),
+        captured: Arc::default(),
         last: Mutex::default(),
     });
     communicator.begin_job();

@@ -109,7 +109,11 @@ fn launch(requests: Vec<Request>) -> Result {
     }
     for (stream, calls, blocks) in streams.into_values() {
         let communicators: Vec<_> = calls.iter().map(|(communicator, _)| communicator.clone()).collect();
+        let is_captured = engine().is_capturing(stream).map_err(|_| DEVICE_ERROR)?;
+        let held: Vec<_> =
+            communicators.iter().filter(|_| is_captured).map(|each| each.captured.clone()).collect();
         let work = Work::new(blocks, move || {
+            let _held = &held;
             // An operation that is aborted or mismatched ends with no output and no device fault.
             let _ = exchange(&calls);
             Ok(())

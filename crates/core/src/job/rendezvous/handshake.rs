@@ -159,6 +159,7 @@ impl Handshake<'_> {
         }
         let round = random();
         store.set(ON_DISCONNECT, &Monitor::on_disconnect(&self.key(&round, ""), 0))?;
+        Monitor::introduce(store, &self.key(&round, ""), 0)?;
         store.set(&self.key("round", ""), round.as_bytes())?;
         let keys = self.sign_in_keys(&round);
         store.wait(&keys, self.deadline)?;
@@ -259,6 +260,7 @@ impl Handshake<'_> {
                     ON_DISCONNECT,
                     &Monitor::on_disconnect(&self.key(&round, ""), self.participant.rank),
                 )?;
+                Monitor::introduce(store, &self.key(&round, ""), self.participant.rank)?;
                 let entry = format!("{}\n{}\n{}", self.ticket, self.terms(), self.participant.device);
                 let (rank, key) =
                     (self.participant.rank.to_string(), self.key(&round, self.participant.rank));

@@ -3,8 +3,9 @@
 //! The first to go says so under one key. If it dies, our host says so for it, and if the host itself is gone
 //! then so is rank 0. A launcher's store notices no deaths, but then the launcher does.
 //!
-//! An aborted engine can end its peers' work with garbage. So a rank that is about to abort says so under a
-//! second key, which all go on watching, and waits until they have counted themselves as stopped under a third.
+//! An aborted engine can end its peers' work with garbage. So a rank that is about to abort says so under
+//! further keys, which all go on watching, and waits until they have counted themselves as stopped. One that has missed
+//! a deadline first raises an alarm, which every rank answers with a report of its progress.
 
 use std::io;
 use std::time::Duration;
@@ -19,10 +20,19 @@ pub(crate) enum Notice {
     Died {
         rank: u32,
     },
-    /// It dropped its communicator, having finished this many collectives.
+    /// It dropped its communicator, having finished this many collectives, and so many on each child by its id.
     Left {
         rank: u32,
         collectives: u64,
+        children: Vec<(u64, u64)>,
+    },
+    /// It has missed a deadline, and will fail once it has asked the others why.
+    Late {
+        rank: u32,
+    },
+    /// Rank 0, which runs the store, keeps its connection but does not answer. Each rank finds this out for itself.
+    Silent {
+        host: String,
     },
     Failed {
         rank: u32,
@@ -34,8 +44,22 @@ impl Notice {
     fn encode(&self) -> String {
         match self {
             Self::Died { rank } => format!("died {rank} "),
-            Self::Left { rank, collectives } => format!("left {rank} {collectives}"),
+            Self::Left { rank, collectives, children } => {
+                let children: String = children.iter().map(|(id, count)| format!(" {id} {count}")).collect();
+                format!("left {rank} {collectives}{children}")
+            }
+            Self::Late { rank } => format!("late {rank} "),
+            Self::Silent { .. } => Self::Died { rank: 0 }.encode(),
             Self::Failed { rank, cause } => format!("failed {rank} {cause:.2000}"),
+        }
+    }
+
+    /// Under how many of the [`KEYS`] it is announced.
+    fn keys(&self) -> usize {
+        match self {
+            Self::Failed { .. } => 3,
+            Self::Late { .. } => 2,
+            _ => 1,
         }
     }
 
@@ -44,7 +68,13 @@ impl Notice {
         let (kind, rank, rest) = (words.next()?, words.next()?.parse().ok()?, words.next()?);
         match kind {
             "died" => Some(Self::Died { rank }),
-            "left" => Some(Self::Left { rank, collectives: rest.parse().ok()? }),
+            "left" => {
+                let numbers: Vec<u64> =
+                    rest.split(' ').map(|word| word.parse().ok()).collect::<Option<_>>()?;
+                let children = numbers[1..].chunks_exact(2).map(|pair| (pair[0], pair[1])).collect();
+                Some(Self::Left { rank, collectives: numbers[0], children })
+            }
+            "late" => Some(Self::Late { rank }),
             "failed" => Some(Self::Failed { rank, cause: rest.into() }),
             _ => None,
         }
@@ -56,15 +86,19 @@ impl std::fmt::Display for Notice {
         match self {
             Self::Died { rank } => write!(f, "rank {rank} has died or lost its connection"),
             Self::Left { rank, .. } => write!(f, "rank {rank} has dropped its communicator"),
+            Self::Late { rank } => write!(f, "rank {rank} has missed a deadline"),
+            Self::Silent { host } => {
+                write!(f, "rank 0 (on {host}) gave no sign of life, and may be stopped or cut off")
+            }
             Self::Failed { rank, cause } => write!(f, "rank {rank} reports: {cause}"),
         }
     }
 }
 
-/// The first notice of any kind.
-const FIRST: &str = "gone";
-/// The first [`Notice::Failed`].
-const FAILURE: &str = "failed";
+/// The first notice of any kind, the first alarm or failure, and the first failure. A rank waits for them in turn.
+const KEYS: [&str; 3] = ["gone", "alarm", "failed"];
+/// The most bytes in a report.
+const LONGEST_REPORT: usize = 60 << 10;
 /// How many ranks trust no more of the communicator's work.
 const STOPPED: &str = "stopped";
 
@@ -77,21 +111,31 @@ pub(crate) struct Monitor {
     prefix: String,
     /// Whether the store has been asked to wait for a key, and has not answered.
     waiting: bool,
-    first: Option<Notice>,
-    failure: Option<Notice>,
+    /// What is known to be under each of the [`KEYS`].
+    heard: [Option<Notice>; 3],
+    /// That rank 0 has gone with its store, or does not answer.
+    lost: Option<Notice>,
+    /// The host of rank 0, which cannot be asked for once it is needed.
+    first_host: String,
 }
 
 impl Monitor {
     /// What a host is to do when the connection of `rank` ends.
     pub(super) fn on_disconnect(prefix: &str, rank: u32) -> Vec<u8> {
-        format!("{prefix}{FIRST}\n{}", Notice::Died { rank }.encode()).into_bytes()
+        format!("{prefix}{}\n{}", KEYS[0], Notice::Died { rank }.encode()).into_bytes()
     }
 
-    pub(super) fn new(mut store: Client, host: Option<Host>, hosted_by_rank_0: bool, prefix: String) -> Self {
-        store.patience = Duration::from_secs(1);
-        let (store, first, failure) = (Some(store), None, None);
+    /// Tells the store on which machine `rank` runs.
+    pub(super) fn introduce(store: &mut Client, prefix: &str, rank: u32) -> io::Result<()> {
+        store.set(&format!("{prefix}host/{rank}"), host_name().as_bytes())
+    }
+
+    pub(super) fn new(store: Client, host: Option<Host>, hosted_by_rank_0: bool, prefix: String) -> Self {
+        let (store, heard, lost, first_host) = (Some(store), Default::default(), None, String::new());
         let mut monitor =
-            Self { store, _host: host, hosted_by_rank_0, prefix, waiting: false, first, failure };
+            Self { store, _host: host, hosted_by_rank_0, prefix, waiting: false, heard, lost, first_host };
+        monitor.first_host = monitor.hosts(&[0]).concat();
+        monitor.store.iter_mut().for_each(|store| store.patience = Duration::from_secs(1));
         monitor.poll();
         monitor
     }
@@ -99,35 +143,53 @@ impl Monitor {
     /// The job's first notice, if there is one yet. It blocks only to fetch a notice that has come.
     pub(crate) fn poll(&mut self) -> Option<&Notice> {
         self.talk(|monitor, store| {
-            while monitor.failure.is_none() {
-                let key = monitor.key(if monitor.first.is_none() { FIRST } else { FAILURE });
+            while let Some(next) = monitor.heard.iter().position(Option::is_none) {
+                let key = |monitor: &Self| monitor.key(KEYS[next]);
                 if !std::mem::replace(&mut monitor.waiting, true) {
                     // The key may be there already, and the reply to a wait would come too late to say so.
-                    let is_there =
-                        monitor.first.is_some() && store.check_each(std::slice::from_ref(&key))?[0];
-                    if !is_there {
-                        store.start_waiting(std::slice::from_ref(&key))?;
+                    if !store.check_each(&[key(monitor)])?[0] {
+                        store.start_waiting(&[key(monitor)])?;
                         break;
                     }
                 } else if !store.poll_wait()? {
                     break;
                 }
                 monitor.waiting = false;
-                monitor.hear(&store.get(&key)?)?;
+                monitor.hear(&store.get(&key(monitor))?)?;
+                monitor.heard[next].as_ref().ok_or(io::ErrorKind::InvalidData)?;
             }
             Ok(())
         });
-        if self.hosted_by_rank_0 && matches!(self.first, Some(Notice::Left { rank: 0, .. })) {
+        if self.hosted_by_rank_0 && matches!(self.heard[0], Some(Notice::Left { rank: 0, .. })) {
             // Its host waits for us to hang up.
             self.store = None;
         }
-        self.first.as_ref()
+        self.first()
+    }
+
+    fn first(&self) -> Option<&Notice> {
+        self.heard[0].as_ref().or(self.lost.as_ref())
+    }
+
+    /// The first rank to have missed a deadline, as of the last [`poll`](Self::poll).
+    pub(crate) fn alarm(&self) -> Option<&Notice> {
+        self.heard[1].as_ref().filter(|notice| matches!(notice, Notice::Late { .. }))
+    }
+
+    /// A rank that is known to have died, or rank 0 if its store is silent.
+    pub(crate) fn loss(&self) -> Option<&Notice> {
+        match &self.heard[0] {
+            Some(Notice::Late { .. }) | None => self.lost.as_ref(),
+            Some(died @ Notice::Died { .. }) => Some(died),
+            // Rank 0 may have left as well, and taken its store along.
+            Some(_) => self.lost.as_ref().filter(|lost| matches!(lost, Notice::Silent { .. })),
+        }
     }
 
     /// Why the job has failed, if a rank has said that it is aborting, as of the last [`poll`](Self::poll).
     pub(crate) fn failure(&self) -> Option<&Notice> {
-        let died = self.first.as_ref().filter(|first| matches!(first, Notice::Died { .. }));
-        self.failure.as_ref().map(|failure| died.unwrap_or(failure))
+        let died = self.heard[0].as_ref().filter(|first| matches!(first, Notice::Died { .. }));
+        self.heard[2].as_ref().map(|failure| died.unwrap_or(failure))
     }
 
     /// Tells the other ranks, unless one of them has spoken first. Gives whichever notice came first.
@@ -135,28 +197,65 @@ impl Monitor {
     /// A failure is in the store when this returns.
     pub(crate) fn announce(&mut self, notice: &Notice) -> Option<&Notice> {
         self.talk(|monitor, store| {
-            if monitor.failure.is_some() {
+            if monitor.heard[2].is_some() {
                 return Ok(());
             }
             monitor.stop_waiting(store)?;
-            // In this order, so that whoever hears the first notice and then looks for a failure finds it.
-            let failure = matches!(notice, Notice::Failed { .. })
-                .then(|| store.publish(&monitor.key(FAILURE), notice.encode().as_bytes()))
-                .transpose()?;
-            let said = failure.clone().unwrap_or_else(|| notice.encode().into_bytes());
-            monitor.hear(&store.publish(&monitor.key(FIRST), &said)?)?;
-            failure.map_or(Ok(()), |failure| monitor.hear(&failure))
+            // The last key first, so that whoever hears under one key and then looks under the next finds it.
+            let mut said = vec![notice.encode().into_bytes()];
+            for key in KEYS[..notice.keys()].iter().rev() {
+                said.push(store.publish(&monitor.key(key), &said[said.len() - 1])?);
+            }
+            said[1..].iter().rev().try_for_each(|value| monitor.hear(value))
         });
-        self.first.as_ref()
+        self.first()
+    }
+
+    /// Finds out whether the store still answers.
+    pub(crate) fn probe(&mut self) {
+        self.values("host", [0]);
+    }
+
+    /// The hosts of those `ranks` for which the store can tell.
+    pub(crate) fn hosts(&mut self, ranks: &[u32]) -> Vec<String> {
+        let hosts = self.values("host", ranks.iter().copied()).into_iter().flatten().flatten();
+        hosts.map(|host| host.escape_debug().take(255).collect()).collect()
+    }
+
+    /// Leaves as many lines of a report as fit, for whoever asks why a deadline was missed.
+    pub(crate) fn report(&mut self, rank: u32, lines: &str) {
+        let fits = |&end: &usize| end <= LONGEST_REPORT;
+        let end = lines.match_indices('\n').map(|(end, _)| end).take_while(fits).last().unwrap_or(0);
+        self.talk(|monitor, store| {
+            store.set(&monitor.key(&format!("report/{rank}")), &lines.as_bytes()[..end])
+        });
+    }
+
+    /// Whether all `size` ranks have reported. `None` if nobody can be asked.
+    pub(crate) fn has_all_reports(&mut self, size: u32) -> Option<bool> {
+        let keys = self.keys("report", 0..size);
+        self.ask(|store| store.check_each(&keys)).map(|present| !present.contains(&false))
+    }
+
+    pub(crate) fn reports(&mut self, size: u32) -> Option<Vec<Option<String>>> {
+        self.values("report", 0..size)
+    }
+
+    fn keys(&self, name: &str, ranks: impl IntoIterator<Item = u32>) -> Vec<String> {
+        ranks.into_iter().map(|rank| self.key(&format!("{name}/{rank}"))).collect()
+    }
+
+    fn values(&mut self, name: &str, ranks: impl IntoIterator<Item = u32>) -> Option<Vec<Option<String>>> {
+        let keys = self.keys(name, ranks);
+        let text = |value: Option<Vec<u8>>| Some(String::from_utf8_lossy(&value?).into_owned());
+        Some(self.ask(|store| store.get_all(&keys))?.into_iter().map(text).collect())
     }
 
     /// Adds `ranks` to those that have stopped, and gives how many have stopped or died. `None` if nobody can be asked.
     pub(crate) fn count_stopped(&mut self, ranks: u32) -> Option<u32> {
-        let stopped = self.talk(|monitor, store| {
-            monitor.stop_waiting(store)?;
-            store.add(&monitor.key(STOPPED), ranks.into())
-        })?;
-        Some(stopped as u32 + u32::from(matches!(self.first, Some(Notice::Died { .. }))))
+        let key = self.key(STOPPED);
+        let stopped = self.ask(|store| store.add(&key, ranks.into()))?;
+        Some(stopped as u32 + u32::from(matches!(self.heard[0], Some(Notice::Died { .. }))))
     }
 
     pub(crate) fn hang_up(&mut self) {
@@ -173,22 +272,46 @@ impl Monitor {
 
     fn hear(&mut self, value: &[u8]) -> io::Result<()> {
         let notice = Notice::parse(value).ok_or(io::ErrorKind::InvalidData)?;
-        if matches!(notice, Notice::Failed { .. }) {
-            self.failure.get_or_insert_with(|| notice.clone());
-        }
-        self.first.get_or_insert(notice);
+        self.heard[..notice.keys()]
+            .iter_mut()
+            .for_each(|heard| _ = heard.get_or_insert_with(|| notice.clone()));
         Ok(())
+    }
+
+    /// Puts a question to the store, whose reply must not be taken for the end of a wait.
+    fn ask<R>(&mut self, question: impl FnOnce(&mut Client) -> io::Result<R>) -> Option<R> {
+        self.talk(|monitor, store| monitor.stop_waiting(store).and_then(|()| question(store)))
     }
 
     /// Runs `exchange` if the store is still there. One that fails ends the connection.
     fn talk<R>(&mut self, exchange: impl FnOnce(&mut Self, &mut Client) -> io::Result<R>) -> Option<R> {
         let mut store = self.store.take()?;
-        let outcome = exchange(self, &mut store).ok();
-        if outcome.is_some() {
-            self.store = Some(store);
-        } else if self.hosted_by_rank_0 {
-            self.first.get_or_insert(Notice::Died { rank: 0 });
+        match exchange(self, &mut store) {
+            Ok(outcome) => {
+                self.store = Some(store);
+                return Some(outcome);
+            }
+            Err(_) if !self.hosted_by_rank_0 => {}
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                self.lost = Some(Notice::Silent { host: self.first_host.clone() });
+            }
+            Err(_) => self.lost = Some(Notice::Died { rank: 0 }),
         }
-        outcome
+        None
     }
+}
+
+fn host_name() -> String {
+    #[cfg(unix)]
+    {
+        let mut name = [0u8; 256];
+        // SAFETY: the length leaves room for the final zero.
+        if unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) } == 0 {
+            return std::ffi::CStr::from_bytes_until_nul(&name)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned();
+        }
+    }
+    std::env::var("COMPUTERNAME").unwrap_or_else(|_| "an unknown host".into())
 }

@@ -194,8 +194,10 @@ fn signals_do_not_put_off_the_deadline() {
 #[test]
 fn a_failure_is_heard_after_another_rank_has_left_and_ranks_count_who_has_stopped() {
     let mut ranks = monitors(meet_all(free_address(), &participants(3), LONG, b"id"), b"id");
-    let (left, failed) =
-        (Notice::Left { rank: 2, collectives: 1 }, Notice::Failed { rank: 1, cause: "why".into() });
+    let (left, failed) = (
+        Notice::Left { rank: 2, collectives: 1, children: vec![(5, 9)] },
+        Notice::Failed { rank: 1, cause: "why".into() },
+    );
     ranks[0].announce(&left);
     assert_eq!(ranks[0].count_stopped(1), Some(1));
     assert_eq!((hear(&mut ranks[2]), ranks[2].failure()), (left.clone(), None));
@@ -219,7 +221,10 @@ fn survivors_hear_which_rank_went_first() {
     let mut ranks = job();
     let first = Notice::Failed { rank: 1, cause: "out of memory".into() };
     ranks[1].announce(&first);
-    assert_eq!(ranks[0].announce(&Notice::Left { rank: 2, collectives: 7 }), Some(&first));
+    assert_eq!(
+        ranks[0].announce(&Notice::Left { rank: 2, collectives: 7, children: Vec::new() }),
+        Some(&first)
+    );
     assert_eq!(hear(&mut ranks[2]), first);
 
     let mut ranks = job();

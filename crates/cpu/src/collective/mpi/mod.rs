@@ -58,7 +58,12 @@ pub(super) fn join(plan: &Plan, token: Token) -> Outcome<Box<dyn Link>> {
     drop(state);
     let peer =
         |process| Peer { process, tag: None, outgoing: Default::default(), incoming: Default::default() };
-    let mut link = Messages { mpi, tag, peers: (0..plan.size).map(peer).collect(), sending: BTreeSet::new() };
+    let mut link = Messages {
+        mpi,
+        tag,
+        peers: plan.processes.iter().copied().map(peer).collect(),
+        sending: BTreeSet::new(),
+    };
 
     let greeting = Greeting { token, tag };
     let greet = |peer: &Peer| mpi.send([bytemuck::bytes_of(&greeting), &[]], peer.process, 0);

@@ -20,25 +20,25 @@ pub(super) use system::machine;
 
 /// Waits until all ranks have come, and gives each member's link. `origin` is the machine that made the id.
 pub(super) fn join(plan: &Plan, token: Token, origin: &[u8]) -> Outcome<Vec<Box<dyn Link>>> {
-    let layout = Layout::new(plan.size)?;
+    let (layout, names) = (Layout::new(plan.size)?, super::names(plan));
     let boxed = |rings| Box::new(rings) as Box<dyn Link>;
     let &[member] = &plan.members[..] else {
         let segment = Arc::new(Segment::private(layout)?);
         return plan
             .members
             .iter()
-            .map(|member| Rings::enter(segment.clone(), member.rank).map(boxed))
+            .map(|member| Rings::enter(segment.clone(), member.rank, &names).map(boxed))
             .collect();
     };
     if origin != machine().as_bytes() {
-        return Err(format!("rank {} {}", member.rank, system::OUT_OF_REACH));
+        return Err(format!("rank {} {}", names[member.rank as usize], system::OUT_OF_REACH));
     }
     let (segment, door) = system::open(token, layout, member.rank, plan.deadline)?;
     let own = system::cores();
     for (all, own) in segment.cores().iter().zip(own) {
         all.fetch_or(own, Ordering::Relaxed);
     }
-    let mut rings = Rings::enter(segment.clone(), member.rank)?;
+    let mut rings = Rings::enter(segment.clone(), member.rank, &names)?;
     let absent =
         || (0..plan.size).find(|&rank| segment.presence(rank).state.load(Ordering::Acquire) == ABSENT);
     retry(plan.deadline, || {
@@ -46,7 +46,7 @@ pub(super) fn join(plan: &Plan, token: Token, origin: &[u8]) -> Outcome<Vec<Box<
         Ok(absent().is_none().then_some(()))
     })?;
     if let Some(rank) = absent() {
-        return Err(format!("rank {rank} did not join in time"));
+        return Err(format!("rank {} did not join in time", names[rank as usize]));
     }
     rings.may_spin = has_a_core_each(&segment, own);
     Ok(vec![boxed(rings)])

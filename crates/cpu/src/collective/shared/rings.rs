@@ -11,6 +11,7 @@ use crate::collective::link::{Chunk, Header, Lane, Link, Outcome};
 pub(super) struct Rings {
     segment: Arc<Segment>,
     rank: u32,
+    names: Arc<[u32]>,
     /// By peer and lane.
     counts: Vec<[Counts; 3]>,
     pub(super) may_spin: bool,
@@ -27,13 +28,13 @@ struct Counts {
 
 impl Rings {
     /// Takes a rank's place in the segment.
-    pub(super) fn enter(segment: Arc<Segment>, rank: u32) -> Outcome<Self> {
+    pub(super) fn enter(segment: Arc<Segment>, rank: u32, names: &Arc<[u32]>) -> Outcome<Self> {
         let state = &segment.presence(rank).state;
         if state.compare_exchange(ABSENT, JOINED, Ordering::AcqRel, Ordering::Acquire).is_err() {
             return Err(format!("rank {rank} is taken"));
         }
         let counts = vec![Default::default(); segment.layout.ranks as usize];
-        Ok(Self { segment, rank, counts, may_spin: false })
+        Ok(Self { segment, rank, names: names.clone(), counts, may_spin: false })
     }
 
     fn wake(&self, rank: u32) {
@@ -49,7 +50,9 @@ impl Rings {
     fn expect(&self, peer: u32, mut look: impl FnMut() -> bool) -> Outcome<bool> {
         let has_left = self.segment.presence(peer).state.load(Ordering::Acquire) == LEFT;
         match look() {
-            false if has_left => Err(format!("rank {peer} has ended its communicator")),
+            false if has_left => {
+                Err(format!("rank {} has ended its communicator", self.names[peer as usize]))
+            }
             found => Ok(found),
         }
     }

@@ -115,10 +115,13 @@ exports! {
         find(communicator).map(drop)
     }
     fn ncclCommDestroy(communicator: usize) {
-        collective::remove(communicator).map(drop)
+        collective::remove(communicator).map(|communicator| communicator.outlive_graphs())
     }
     fn ncclCommAbort(communicator: usize) {
-        collective::remove(communicator).map(|communicator| communicator.abort())
+        collective::remove(communicator).map(|communicator| {
+            communicator.abort();
+            communicator.outlive_graphs();
+        })
     }
     fn ncclCommGetAsyncError(communicator: usize, out: Out<i32>) {
         out.set(find(communicator)?.asynchronous_error().err().map_or(0, |status| status.0))

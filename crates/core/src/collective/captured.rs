@@ -1,0 +1,140 @@
+//! Collectives within a graph.
+//!
+//! Each replay takes a position on every communicator that the graph uses, as a group does. So it is ordered with
+//! their other work, has their deadline, and its outputs are poisoned if one of them is aborted.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::replays::Replays;
+use super::signature::{Calls, Signature};
+use super::world::World;
+use super::{checked, compose};
+use crate::driver::Call;
+use crate::graph::{self, Collectives, Executable, Launcher};
+use crate::order::{Access, Dependencies, Use, exclusively, keep_latest};
+use crate::stream::Work;
+use crate::{Error, Event, Result, Stream};
+
+/// Records a group of the world's one local rank. The caller holds its `issuing` lock.
+pub(super) fn capture(world: &Arc<World>, calls: &[Call], accesses: &mut [Access<'_>]) -> Result<Event> {
+    let (local, stream) = (&world.locals[0], world.locals[0].stream());
+    if world.locals.len() > 1 {
+        return Err(Error::NotCapturable { what: "a collective of ranks from `for_devices`" });
+    } else if world.size > 1 && !stream.device().manager().abilities().collectives.graphs {
+        return Err(Error::NotCapturable { what: "a collective of this backend" });
+    }
+    stream.submit(Work::Device("collective"), accesses, |raw| {
+        let _schedule = world.schedule.lock();
+        world.check()?;
+        graph::attach(|captured: &mut Captured| captured.add(world, calls));
+        let calls: Calls = calls.iter().map(|call| Call { stream: raw, ..*call }).collect();
+        // An engine may wait here until it has connected to the other ranks.
+        *local.capturing.lock() = calls.first().map(|call| (Signature::of(call), Instant::now()));
+        // SAFETY: the graph keeps the calls' buffers, and the schedule's lock keeps other launches out.
+        let launched = unsafe { compose::launch(&*world.connection, &world.locals, world.size, &calls) };
+        *local.capturing.lock() = None;
+        launched.map_err(|error| world.fail_launch(&error))
+    })?;
+    Ok(Event::new(stream.sequence().at(0), None))
+}
+
+#[derive(Default)]
+struct Captured {
+    /// Each communicator with its groups, in order of address.
+    worlds: Vec<(Weak<World>, Vec<Calls>)>,
+    replays: Option<Arc<Replays>>,
+}
+
+impl Captured {
+    fn add(&mut self, world: &Arc<World>, calls: &[Call]) {
+        let found = self.worlds.binary_search_by_key(&Arc::as_ptr(world), |(known, _)| known.as_ptr());
+        let index = found.unwrap_or_else(|index| {
+            self.worlds.insert(index, (Arc::downgrade(world), Vec::new()));
+            index
+        });
+        self.worlds[index].1.push(calls.into());
+    }
+
+    fn worlds(&self) -> Result<Vec<Arc<World>>> {
+        self.worlds.iter().map(|(world, _)| world.upgrade().ok_or_else(Replays::dropped)).collect()
+    }
+
+    /// Queues the replay, which has `positions`. A failure leaves the ranks out of step.
+    fn launch(
+        worlds: &[Arc<World>],
+        positions: &[Use],
+        stream: &Stream,
+        accesses: &mut [Access<'_>],
+        launch: Launcher<'_>,
+    ) -> Result<Event> {
+        for world in worlds {
+            world.check()?;
+            stream.wait_stream(world.locals[0].stream())?;
+        }
+        let launched = launch(accesses);
+        let mut sources = Dependencies::of(accesses, stream.sequence()).sources;
+        positions.iter().for_each(|&at| keep_latest(&mut sources, at));
+        for output in accesses.iter_mut().filter(|access| access.writes()) {
+            output.note(stream.sequence(), Some(stream.sequence().tail()), &sources);
+        }
+        let end = launched.and(stream.record())?;
+        for (world, at) in worlds.iter().zip(positions) {
+            let queue = &world.locals[0].queue;
+            queue.stream().wait_event(&end)?;
+            queue.note_queued(at.position)?;
+        }
+        Ok(end)
+    }
+}
+
+impl Collectives for Captured {
+    fn bind(&mut self, executable: &Arc<Executable>) -> Result<()> {
+        let replays = self.replays.insert(Replays::new(executable)).clone();
+        self.worlds()?.iter().try_for_each(|world| world.report().and_then(|()| world.graphs.add(&replays)))
+    }
+
+    fn replay(&self, stream: &Stream, accesses: &mut [Access<'_>], launch: Launcher<'_>) -> Result<()> {
+        let replays = self.replays.as_ref().ok_or_else(Replays::dropped)?;
+        let worlds = self.worlds().map_err(|dropped| replays.last.lock().clone().err().unwrap_or(dropped))?;
+        // All threads take these in the order of the addresses.
+        let _issuing: Vec<_> = worlds.iter().map(|world| world.locals[0].issuing.lock()).collect();
+        for (world, (_, groups)) in worlds.iter().zip(&self.worlds) {
+            world.report()?;
+            if world.locals[0].dropped.load(Ordering::Acquire) {
+                return Err(Replays::dropped());
+            }
+            for calls in groups.iter().filter(|calls| world.is_compared(calls)) {
+                checked::await_inputs(accesses)?;
+                checked::confirm(world, calls)?;
+            }
+        }
+        let mut last = replays.last.lock();
+        last.clone()?;
+        exclusively(accesses, |accesses| {
+            let inputs = Dependencies::of(accesses, stream.sequence());
+            inputs.check()?;
+            let mut positions = Vec::new();
+            let launched = worlds.iter().zip(&self.worlds).try_for_each(|(world, (_, groups))| {
+                let calls: Vec<Call> = groups.iter().flatten().copied().collect();
+                world.take_position(0, &calls, &mut [], &calls).map(|at| positions.push(at))
+            });
+            // Within the graph, each communicator may pass on what the others deliver.
+            worlds.iter().for_each(|world| world.depend_on(0, &[&inputs.sources[..], &positions].concat()));
+            match launched.and_then(|()| Self::launch(&worlds, &positions, stream, accesses, launch)) {
+                Ok(end) => *last = Ok(Some(end)),
+                Err(error) => {
+                    // The graph may have been launched all the same.
+                    *last = stream.record().map(Some).or(last.clone());
+                    for (world, at) in worlds.iter().zip(&positions) {
+                        world.fail(error.clone());
+                        let _ = world.locals[0].queue.note_queued(at.position);
+                    }
+                    return Err(worlds[0].report().err().unwrap_or(error));
+                }
+            }
+            Ok(())
+        })
+    }
+}
