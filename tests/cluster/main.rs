@@ -3,5 +3,6 @@
 
 mod grants;
 
+mod numa;
 mod state;
 mod sysfs;

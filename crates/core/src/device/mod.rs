@@ -1,7 +1,6 @@
 //! Backends and their devices.
 
 mod backend;
-#[allow(dead_code)]
 mod numa;
 mod state;
 

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 
 use crate::device::Device;
+use crate::device::NumaNode;
 use crate::memory::{Buffer, Returned};
 use crate::process::Table;
 use crate::process::Worker;
@@ -60,6 +61,7 @@ impl<P: Send + 'static> Transfer<P> {
             let worker = WORKERS.get_or_init(stream.sequence().id, || Worker::new("anyaccel-transfer"));
             let (request, parts, stream) = (request.clone(), parts.clone(), stream.clone());
             worker.run(move || {
+                NumaNode::of(stream.open()).move_thread_here();
                 let copied = catch_unwind(AssertUnwindSafe(|| {
                     parts.lock().as_mut().map_or(Ok(()), |parts| copy(parts, &stream))
                 }));

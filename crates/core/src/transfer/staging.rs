@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::{Mutex, RwLock};
 
 use super::lanes::{Lane, Lanes, MOST_LANES, SLOT, SMALLEST_SLOT};
-use crate::device::OpenDevice;
+use crate::device::{NumaNode, OpenDevice};
 use crate::driver::{CopyKind, RawEvent};
 use crate::memory::PinnedBlock;
 use crate::order::Sequence;
@@ -67,7 +67,7 @@ pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Re
     let (next, failure) = (AtomicUsize::new(0), Mutex::default());
     let job = Arc::new(Job { transfer, sequence, chunk, next, failure, open: RwLock::new(true) });
 
-    let lanes = Lanes::of(open);
+    let (lanes, node) = (Lanes::of(open), NumaNode::of(open));
     let lane = lanes.take();
     let helpers =
         HELPERS.get_or_init(fork::generation(), || std::array::from_fn(|_| Worker::new("anyaccel-copy")));
@@ -75,6 +75,7 @@ pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Re
         let job = job.clone();
         // Without the helper the copy is only slower.
         let _ = helper.run(move || {
+            node.move_thread_here();
             let open = job.open.read();
             if let Some(lane) = (*open && job.has_chunks()).then(|| lanes.try_take()).flatten() {
                 lanes.give(job.work(lane, false));
@@ -92,9 +93,7 @@ fn thread_limit(open: &OpenDevice) -> usize {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         let Ok(Some(launcher)) = Launcher::detect() else { return allowed };
         let ranks = launcher.local_world_size.unwrap_or(1).max(1) as usize;
-        // Slurm and Open MPI bind each rank to cores of its own; the others leave all ranks the same allowance.
-        let binds = matches!(launcher.name, "slurm" | "openmpi");
-        allowed.min(machine_cores().filter(|_| binds).unwrap_or(allowed) / ranks)
+        allowed.min(machine_cores().filter(|_| launcher.binds_cores()).unwrap_or(allowed) / ranks)
     };
     open.settings
         .copy_threads
