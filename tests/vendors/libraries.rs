@@ -9,10 +9,10 @@ use super::*;
 fn installed(name: &str, files: &[(&str, &Sim)]) -> PathBuf {
     let root = Sim::hip().library().with_file_name("sim-cache").join(name);
     for (file, machine) in files {
-        let link = root.join(file);
+        let (link, library) = (root.join(file), machine.library());
         fs::create_dir_all(link.parent().unwrap()).unwrap();
         if !link.is_symlink() {
-            std::os::unix::fs::symlink(machine.library(), link).unwrap();
+            std::os::unix::fs::symlink(library, link).unwrap();
         }
     }
     root

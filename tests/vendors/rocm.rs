@@ -152,3 +152,45 @@ fn source_that_would_run_when_it_is_loaded_is_refused() {
         assert_eq!(sim.count("hipModuleLoad"), 0);
     });
 }
+
+#[test]
+fn side_streams_of_a_capture_may_wait_for_each_other_and_for_themselves() {
+    Sim::hip().run(|_| {
+        let (origin, sides) = (stream(), [stream(), stream(), stream()]);
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20 {
+            let [mut a, mut b] = [(); 2].map(|()| Buffer::<u8>::zeroed(1, device(0)).unwrap());
+            let mut copies = Vec::new();
+            let step = || {
+                for value in 0..8 {
+                    let [x, y, z] = [(); 3].map(|()| &sides[random.usize(..3)]);
+                    a.fill(value, x)?;
+                    b.copy_from(&a, y)?;
+                    copies.push(b.clone_to(z)?);
+                    x.wait_stream(&sides[random.usize(..3)])?;
+                }
+                Ok(())
+            };
+            Graph::capture(&origin, step).unwrap().replay(&origin).unwrap();
+            let found: Vec<_> = copies.iter().flat_map(|copy| copy.to_vec(None).unwrap()).collect();
+            assert_eq!(found, [0, 1, 2, 3, 4, 5, 6, 7]);
+        }
+    });
+}
+
+#[test]
+fn the_legacy_stream_handle_is_the_default_stream() {
+    Sim::hip().rocm(6, 2).run(|_| {
+        // SAFETY: the handle is always valid.
+        let legacy = unsafe { Stream::adopt(device(0), anyaccel::RawStream(1)) }.unwrap();
+        assert_eq!(Buffer::<u8>::zeroed(1, &legacy).unwrap().to_vec(&legacy).unwrap(), [0]);
+        assert_eq!(legacy, device(0).manager().default_stream(device(0)).unwrap());
+    });
+}
+
+#[compiler_test]
+fn rocm_6_2_conforms() {
+    Sim::hip().rocm(6, 2).run(|_| {
+        anyaccel_conformance::Suite::new(&anyaccel::manager_for("hip").unwrap()).run().assert_passed()
+    });
+}

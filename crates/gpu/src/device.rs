@@ -17,7 +17,8 @@ use crate::{Calls, Failed, Outcome, Vendor};
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const PINNED_PORTABLE_MAPPED: c_uint = 1 | 2;
-const NULL_STREAMS: [RawStream; 2] = [RawStream(0), RawStream(1)];
+const NULL_STREAMS: [RawStream; 2] = [RawStream(0), LEGACY_STREAM];
+const LEGACY_STREAM: RawStream = RawStream(1);
 const PER_THREAD_STREAM: RawStream = RawStream(2);
 const DIRECT_COPY_LIMIT: usize = 4 << 20;
 const MOST_PITCH: usize = i32::MAX as usize;
@@ -48,6 +49,7 @@ impl<V: Vendor> Gpu<V> {
         gpu.traits.pool_size = V::POOL_SIZE;
         gpu.traits.direct_copy_limit = if V::WAITS_HOLD_LOCKS { 0 } else { DIRECT_COPY_LIMIT };
         gpu.traits.copies_unpinned = true;
+        gpu.traits.default_stream_alias = (!V::KNOWS_LEGACY_STREAM).then_some(LEGACY_STREAM);
         Ok(gpu)
     }
 

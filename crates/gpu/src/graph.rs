@@ -9,6 +9,10 @@ use crate::{Gpu, Vendor};
 
 // SAFETY: as for `DeviceDriver`. A relaxed capture of a non-blocking stream restricts nothing else.
 unsafe impl<V: Vendor> GraphDriver for Gpu<V> {
+    fn allows_circular_waits(&self) -> bool {
+        V::CIRCULAR_WAITS
+    }
+
     unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult {
         // SAFETY: the caller vouches for the stream.
         self.enter(|calls| unsafe { run!(calls.begin_capture, stream.as_ptr(), V::RELAXED_CAPTURE) })

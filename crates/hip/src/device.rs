@@ -86,6 +86,10 @@ unsafe impl Vendor for Hip {
         FunctionLimit { threads: table::FUNCTION_MAX_THREADS, static_shared: table::FUNCTION_SHARED_BYTES };
     const MOST_THREADS_PER_AXIS: u64 = u32::MAX as u64;
     const WAITS_HOLD_LOCKS: bool = true;
+    /// Ending a capture recurses from each stream into those that waited for it.
+    const CIRCULAR_WAITS: bool = false;
+    /// Before 6.3 it is taken for a pointer.
+    const KNOWS_LEGACY_STREAM: bool = false;
 
     fn address(number: u64) -> *mut c_void {
         with_exposed_provenance_mut(number as usize)

@@ -271,6 +271,12 @@ pub unsafe trait KernelDriver: Send + Sync {
 /// for an event recorded in a capture joins that capture. No other stream or thread is restricted meanwhile.
 #[allow(clippy::missing_safety_doc, reason = "stated once, on DeviceDriver")]
 pub unsafe trait GraphDriver: Send + Sync {
+    /// Whether the streams that joined a capture may wait for each other in a circle. If not, core routes such
+    /// waits through the stream on which the capture began.
+    fn allows_circular_waits(&self) -> bool {
+        true
+    }
+
     /// Starts capturing a stream that core created and uses for nothing else.
     unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult;
 

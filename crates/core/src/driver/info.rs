@@ -74,13 +74,21 @@ pub struct DeviceTraits {
     /// The largest copy for which the driver is given ordinary host memory. Larger ones are staged
     /// through pinned memory, as are downloads above a quarter of it; 0 stages all.
     pub direct_copy_limit: usize,
+    /// Another handle that means the default stream. Adopting it gives that stream.
+    pub default_stream_alias: Option<super::RawStream>,
     /// Whether the driver can copy ordinary host memory, 2 MiB at a time, when none can be pinned.
     pub copies_unpinned: bool,
 }
 
 impl Default for DeviceTraits {
     fn default() -> Self {
-        Self { priorities: 0..=0, pool_size: 4, direct_copy_limit: 0, copies_unpinned: false }
+        Self {
+            priorities: 0..=0,
+            pool_size: 4,
+            direct_copy_limit: 0,
+            default_stream_alias: None,
+            copies_unpinned: false,
+        }
     }
 }
 

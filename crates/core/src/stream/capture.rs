@@ -34,6 +34,7 @@ struct Capture {
     open: &'static OpenDevice,
     /// The user's stream and its capture stream. The first is the one on which the capture began.
     streams: Vec<(Stream, RawStream)>,
+    allows_circular_waits: bool,
     /// The first marks the start.
     events: Vec<RawEvent>,
     buffers: FxHashMap<*const Shared, Buffer>,
@@ -141,6 +142,7 @@ pub(crate) fn record(
     let mut capture = Capture {
         open,
         streams: Vec::new(),
+        allows_circular_waits: graphs.allows_circular_waits(),
         events: Vec::new(),
         buffers: FxHashMap::default(),
         failure: None,
@@ -272,7 +274,24 @@ impl Capture {
 
     fn order(&mut self, first: RawStream, second: RawStream) -> Result<()> {
         let event = self.record(first)?;
-        self.wait(second, event)
+        self.follow(second, (first, event))
+    }
+
+    /// Puts a stream's later work behind a node.
+    ///
+    /// No circle can form if streams wait directly only for those that joined before them. The first stream may
+    /// wait for any, so it passes the other waits on, at the price of ordering its own work with them.
+    fn follow(&mut self, raw: RawStream, (source, event): Node) -> Result<()> {
+        if raw == source {
+            return Ok(());
+        }
+        let place = |wanted| self.streams.iter().position(|&(_, known)| known == wanted);
+        let origin = self.streams[0].1;
+        if self.allows_circular_waits || raw == origin || place(source) < place(raw) {
+            return self.wait(raw, event);
+        }
+        self.wait(origin, event)?;
+        self.order(origin, raw)
     }
 
     fn buffer(&mut self, tracker: &Tracker) -> &mut Buffer {
@@ -294,9 +313,8 @@ impl Capture {
             let Some(tracker) = access.tracker() else { continue };
             let buffer = self.buffer(tracker);
             let reads = buffer.reads.iter().filter(|_| access.writes());
-            let earlier: Vec<Node> =
-                buffer.write.iter().chain(reads).filter(|node| node.0 != raw).copied().collect();
-            earlier.into_iter().try_for_each(|(_, event)| self.wait(raw, event))?;
+            let earlier: Vec<Node> = buffer.write.iter().chain(reads).copied().collect();
+            earlier.into_iter().try_for_each(|node| self.follow(raw, node))?;
             access.share_late_reads();
         }
         Ok(raw)

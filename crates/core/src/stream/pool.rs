@@ -132,12 +132,16 @@ impl Pools {
 impl Stream {
     /// Wraps a stream that other code created. It keeps its handle and is never destroyed.
     ///
-    /// A handle that anyaccel already has gives that same stream. CUDA's per-thread handle is refused.
+    /// A handle that anyaccel already has gives that same stream, and HIP's legacy handle the default one.
+    /// The per-thread handle is refused.
     ///
     /// # Safety
     /// `raw` must be a stream of `device`, and stay valid until the last clone of the result is dropped.
     pub unsafe fn adopt(device: Device, raw: RawStream) -> Result<Self> {
         let pools = Pools::of(device)?;
+        if pools.open.traits.default_stream_alias == Some(raw) {
+            return Ok(pools.default_stream());
+        }
         let mut all = pools.all.lock();
         let mut same = all.iter().filter(|queue| queue.sequence.raw() == raw);
         if let Some(known) = same.find_map(|queue| queue.join(queue.lease.number())) {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use super::table::new_handle;
-use super::{Engine, StreamId, Work};
+use super::{Engine, StreamId, Vendor, Work};
 use crate::ledger::refuse;
 use crate::status::{Result, Status, require};
 
@@ -41,6 +41,8 @@ fn this_thread() -> usize {
 #[derive(Clone)]
 pub struct Frontier {
     pub capture: usize,
+    /// The handle of the stream that it is on.
+    stream: usize,
     nodes: BTreeSet<usize>,
 }
 
@@ -51,9 +53,21 @@ pub struct Capture {
     valid: bool,
     /// Each node's work, and the nodes that it comes after.
     nodes: Vec<(Work, BTreeSet<usize>)>,
+    /// Pairs of streams, of which the second waited for the first and is not the origin. HIP ends a capture
+    /// by following these, with no check for cycles.
+    children: BTreeSet<(usize, usize)>,
 }
 
 impl Capture {
+    fn has_cycle(&self) -> bool {
+        let mut left = self.children.clone();
+        while let Some(&leaf) = left.iter().find(|(_, child)| left.iter().all(|(parent, _)| parent != child))
+        {
+            left.remove(&leaf);
+        }
+        !left.is_empty()
+    }
+
     /// The nodes that `last` come after, in an order that the dependencies allow. Branches that were
     /// captured later go first, so that a missing dependency shows.
     fn schedule(&self, last: &BTreeSet<usize>) -> Vec<Work> {
@@ -120,9 +134,18 @@ impl Engine {
         require(!stream.is_null, Status::STREAM_CAPTURE_UNSUPPORTED)?;
         require(stream.capture.is_none(), Status::ILLEGAL_STATE)?;
         let capture = new_handle();
-        stream.capture = Some(Frontier { capture, nodes: BTreeSet::new() });
-        self.captures
-            .insert(capture, Capture { origin, mode, thread: this_thread(), valid: true, nodes: Vec::new() });
+        stream.capture = Some(Frontier { capture, stream: origin.handle, nodes: BTreeSet::new() });
+        self.captures.insert(
+            capture,
+            Capture {
+                origin,
+                mode,
+                thread: this_thread(),
+                valid: true,
+                nodes: Vec::new(),
+                children: BTreeSet::new(),
+            },
+        );
         Ok(())
     }
 
@@ -136,13 +159,16 @@ impl Engine {
     }
 
     /// Makes `stream` wait for a captured event, which draws it into the capture.
-    pub(super) fn join_capture(&mut self, stream: StreamId, event: Frontier) -> Result {
-        let stream = self.streams.get(stream.handle)?;
-        if !self.captures.contains_key(&event.capture) {
+    pub(super) fn join_capture(&mut self, id: StreamId, event: Frontier) -> Result {
+        let stream = self.streams.get(id.handle)?;
+        let Some(capture) = self.captures.get_mut(&event.capture) else {
             return Err(refuse(Status::INVALID_VALUE, "the event was recorded in a capture that has ended"));
+        };
+        if id.device.vendor == Vendor::Hip && id != capture.origin {
+            capture.children.insert((event.stream, id.handle));
         }
         let frontier = match &mut stream.capture {
-            None if !stream.is_null => stream.capture.insert(event.clone()),
+            None if !stream.is_null => stream.capture.insert(Frontier { stream: id.handle, ..event.clone() }),
             Some(frontier) if frontier.capture == event.capture => frontier,
             _ => {
                 self.invalidate(event.capture);
@@ -168,6 +194,9 @@ impl Engine {
         });
         let capture = self.captures.remove(&last.capture).ok_or(Status::ILLEGAL_STATE)?;
         require(capture.valid, Status::STREAM_CAPTURE_INVALIDATED)?;
+        if capture.has_cycle() {
+            return Err(refuse(Status::UNKNOWN, "streams waited for each other, so HIP overflows its stack"));
+        }
         let nodes = capture.schedule(&last.nodes);
         require(nodes.len() == capture.nodes.len(), Status::STREAM_CAPTURE_UNJOINED)?;
         let blocks = nodes.iter().flat_map(|work| work.blocks.clone()).collect();
