@@ -208,3 +208,19 @@ fn the_parts_of_a_captured_buffer_are_poisoned_and_restored_one_by_one() {
         assert_holds(&parts[0], 3.0);
     });
 }
+
+#[test]
+fn a_communicator_that_refuses_a_poisoned_input_does_not_stay_a_call_behind_its_peers() {
+    cpu(3).run(|_| {
+        let all = devices();
+        let [first, second] = [1, 2].map(|other| Communicator::for_devices(&[all[0], all[other]]).unwrap());
+        let (mut ours, mut theirs) = (filled(&first[0], 1.0, 1), filled(&second[1], 100.0, 1));
+        first[0].all_reduce(&mut ours, Reduction::Sum).unwrap();
+        first[0].abort();
+        second[1].all_reduce(&mut theirs, Reduction::Sum).unwrap();
+        assert_fails(second[0].all_reduce(&mut ours, Reduction::Sum), "aborted");
+        ours.fill(7.0, None).unwrap();
+        assert_fails(second[0].all_reduce(&mut ours, Reduction::Sum), "came from another communicator");
+        assert_fails(theirs.to_vec(None), "came from another communicator");
+    });
+}

@@ -61,6 +61,54 @@ impl Captured {
         self.worlds.iter().map(|(world, _)| world.upgrade().ok_or_else(Replays::dropped)).collect()
     }
 
+    fn replay_on(
+        &self,
+        worlds: &[Arc<World>],
+        replays: &Replays,
+        stream: &Stream,
+        accesses: &mut [Access<'_>],
+        launch: Launcher<'_>,
+    ) -> Result<()> {
+        // All threads take these in the order of the addresses.
+        let _issuing: Vec<_> = worlds.iter().map(|world| world.locals[0].issuing.lock()).collect();
+        for (world, (_, groups)) in worlds.iter().zip(&self.worlds) {
+            world.report()?;
+            if world.locals[0].dropped.load(Ordering::Acquire) {
+                return Err(Replays::dropped());
+            }
+            for calls in groups.iter().filter(|calls| world.is_compared(calls)) {
+                checked::await_inputs(accesses)?;
+                checked::confirm(world, calls)?;
+            }
+        }
+        let mut last = replays.last.lock();
+        last.clone()?;
+        exclusively(accesses, |accesses| {
+            let inputs = Dependencies::of(accesses, stream.sequence());
+            inputs.check()?;
+            let mut positions = Vec::new();
+            let launched = worlds.iter().zip(&self.worlds).try_for_each(|(world, (_, groups))| {
+                let calls: Vec<Call> = groups.iter().flatten().copied().collect();
+                world.take_position(0, &calls, &mut [], &calls).map(|at| positions.push(at))
+            });
+            // Within the graph, each communicator may pass on what the others deliver.
+            worlds.iter().for_each(|world| world.depend_on(0, &[&inputs.sources[..], &positions].concat()));
+            match launched.and_then(|()| Self::launch(worlds, &positions, stream, accesses, launch)) {
+                Ok(end) => *last = Ok(Some(end)),
+                Err(error) => {
+                    // The graph may have been launched all the same.
+                    *last = stream.record().map(Some).or(last.clone());
+                    for (world, at) in worlds.iter().zip(&positions) {
+                        world.fail(error.clone());
+                        let _ = world.locals[0].queue.note_queued(at.position);
+                    }
+                    return Err(worlds[0].report().err().unwrap_or(error));
+                }
+            }
+            Ok(())
+        })
+    }
+
     /// Queues the replay, which has `positions`. A failure leaves the ranks out of step.
     fn launch(
         worlds: &[Arc<World>],
@@ -98,43 +146,7 @@ impl Collectives for Captured {
     fn replay(&self, stream: &Stream, accesses: &mut [Access<'_>], launch: Launcher<'_>) -> Result<()> {
         let replays = self.replays.as_ref().ok_or_else(Replays::dropped)?;
         let worlds = self.worlds().map_err(|dropped| replays.last.lock().clone().err().unwrap_or(dropped))?;
-        // All threads take these in the order of the addresses.
-        let _issuing: Vec<_> = worlds.iter().map(|world| world.locals[0].issuing.lock()).collect();
-        for (world, (_, groups)) in worlds.iter().zip(&self.worlds) {
-            world.report()?;
-            if world.locals[0].dropped.load(Ordering::Acquire) {
-                return Err(Replays::dropped());
-            }
-            for calls in groups.iter().filter(|calls| world.is_compared(calls)) {
-                checked::await_inputs(accesses)?;
-                checked::confirm(world, calls)?;
-            }
-        }
-        let mut last = replays.last.lock();
-        last.clone()?;
-        exclusively(accesses, |accesses| {
-            let inputs = Dependencies::of(accesses, stream.sequence());
-            inputs.check()?;
-            let mut positions = Vec::new();
-            let launched = worlds.iter().zip(&self.worlds).try_for_each(|(world, (_, groups))| {
-                let calls: Vec<Call> = groups.iter().flatten().copied().collect();
-                world.take_position(0, &calls, &mut [], &calls).map(|at| positions.push(at))
-            });
-            // Within the graph, each communicator may pass on what the others deliver.
-            worlds.iter().for_each(|world| world.depend_on(0, &[&inputs.sources[..], &positions].concat()));
-            match launched.and_then(|()| Self::launch(&worlds, &positions, stream, accesses, launch)) {
-                Ok(end) => *last = Ok(Some(end)),
-                Err(error) => {
-                    // The graph may have been launched all the same.
-                    *last = stream.record().map(Some).or(last.clone());
-                    for (world, at) in worlds.iter().zip(&positions) {
-                        world.fail(error.clone());
-                        let _ = world.locals[0].queue.note_queued(at.position);
-                    }
-                    return Err(worlds[0].report().err().unwrap_or(error));
-                }
-            }
-            Ok(())
-        })
+        let replayed = self.replay_on(&worlds, replays, stream, accesses, launch);
+        replayed.inspect_err(|_| worlds.iter().for_each(|world| world.note_refused(0, accesses)))
     }
 }

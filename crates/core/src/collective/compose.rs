@@ -99,6 +99,12 @@ fn as_failure(error: Error) -> DriverError {
     DriverError::new(Failure::Call, error.to_string())
 }
 
+/// Orders a padded copy at this point of the stream. The work on it lies between two such points.
+fn note_use(buffer: &mut Buffer<u8>, local: &Local) -> DriverResult {
+    let access = &mut [ViewMut::from(buffer).into_overwrite()];
+    local.stream().submit(Work::Device("padding"), access, |_| Ok(())).map_err(as_failure)
+}
+
 /// Its unsafe methods have the conditions of [`launch`].
 struct Composition<'a> {
     support: &'a CollectiveSupport,
@@ -161,7 +167,9 @@ impl Composition<'_> {
         if share > 0 && !(call.input | call.output | share as u64).is_multiple_of(unit as u64) {
             let (read, written) = call.extents(local.rank, self.size);
             let (reads, writes, padded) = (read / share, written / share, share.next_multiple_of(unit));
-            let buffer = Buffer::<u8>::new((reads + writes) * padded, local.stream()).map_err(as_failure)?;
+            let mut buffer =
+                Buffer::<u8>::new((reads + writes) * padded, local.stream()).map_err(as_failure)?;
+            note_use(&mut buffer, local)?;
             let (start, original) = (buffer.raw(), call);
             let slot = |index: usize| start + (index * padded) as u64;
             self.padded.push((call.member, buffer));
@@ -194,12 +202,7 @@ impl Composition<'_> {
             unsafe { self.copy(call, *to, *from, *bytes) }?;
         }
         for (member, buffer) in &mut self.padded {
-            // So that its memory is not reused before this point of the stream.
-            let last_use = &mut [ViewMut::from(buffer).into_overwrite()];
-            self.locals[*member]
-                .stream()
-                .submit(Work::Device("padding"), last_use, |_| Ok(()))
-                .map_err(as_failure)?;
+            note_use(buffer, &self.locals[*member])?;
         }
         for call in collectives.iter().filter(|call| lacks_reduction(self.support, call)) {
             let local = &self.locals[call.member];

@@ -328,14 +328,15 @@ impl<'a> CollectiveGroup<'a> {
             }
             world.issue(self.member, self.calls.clone(), accesses, &self.calls)
         };
-        let issued = if self.kept.is_empty() {
-            issue(&mut self.accesses)
-        } else {
-            let mut accesses: Vec<_> = self.accesses.into_iter().collect();
-            accesses.splice(..0, self.kept.iter().map(|(tracker, extent)| Access::Read(tracker, *extent)));
-            issue(&mut accesses)
+        let submit = |accesses: &mut [Access<'_>]| {
+            issue(accesses).inspect_err(|_| world.note_refused(self.member, accesses))
         };
-        issued.inspect_err(|_| _ = world.report())
+        if self.kept.is_empty() {
+            return submit(&mut self.accesses);
+        }
+        let mut accesses: Vec<_> = self.accesses.into_iter().collect();
+        accesses.splice(..0, self.kept.iter().map(|(tracker, extent)| Access::Read(tracker, *extent)));
+        submit(&mut accesses)
     }
 }
 

@@ -39,6 +39,7 @@ pub(super) struct World {
     pub(super) id: u64,
     pub(super) names: Vec<u32>,
     pub(super) graphs: Graphs,
+    formed: Instant,
     /// Its lock is held during a launch.
     pub(super) schedule: Mutex<Result<Schedule, Ended>>,
     failure: OnceLock<Error>,
@@ -76,6 +77,7 @@ impl World {
             id,
             names,
             graphs: Graphs::new(),
+            formed: Instant::now(),
             schedule: Mutex::new(Ok(Schedule::new(locals.len()))),
             locals,
             failure: OnceLock::new(),
@@ -174,6 +176,16 @@ impl World {
             self.locals[member].add_sources(sources);
             self.fail_if_poisoned();
         }
+    }
+
+    /// After a call was refused. If its input was poisoned by an abort that this world has lived through, the other
+    /// ranks may have gone on with that step, and would take this one's next call for it. So the world fails too.
+    pub(super) fn note_refused(&self, member: usize, accesses: &[Access<'_>]) {
+        let inputs = accesses.iter().filter(|access| access.reads()).filter_map(Access::target);
+        let is_recent = |at: &Use| at.sequence.deferred.is_some_and(|its| its.has_failed_since(self.formed));
+        let sources = inputs.flat_map(|(tracker, extent)| tracker.origin(extent).1);
+        self.depend_on(member, &sources.filter(|at| at.has_failed() && is_recent(at)).collect::<Vec<_>>());
+        let _ = self.report();
     }
 
     fn launch_ready(&self, schedule: &mut Schedule, member: usize) -> Result<()> {

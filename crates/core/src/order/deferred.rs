@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -28,6 +29,7 @@ type PeerCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
 struct State {
     queued: u64,
     failure: Option<Error>,
+    failed_at: Option<Instant>,
     /// Whether failed work may still reach the stream at any time, so that it never counts as over.
     abandoned: bool,
 }
@@ -54,6 +56,7 @@ impl Deferred {
     pub(crate) fn fail_from(&self, position: u64, error: Error) {
         let mut state = self.state.lock();
         if state.failure.replace(error).is_none() {
+            state.failed_at = Some(Instant::now());
             self.first_failed.store(position, Ordering::SeqCst);
         }
     }
@@ -66,6 +69,10 @@ impl Deferred {
 
     pub(super) fn has_failed(&self, position: u64) -> bool {
         (1..=position).contains(&self.first_failed.load(Ordering::SeqCst))
+    }
+
+    pub(crate) fn has_failed_since(&self, moment: Instant) -> bool {
+        self.state.lock().failed_at >= Some(moment)
     }
 
     /// The error of `position`, if it has failed.
