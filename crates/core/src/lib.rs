@@ -41,9 +41,11 @@ pub use error::{Error, Result};
 pub use graph::Graph;
 pub use half::{bf16, f16};
 pub use job::{Launcher, Rank};
-pub use kernel::{Arg, Args, Body, Grid, Kernel, Program};
+pub use kernel::{Arg, ArgList, Args, Body, Grid, Kernel, Optional, Program};
 pub use manager::{DeviceChoice, DeviceManager, Requirements};
-pub use memory::{Buffer, MemoryHolder, MemoryStats, PinnedBuffer, Returned, View, ViewMut};
+pub use memory::{
+    Buffer, MemoryHolder, MemoryStats, PinnedBuffer, PinnedView, PinnedViewMut, Returned, View, ViewMut,
+};
 pub use stream::{Context, NamedRange, Place, Priority, Stream};
 pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
 pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};

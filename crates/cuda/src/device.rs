@@ -200,9 +200,10 @@ unsafe impl Vendor for Cuda {
         loop {
             let (mut offset, mut size) = (0, 0);
             // SAFETY: the caller vouches for the function, and the pointers are to locals.
-            match unsafe { describe(function, sizes.len(), &mut offset, &mut size) } {
+            let mut ask = || unsafe { describe(function, sizes.len(), &mut offset, &mut size) };
+            // Only this status tells their number, so it is asked for twice, in case it meant something else.
+            match Some(ask()).filter(|&status| status != Failed::INVALID_VALUE).unwrap_or_else(ask) {
                 0 => sizes.push(size),
-                // The only way to learn their number.
                 Failed::INVALID_VALUE => return Ok(Some(sizes)),
                 _ => return Ok(None),
             }

@@ -6,17 +6,25 @@ use std::ffi::c_void;
 use bytemuck::Pod;
 
 use crate::driver::Param;
-use crate::memory::{Buffer, View, ViewMut};
+use crate::memory::{Buffer, PinnedBuffer, PinnedView, PinnedViewMut, View, ViewMut};
 use crate::order::{Access, Extent};
+use crate::stream::capture;
+use crate::{Device, Result};
 
-/// One argument of a kernel: `&Buffer` or a [`View`] to read, `&mut Buffer` or a [`ViewMut`] to write, or a
-/// plain value. The GPU source sees a buffer as a pointer.
+/// One argument of a kernel: `&Buffer` or a [`View`] to read, `&mut Buffer` or a [`ViewMut`] to write, the same of a
+/// [`PinnedBuffer`], an [`Optional`] one of these, or a plain value. The GPU source sees a buffer as a pointer.
 pub trait Arg: sealed::Arg {}
+
+/// A buffer or range that may be absent. The GPU source then sees a null pointer, and a Rust body an empty slice.
+///
+/// With `bias: Option<&Buffer<f32>>`, the argument is `Optional(bias)`.
+#[derive(Debug, Clone, Copy)]
+pub struct Optional<A>(pub Option<A>);
 
 /// A tuple of up to 16 [`Arg`]s.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a tuple of up to 16 arguments",
-    note = "write one argument as `(argument,)`, and gather further plain values in a struct"
+    note = "write one argument as `(argument,)`, and give more to `launch_list` in an `ArgList`"
 )]
 pub trait Args<const N: usize>: sealed::Args<N> {}
 
@@ -26,16 +34,20 @@ impl<A: sealed::Args<N>, const N: usize> Args<N> for A {}
 pub(super) mod sealed {
     #[diagnostic::on_unimplemented(
         message = "`{Self}` cannot be a kernel's argument",
-        note = "pass `&buffer`, `&mut buffer`, a range of one, or plain data: a number, or a struct that derives `bytemuck::Pod`"
+        note = "pass `&buffer`, `&mut buffer`, a range of one, `Optional(option)`, or plain data: a number, or a struct that derives `bytemuck::Pod`"
     )]
     pub trait Arg {
         fn shape() -> super::Shape;
         fn bind(&mut self) -> super::Bound<'_>;
     }
 
+    /// An argument whose value is an address.
+    #[diagnostic::on_unimplemented(message = "`{Self}` is not a borrowed buffer or a range of one")]
+    pub trait BufferArg: Arg {}
+
     #[diagnostic::on_unimplemented(
         message = "`{Self}` is not a tuple of up to 16 arguments",
-        note = "write one argument as `(argument,)`, and gather further plain values in a struct"
+        note = "write one argument as `(argument,)`, and give more to `launch_list` in an `ArgList`"
     )]
     pub trait Args<const N: usize> {
         fn shapes(&self) -> super::Shapes;
@@ -70,6 +82,10 @@ impl Shape {
         Self { mode, size, element: TypeId::of::<T>(), name: type_name::<T> }
     }
 
+    pub(super) fn with_size(self, size: usize) -> Self {
+        Self { size, ..self }
+    }
+
     #[inline]
     pub(super) fn accepts(&self, given: &Self) -> bool {
         self.element == given.element
@@ -88,9 +104,10 @@ impl std::fmt::Debug for Shape {
 }
 
 pub struct Bound<'a> {
-    value: *mut c_void,
-    param: Param,
-    access: Access<'a>,
+    pub(super) value: *mut c_void,
+    pub(super) param: Param,
+    pub(super) access: Access<'a>,
+    pub(super) is_pinned: bool,
 }
 
 /// The arguments, laid out as the driver and the tracking need them. `values` point into the borrowed tuple.
@@ -98,16 +115,19 @@ pub struct List<'a, const N: usize> {
     pub(super) values: [*mut c_void; N],
     pub(super) params: [Param; N],
     pub(super) accesses: [Access<'a>; N],
+    pub(super) are_pinned: [bool; N],
 }
 
-impl<const N: usize> List<'_, N> {
-    #[inline]
-    pub(super) fn check_device(&self, device: crate::Device) -> crate::Result<()> {
-        self.accesses
-            .iter()
-            .filter_map(Access::tracker)
-            .try_for_each(|tracker| device.own("a buffer", tracker.device()))
-    }
+/// Refuses buffers that `device` cannot reach.
+#[inline]
+pub(super) fn check_device(accesses: &[Access<'_>], are_pinned: &[bool], device: Device) -> Result<()> {
+    accesses.iter().zip(are_pinned).try_for_each(|(access, &is_pinned)| match access.tracker() {
+        None => Ok(()),
+        // A replay would use it while the host is reading or writing it.
+        Some(tracker) if is_pinned => capture::refuse("work on a pinned buffer")
+            .and_then(|()| device.manager().own("a pinned buffer", tracker.device())),
+        Some(tracker) => device.own("a buffer", tracker.device()),
+    })
 }
 
 #[diagnostic::do_not_recommend]
@@ -119,12 +139,14 @@ impl<T: Pod> sealed::Arg for T {
     #[inline]
     fn bind(&mut self) -> Bound<'_> {
         let param = Param { size: size_of::<T>(), len: 0, is_buffer: false };
-        Bound { value: std::ptr::from_mut(self).cast(), param, access: Access::None }
+        Bound { value: std::ptr::from_mut(self).cast(), param, access: Access::None, is_pinned: false }
     }
 }
 
 macro_rules! buffer_args {
-    ($($buffer:ty => $mode:ident($($borrow:tt)+),)*) => {$(
+    ($($buffer:ty $([$inner:tt])? => $mode:ident($($borrow:tt)+), pinned: $is_pinned:literal;)*) => {$(
+        impl<T: Pod> sealed::BufferArg for $buffer {}
+
         impl<T: Pod> sealed::Arg for $buffer {
             fn shape() -> Shape {
                 Shape::of::<T>(Mode::$mode)
@@ -132,11 +154,12 @@ macro_rules! buffer_args {
 
             #[inline]
             fn bind(&mut self) -> Bound<'_> {
-                let extent = Extent::of::<T>(self.address, self.len);
+                let extent = Extent::of::<T>(self$(.$inner)?.address, self$(.$inner)?.len);
                 Bound {
-                    value: (&raw const self.address).cast_mut().cast(),
-                    param: Param { size: size_of::<u64>(), len: self.len, is_buffer: true },
-                    access: Access::$mode($($borrow)+ self.tracker, extent),
+                    value: (&raw const self$(.$inner)?.address).cast_mut().cast(),
+                    param: Param { size: size_of::<u64>(), len: self$(.$inner)?.len, is_buffer: true },
+                    access: Access::$mode($($borrow)+ self$(.$inner)?.tracker, extent),
+                    is_pinned: $is_pinned,
                 }
             }
         }
@@ -144,11 +167,37 @@ macro_rules! buffer_args {
 }
 
 buffer_args! {
-    &Buffer<T> => Read(&),
-    View<'_, T> => Read(&*),
-    &mut Buffer<T> => Write(&mut),
-    ViewMut<'_, T> => Write(&mut *),
-    &mut ViewMut<'_, T> => Write(&mut *),
+    &Buffer<T> => Read(&), pinned: false;
+    View<'_, T> => Read(&*), pinned: false;
+    &mut Buffer<T> => Write(&mut), pinned: false;
+    ViewMut<'_, T> => Write(&mut *), pinned: false;
+    &mut ViewMut<'_, T> => Write(&mut *), pinned: false;
+    &PinnedBuffer<T> => Read(&), pinned: true;
+    PinnedView<'_, T> [0] => Read(&*), pinned: true;
+    &mut PinnedBuffer<T> => Write(&mut), pinned: true;
+    PinnedViewMut<'_, T> [0] => Write(&mut *), pinned: true;
+}
+
+impl<A: sealed::BufferArg> sealed::BufferArg for Optional<A> {}
+
+impl<A: sealed::BufferArg> sealed::Arg for Optional<A> {
+    fn shape() -> Shape {
+        A::shape()
+    }
+
+    #[inline]
+    fn bind(&mut self) -> Bound<'_> {
+        static NULL: u64 = 0;
+        self.0.as_mut().map_or_else(
+            || Bound {
+                value: (&raw const NULL).cast_mut().cast(),
+                param: Param { size: size_of::<u64>(), len: 0, is_buffer: true },
+                access: Access::None,
+                is_pinned: false,
+            },
+            A::bind,
+        )
+    }
 }
 
 /// Calls `$each!` with the count and the names of every tuple length.
@@ -184,6 +233,7 @@ macro_rules! tuple_args {
                 List {
                     values: [$($name.value),*],
                     params: [$($name.param),*],
+                    are_pinned: [$($name.is_pinned),*],
                     accesses: [$($name.access),*],
                 }
             }

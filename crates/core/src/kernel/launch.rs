@@ -1,15 +1,17 @@
 //! A kernel that is loaded on a device, and launching it.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::args::{Shape, Shapes};
+use super::args::{Shape, Shapes, check_device};
 use super::body::Erased;
 use super::module::Loader;
 use super::program::{Text, check_name};
-use super::{Args, Body, Grid, Program};
+use super::{ArgList, Args, Body, Grid, Program};
 use crate::device::{Device, OpenDevice};
-use crate::driver::{DeviceProperties, KernelDriver, Launch, LaunchLimits, RawFunction};
+use crate::driver::{DeviceProperties, KernelDriver, Launch, LaunchLimits, Param, RawFunction};
+use crate::order::Access;
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
 
@@ -206,10 +208,44 @@ impl Kernel {
         mut args: impl Args<N>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let (kernel, shapes, mut list) = (&*self.0, args.shapes(), args.bind());
-        grid.check(&kernel.limits, &kernel.name)?;
-        list.check_device(self.device())?;
-        kernel.check_types(shapes)?;
+        let (shapes, mut list) = (args.shapes(), args.bind());
+        grid.check(&self.0.limits, self.name())?;
+        check_device(&list.accesses, &list.are_pinned, self.device())?;
+        self.0.check_types(shapes)?;
+        // SAFETY: the checks have passed, and the caller vouches for the rest.
+        unsafe { self.queue(grid, &list.values, &list.params, &mut list.accesses, stream.into()) }
+    }
+
+    /// As [`launch`](Self::launch), with arguments that were gathered at run time.
+    ///
+    /// # Safety
+    /// As for `launch`.
+    pub unsafe fn launch_list<'s>(
+        &self,
+        grid: Grid,
+        mut args: ArgList<'_>,
+        stream: impl Into<Option<&'s Stream>>,
+    ) -> Result<()> {
+        let mut list = args.bind();
+        grid.check(&self.0.limits, self.name())?;
+        check_device(&list.accesses, &list.are_pinned, self.device())?;
+        self.0.accept(&list.shapes)?;
+        // SAFETY: the checks have passed, and the caller vouches for the rest.
+        unsafe { self.queue(grid, &list.values, &list.params, &mut list.accesses, stream.into()) }
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch), whose checks of the grid, the devices and the types have passed.
+    #[inline(always)]
+    unsafe fn queue(
+        &self,
+        grid: Grid,
+        values: &[*mut c_void],
+        params: &[Param],
+        accesses: &mut [Access<'_>],
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        let kernel = &*self.0;
         if grid.cooperative {
             kernel.check_cooperative(&grid)?;
         }
@@ -219,13 +255,13 @@ impl Kernel {
             threads: grid.threads,
             shared_bytes: grid.shared_bytes,
             cooperative: grid.cooperative,
-            values: &list.values,
-            params: &list.params,
+            values,
+            params,
             name: &kernel.name,
             body: kernel.body.as_ref().map(|body| &body.call),
         };
-        Stream::or_current(stream.into(), self.device(), |stream| {
-            stream.submit(Work::Device(&kernel.name), &mut list.accesses, |raw| {
+        Stream::or_current(stream, self.device(), |stream| {
+            stream.submit(Work::Device(&kernel.name), accesses, |raw| {
                 // SAFETY: the grid is within the limits, the buffers are tracked, and the caller vouches for the rest.
                 kernel.open.call(|_| unsafe { kernel.kernels.launch(raw, &launch) })
             })

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::Args;
+use super::args::check_device;
 use crate::driver::RawStream;
 use crate::stream::{Stream, Work, context};
 use crate::{Error, Result};
@@ -23,8 +24,8 @@ impl Stream {
         work: impl FnOnce(RawStream, [u64; N]) -> R,
     ) -> Result<R> {
         let (shapes, mut list) = (buffers.shapes(), buffers.bind());
-        list.check_device(self.device())?;
-        if list.accesses.iter().any(|access| access.tracker().is_none()) {
+        check_device(&list.accesses, &list.are_pinned, self.device())?;
+        if list.params.iter().any(|param| !param.is_buffer) {
             return Err(Error::invalid(format!("only buffers can be lent, not {:?}", shapes())));
         }
         // SAFETY: every argument is a buffer, whose value is its address.

@@ -8,12 +8,14 @@ mod headers;
 mod includes;
 mod launch;
 mod lend;
+mod list;
 mod module;
 mod program;
 
-pub use args::{Arg, Args};
+pub use args::{Arg, Args, Optional};
 pub use body::Body;
 pub use grid::Grid;
 pub use headers::{PRELUDE, portable_headers, standard_headers};
 pub use launch::Kernel;
+pub use list::ArgList;
 pub use program::Program;

@@ -100,6 +100,18 @@ impl<T: Pod> Buffer<T> {
         Self { address, len, tracker, memory, elements: PhantomData }
     }
 
+    /// Makes it a buffer of another type with the same bytes, as [`View::cast`](super::View::cast) does for a range.
+    pub fn cast<U: Pod>(mut self) -> Result<Buffer<U>, Returned<Self>> {
+        let len = match super::cast_len::<T, U>(self.address, self.len) {
+            Ok(len) => len,
+            Err(error) => return Err(Returned::new(error, self)),
+        };
+        let blank = Tracker::new(self.tracker.home(), 0);
+        let (tracker, memory) =
+            (std::mem::replace(&mut self.tracker, blank), std::mem::take(&mut self.memory));
+        Ok(Buffer::assemble(self.address, len, tracker, memory))
+    }
+
     /// Splits it into parts of the given lengths, which must add up to its own.
     ///
     /// The parts are ordered separately, and the allocation lives until the last is dropped. The parts of a buffer

@@ -55,7 +55,9 @@ use crate::wait::{Completion, Event, Group, Wait};
 /// ```
 pub struct PinnedBuffer<T> {
     block: Option<PinnedBlock>,
-    len: usize,
+    /// 0 if it is empty.
+    pub(crate) address: u64,
+    pub(crate) len: usize,
     pub(crate) tracker: Tracker,
     elements: std::marker::PhantomData<fn() -> T>,
 }
@@ -65,7 +67,8 @@ impl<T: Pod> PinnedBuffer<T> {
     pub fn new(len: usize, device: Device) -> Result<Self> {
         let (bytes, home) = (bytes_of::<T>(len)?, Pools::of(device)?.default_stream().sequence());
         let block = (bytes > 0).then(|| PinnedPool::of(home.open).allocate(bytes)).transpose()?;
-        Ok(Self { block, len, tracker: Tracker::new(home, 0), elements: std::marker::PhantomData })
+        let address = block.as_ref().map_or(0, |block| block.address.expose_provenance() as u64);
+        Ok(Self { block, address, len, tracker: Tracker::new(home, 0), elements: std::marker::PhantomData })
     }
 
     /// A pinned copy of `data`.
@@ -117,7 +120,7 @@ impl<T> PinnedBuffer<T> {
         self.len == 0
     }
 
-    /// Its address, which kernels can use too. Use through the pointer is not ordered.
+    /// Its address. Use through the pointer is not ordered.
     pub fn raw(&self) -> *mut T {
         self.block.as_ref().map_or(NonNull::dangling().as_ptr(), |block| block.address.cast())
     }

@@ -1,8 +1,11 @@
 //! Ranges of a buffer.
 
+use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
+
+use bytemuck::Pod;
 
 use super::Buffer;
 use crate::device::Device;
@@ -26,6 +29,10 @@ pub struct ViewMut<'a, T> {
 }
 
 impl<'a, T> View<'a, T> {
+    pub(super) fn at(address: u64, len: usize, tracker: &'a Tracker) -> Self {
+        Self { address, len, tracker, elements: PhantomData }
+    }
+
     /// The access of work that reads the range.
     #[inline]
     pub(crate) fn read(self) -> Access<'a> {
@@ -34,6 +41,10 @@ impl<'a, T> View<'a, T> {
 }
 
 impl<'a, T> ViewMut<'a, T> {
+    pub(super) fn at(address: u64, len: usize, tracker: &'a mut Tracker) -> Self {
+        Self { address, len, tracker, elements: PhantomData }
+    }
+
     /// The access of work that only reads the range.
     pub(crate) fn into_read(self) -> Access<'a> {
         let extent = self.extent();
@@ -58,6 +69,18 @@ impl<'a, T> ViewMut<'a, T> {
 /// The address and length of `range` within `len` elements at `address`.
 fn locate<T>(address: u64, len: usize, range: impl RangeBounds<usize>) -> Result<(u64, usize)> {
     resolve(range, len).map(|range| (address + (range.start * size_of::<T>()) as u64, range.len()))
+}
+
+/// How many `U` the `len` elements at `address` make.
+pub(crate) fn cast_len<T, U>(address: u64, len: usize) -> Result<usize> {
+    let (bytes, from, to) = (len * size_of::<T>(), type_name::<T>(), type_name::<U>());
+    if bytes.checked_rem(size_of::<U>()) != Some(0) {
+        return Err(Error::invalid(format!("{len} elements of {from} are not a whole number of {to}")));
+    }
+    if !address.is_multiple_of(align_of::<U>() as u64) {
+        return Err(Error::invalid(format!("this range of {from} does not start where a {to} can")));
+    }
+    Ok(bytes / size_of::<U>())
 }
 
 /// Checks that `range` lies within `len`.
@@ -112,7 +135,7 @@ impl<T> ViewMut<'_, T> {
         ViewMut::from(self).narrow(range)
     }
 
-    fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
+    pub(super) fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (address, len) = locate::<T>(self.address, self.len, range)?;
         Ok(Self { address, len, ..self })
     }
@@ -148,9 +171,17 @@ macro_rules! range_facts {
             }
         }
 
+        impl<'a, T: Pod> $view<'a, T> {
+            /// The same bytes as elements of another type. It is an error if they are too few for a whole number
+            /// of those, or not aligned for them.
+            pub fn cast<U: Pod>(self) -> Result<$view<'a, U>> {
+                Ok($view::at(self.address, cast_len::<T, U>(self.address, self.len)?, self.tracker))
+            }
+        }
+
         impl<T> fmt::Debug for $view<'_, T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{}<{}>[{}] on {}", stringify!($view), std::any::type_name::<T>(), self.len, self.device())
+                write!(f, "{}<{}>[{}] on {}", stringify!($view), type_name::<T>(), self.len, self.device())
             }
         }
 

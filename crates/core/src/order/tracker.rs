@@ -12,13 +12,15 @@ pub(crate) struct Tracker {
     pub(super) own: History,
     /// Takes over once a graph has captured the buffer.
     shared: OnceLock<Arc<Shared>>,
+    /// Those of the disjoint ranges that were borrowed last. They all have the shared history.
+    parts: Option<Box<[Tracker]>>,
 }
 
 impl Tracker {
     /// For new memory that was last used at `position` of `home`.
     #[inline]
     pub(crate) fn new(home: &'static Sequence, position: u64) -> Self {
-        Self { own: History::new(home, position), shared: OnceLock::new() }
+        Self { own: History::new(home, position), shared: OnceLock::new(), parts: None }
     }
 
     /// For memory whose contents were written `at`.
@@ -41,7 +43,16 @@ impl Tracker {
 
     /// A tracker with the same history, for a part of the buffer or for a graph.
     pub(crate) fn of_part(&self, extent: Extent) -> Self {
-        Self { own: self.own.of_part(extent), shared: self.shared.clone() }
+        Self { own: self.own.of_part(extent), shared: self.shared.clone(), parts: None }
+    }
+
+    /// Trackers for `count` ranges that are written side by side, and are ordered as the whole buffer is.
+    pub(crate) fn lend_parts(&mut self, count: usize) -> &mut [Self] {
+        let shared = self.share().clone();
+        self.share_late_reads();
+        let part = |_| Self { shared: shared.clone().into(), ..Self::new(self.home(), 0) };
+        let parts = (0..count).map(part).collect();
+        self.parts.insert(parts)
     }
 
     /// Hands the history over to state that graphs can reach at each replay.
@@ -57,7 +68,7 @@ impl Tracker {
     /// In a forked child: makes sure that nothing is released, here or by a graph's state.
     #[cold]
     pub(crate) fn abandon<M>(&mut self, memory: M) {
-        std::mem::forget((memory, self.shared.take()));
+        std::mem::forget((memory, self.shared.take(), self.parts.take()));
     }
 
     /// Visits whichever history is in charge.

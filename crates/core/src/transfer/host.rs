@@ -4,8 +4,8 @@ use bytemuck::Pod;
 
 use super::staging::{self, HostCopy};
 use crate::driver::CopyKind;
-use crate::memory::{PinnedBuffer, View, ViewMut};
-use crate::order::{Access, Extent};
+use crate::memory::{PinnedBuffer, PinnedView, PinnedViewMut, View, ViewMut};
+use crate::order::Access;
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
 
@@ -92,8 +92,7 @@ pub(super) fn upload_pinned<T: Pod>(
     src: &PinnedBuffer<T>,
     stream: &Stream,
 ) -> Result<()> {
-    let transfer = pinned(CopyKind::Upload, View::from(&dst), src)?;
-    copy_pinned(transfer, UPLOAD, [dst.into_overwrite(), Access::Read(&src.tracker, Extent::ALL)], stream)
+    src.slice(..)?.upload_to(dst, stream)
 }
 
 pub(super) fn download_pinned<T: Pod>(
@@ -101,14 +100,44 @@ pub(super) fn download_pinned<T: Pod>(
     dst: &mut PinnedBuffer<T>,
     stream: &Stream,
 ) -> Result<()> {
-    let transfer = pinned(CopyKind::Download, src, dst)?;
-    copy_pinned(transfer, DOWNLOAD, [Access::Replace(&mut dst.tracker, Extent::ALL), src.read()], stream)
+    dst.slice_mut(..)?.download_from(src, stream)
 }
 
-fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: &PinnedBuffer<T>) -> Result<HostCopy> {
-    device.device().manager().own("the pinned buffer", host.tracker.device())?;
-    Error::same_length(device.len, host.len())?;
-    Ok(HostCopy { kind, host: host.raw().cast(), device: device.address, bytes: device.bytes() })
+impl<T: Pod> PinnedView<'_, T> {
+    /// Queues a copy into a buffer or range of the same length. The host does not block.
+    pub fn upload_to<'v, 's>(
+        self,
+        dst: impl Into<ViewMut<'v, T>>,
+        stream: impl Into<Option<&'s Stream>>,
+    ) -> Result<()> {
+        let dst = dst.into();
+        Stream::or_current(stream.into(), dst.device(), |stream| {
+            let transfer = pinned(CopyKind::Upload, View::from(&dst), self.0)?;
+            copy_pinned(transfer, UPLOAD, [dst.into_overwrite(), self.0.read()], stream)
+        })
+    }
+}
+
+impl<T: Pod> PinnedViewMut<'_, T> {
+    /// Queues a copy from a buffer or range of the same length. The host does not block.
+    pub fn download_from<'v, 's>(
+        self,
+        src: impl Into<View<'v, T>>,
+        stream: impl Into<Option<&'s Stream>>,
+    ) -> Result<()> {
+        let src = src.into();
+        Stream::or_current(stream.into(), src.device(), |stream| {
+            let transfer = pinned(CopyKind::Download, src, View::from(&self.0))?;
+            copy_pinned(transfer, DOWNLOAD, [self.0.into_overwrite(), src.read()], stream)
+        })
+    }
+}
+
+fn pinned<T>(kind: CopyKind, device: View<'_, T>, host: View<'_, T>) -> Result<HostCopy> {
+    device.device().manager().own("the pinned buffer", host.device())?;
+    Error::same_length(device.len, host.len)?;
+    let host = std::ptr::with_exposed_provenance_mut(host.address as usize);
+    Ok(HostCopy { kind, host, device: device.address, bytes: device.bytes() })
 }
 
 fn copy_pinned(

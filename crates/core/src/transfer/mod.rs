@@ -1,6 +1,7 @@
 //! Moving data: to and from the host, within a device, and between devices.
 
 mod batch;
+mod bytes;
 mod device;
 mod host;
 mod lanes;
