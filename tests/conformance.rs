@@ -5,7 +5,8 @@ use anyaccel_conformance::{Outcome, Suite};
 
 const ONE_DEVICE: &str = "it needs two devices";
 const ONE_QUEUE: &str = "the device has a single queue";
-const NO_COMPILER: &str = "the backend compiles no source";
+const NO_SOURCE: &str = "the backend compiles no source";
+const NO_COMPILER: &str = "without a C++ compiler";
 
 /// Runs the suite. Cases must be unsupported for exactly the `reasons`, so that a skip cannot hide.
 #[track_caller]
@@ -25,27 +26,44 @@ fn conforms(suite: Suite, reasons: &[&str]) {
 
 fn on_the_cpu(change: impl FnOnce(&mut Settings)) -> Suite {
     let mut settings = Settings::default();
+    settings.cpu_compiler = Some("none of this name".into());
     change(&mut settings);
     Suite::new(&CpuManager::isolated(settings).unwrap())
 }
 
 #[test]
 fn cpu_conforms() {
-    conforms(on_the_cpu(|_| ()), &[ONE_DEVICE, NO_COMPILER]);
+    conforms(on_the_cpu(|_| ()), &[ONE_DEVICE, NO_SOURCE, NO_COMPILER]);
+}
+
+#[cfg(target_os = "linux")]
+#[anyaccel_harness::compiler_test]
+fn cpu_conforms_with_a_compiler_and_either_warp() {
+    for (warp_size, group) in [32, 64]
+        .into_iter()
+        .flat_map(|size| ["kernels::", "programs::", "headers::"].map(|group| (size, group)))
+    {
+        let suite = on_the_cpu(|settings| {
+            (settings.cpu_compiler, settings.cpu_warp_size, settings.cpu_threads) =
+                (None, warp_size, Some(3));
+            (settings.cpu_devices, settings.kernel_cache_dir) = (2, Some(env!("CARGO_TARGET_TMPDIR").into()));
+        });
+        conforms(suite.filter(group), &[]);
+    }
 }
 
 #[test]
 fn cpu_conforms_with_several_devices_and_delays() {
     for seed in [1, 2] {
         let suite = on_the_cpu(|settings| (settings.cpu_devices, settings.cpu_delay_seed) = (3, Some(seed)));
-        conforms(suite, &[NO_COMPILER]);
+        conforms(suite, &[NO_SOURCE, NO_COMPILER]);
     }
 }
 
 #[test]
 fn cpu_conforms_with_every_stream_the_default_one() {
     let suite = on_the_cpu(|settings| (settings.cpu_devices, settings.multistream) = (2, false));
-    conforms(suite, &[ONE_QUEUE, NO_COMPILER]);
+    conforms(suite, &[ONE_QUEUE, NO_SOURCE, NO_COMPILER]);
 }
 
 #[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
@@ -80,7 +98,9 @@ mod simulated {
 
     #[anyaccel_harness::compiler_test]
     fn hip_conforms_with_a_compiler() {
-        Sim::hip().devices(2).delays(2).run(|_| conforms(Suite::new(&manager_for("hip").unwrap()), &[]));
+        Sim::hip().devices(2).delays(2).run(|_| {
+            conforms(Suite::new(&manager_for("hip").unwrap()), &["does not tell a kernel's parameters"])
+        });
     }
 
     #[test]

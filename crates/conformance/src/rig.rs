@@ -3,7 +3,10 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyaccel_core::{Backend, Buffer, Device, DeviceManager, Error, PinnedBuffer, Priority, Stream, Wait};
+use anyaccel_core::{
+    Backend, Buffer, Device, DeviceManager, DeviceProperties, Error, Kernel, PinnedBuffer, Priority, Program,
+    Stream, Wait,
+};
 
 use crate::gate::{Gate, Gates, Hold};
 use crate::kernels::Kernels;
@@ -52,6 +55,22 @@ impl Rig {
 
     pub(crate) fn kernels(&self) -> Verdict<Kernels> {
         self.kernels.get_or_init(|| Kernels::load(self.device)).clone()
+    }
+
+    /// A kernel that has no Rust body.
+    #[track_caller]
+    pub(crate) fn compile(&self, program: &Program, name: &str) -> Verdict<Kernel> {
+        self.kernels()?;
+        match Kernel::from_source(program, name, self.device) {
+            Err(Error::Compile { log, .. }) if log.contains("not all of the toolkit's headers") => {
+                Err(Stop::Unsupported("the CUDA toolkit's headers are not installed".into()))
+            }
+            made => supported(made),
+        }
+    }
+
+    pub(crate) fn properties(&self) -> Verdict<DeviceProperties> {
+        supported(self.device.properties())
     }
 
     pub(crate) fn stream(&self) -> Verdict<Stream> {
@@ -183,6 +202,15 @@ impl Rig {
         buffer.fill(value, stream)?;
         stream.synchronize()?;
         Ok(buffer)
+    }
+}
+
+/// Makes the case unsupported if the backend says that it lacks the ability.
+#[track_caller]
+fn supported<T>(outcome: Result<T, Error>) -> Verdict<T> {
+    match outcome {
+        Err(error @ Error::Unsupported { .. }) => Err(Stop::Unsupported(error.to_string())),
+        other => Ok(other?),
     }
 }
 

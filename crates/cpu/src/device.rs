@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Code, CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure,
-    GraphDriver, KernelDriver, Launch, LaunchLimits, MemoryInfo, PeerDriver, RawEvent, RawFunction, RawGraph,
-    RawModule, RawStream,
+    CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
+    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawGraph, RawStream,
 };
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
 use crate::event::Event;
 use crate::host_memory::HostMemory;
+use crate::kernel::Kernels;
 use crate::queue::{Health, Queue};
 use crate::work::Work;
 
@@ -22,6 +23,7 @@ pub(crate) struct CpuDevice {
     /// Gives each stream a seed of its own.
     seeds: Option<Mutex<fastrand::Rng>>,
     default_stream: RawStream,
+    kernels: Kernels,
     memory: HostMemory,
     #[cfg(unix)]
     pages: Option<crate::virtual_memory::Pages>,
@@ -29,13 +31,14 @@ pub(crate) struct CpuDevice {
 }
 
 impl CpuDevice {
-    pub(crate) fn new(index: u32, delay_seed: Option<u64>, memory: HostMemory) -> Self {
+    pub(crate) fn new(index: u32, settings: &Settings, memory: HostMemory) -> Self {
         let (health, seed) =
-            (&*Box::leak(Box::default()), delay_seed.map(|seed| seed ^ u64::from(index) << 32));
+            (&*Box::leak(Box::default()), settings.cpu_delay_seed.map(|seed| seed ^ u64::from(index) << 32));
         Self {
             health,
             seeds: seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
             default_stream: Queue::create(health, seed),
+            kernels: Kernels::new(settings),
             memory,
             #[cfg(unix)]
             pages: crate::virtual_memory::Pages::new(),
@@ -185,7 +188,7 @@ unsafe impl DeviceDriver for CpuDevice {
     }
 
     fn kernels(&self) -> Option<&dyn KernelDriver> {
-        Some(self)
+        Some(&self.kernels)
     }
 
     fn graphs(&self) -> Option<&dyn GraphDriver> {
@@ -198,30 +201,6 @@ unsafe impl DeviceDriver for CpuDevice {
 
     fn peers(&self) -> Option<&dyn PeerDriver> {
         Some(self)
-    }
-}
-
-// SAFETY: a launch is a job of its stream, with a copy of its arguments.
-unsafe impl KernelDriver for CpuDevice {
-    fn runs_host_bodies(&self) -> bool {
-        true
-    }
-
-    unsafe fn load_module(&self, _: Code<'_>) -> DriverResult<RawModule> {
-        Ok(RawModule(0))
-    }
-
-    unsafe fn function(&self, _: RawModule, _: &str) -> DriverResult<(RawFunction, LaunchLimits)> {
-        // A grid that no GPU would take is refused here too.
-        Ok((RawFunction(0), LaunchLimits::default()))
-    }
-
-    unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
-        let body = launch
-            .host_body()
-            .ok_or_else(|| DriverError::new(Failure::Unsupported, "kernels without a Rust body"))?;
-        // SAFETY: the caller vouches for the stream and the buffers.
-        unsafe { submit(stream, Work::Kernel(body)) }
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind,
+    Availability, Capabilities, Compiler, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind,
 };
 
 use crate::device::CpuDevice;
@@ -46,7 +46,11 @@ impl Driver for CpuDriver {
         Ok(vec![info; settings.cpu_devices as usize])
     }
 
+    fn compiler(&self, _architecture: &str, settings: &Settings) -> DriverResult<Box<dyn Compiler>> {
+        crate::source::compiler(settings.cpu_compiler.as_deref(), settings.cpu_warp_size)
+    }
+
     fn open(&self, index: u32, settings: &Settings) -> DriverResult<Box<dyn DeviceDriver>> {
-        Ok(Box::new(CpuDevice::new(index, settings.cpu_delay_seed, self.memory(settings).clone())))
+        Ok(Box::new(CpuDevice::new(index, settings, self.memory(settings).clone())))
     }
 }

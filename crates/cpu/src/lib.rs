@@ -1,15 +1,18 @@
 //! The CPU backend of anyaccel: a real asynchronous device whose streams are threads.
 //!
 //! `ANYACCEL_CPU_DEVICES` sets how many devices it shows, and `ANYACCEL_CPU_DELAY_SEED` delays their work at
-//! random, to shake out ordering bugs. A kernel runs its Rust body; one that panics is a fatal device fault.
+//! random, to shake out ordering bugs. A kernel runs its Rust body, or else its GPU source through the machine's
+//! C++ compiler. A body that panics, and source that traps or deadlocks, is a fatal device fault.
 
 mod collective;
 mod device;
 mod driver;
 mod event;
 mod host_memory;
+mod kernel;
 mod manager;
 mod queue;
+mod source;
 #[cfg(unix)]
 mod virtual_memory;
 mod work;

@@ -11,6 +11,7 @@ pub(crate) enum Work {
     Write { dst: u64, data: Vec<u8> },
     Fill { dst: u64, pattern: Vec<u8>, count: usize },
     Kernel(HostBody),
+    Source(crate::source::Bound),
     Collective(Box<dyn Fn() -> DriverResult + Send + Sync>),
 }
 
@@ -41,6 +42,7 @@ impl Work {
                 }
                 Self::Collective(ref exchange) => exchange()?,
                 Self::Kernel(ref body) => body.run()?,
+                Self::Source(ref launch) => launch.run()?,
             }
         }
         Ok(())

@@ -81,7 +81,7 @@ fn launches_are_ordered_across_streams(rig: &Rig) -> Verdict {
 
 /// The error of loading a kernel that has no Rust body.
 fn refusal(rig: &Rig, program: &Program, name: &str) -> Verdict<Error> {
-    match Kernel::gpu_only(program, name, rig.device) {
+    match Kernel::from_source(program, name, rig.device) {
         Ok(_) => Err(Stop::failed(format_args!("the kernel {name:?} was loaded"))),
         Err(Error::Unsupported { .. }) => Err(Stop::Unsupported("the backend compiles no source".into())),
         Err(error) => Ok(error),

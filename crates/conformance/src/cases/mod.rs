@@ -1,11 +1,13 @@
 //! The cases, in groups.
 
+mod arguments;
 mod buffers;
 mod completions;
 mod contexts;
 mod devices;
 mod events;
 mod graphs;
+mod headers;
 mod kernels;
 mod lending;
 mod lifetimes;
@@ -13,6 +15,7 @@ mod ordering;
 mod owned;
 mod pinned;
 mod prefetch;
+mod programs;
 mod streams;
 mod transfers;
 
@@ -36,6 +39,9 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
         ("owned", owned::CASES),
         ("devices", devices::CASES),
         ("kernels", kernels::CASES),
+        ("programs", programs::CASES),
+        ("headers", headers::CASES),
+        ("arguments", arguments::CASES),
         ("lending", lending::CASES),
         ("prefetch", prefetch::CASES),
         ("graphs", graphs::CASES),

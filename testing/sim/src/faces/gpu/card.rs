@@ -1,7 +1,7 @@
 //! What each card says about itself.
 
 use crate::engine::Vendor;
-use crate::kernel::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS};
+use crate::kernel::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, PROCESSORS};
 use crate::settings::SETTINGS;
 
 /// A card by its place in the machine, in order of PCI address.
@@ -77,19 +77,21 @@ impl Card {
             (10, 87, warp_size(self.vendor)),
             (11, 58, i32::MAX as u32), // pitch
             (13, 5, 1_000_000),        // clock, kHz
-            (16, 63, 4),               // multiprocessors
-            (18, 16, 0),               // integrated
-            (19, 3, 1),                // can map host memory
-            (20, 6, 0),                // compute mode
-            (31, 8, 1),                // concurrent kernels
+            (16, 63, PROCESSORS),
+            (18, 16, 0), // integrated
+            (19, 3, 1),  // can map host memory
+            (20, 6, 0),  // compute mode
+            (31, 8, 1),  // concurrent kernels
             (33, 67, self.bus()),
-            (34, 68, 0),    // PCI device
-            (39, 57, 2048), // threads per multiprocessor
-            (40, 2, 2),     // copy engines
-            (41, 85, 1),    // unified addressing
-            (50, 69, 0),    // PCI domain
+            (34, 68, 0),        // PCI device
+            (38, 19, 50 << 20), // L2 cache
+            (39, 57, 2048),     // threads per multiprocessor
+            (40, 2, 2),         // copy engines
+            (41, 85, 1),        // unified addressing
+            (50, 69, 0),        // PCI domain
             (75, 23, self.capability().0),
             (76, 61, self.capability().1),
+            (95, 10, 1), // cooperative launches
             (97, 75, if self.vendor == Vendor::Cuda { MAX_SHARED_BYTES } else { shared }),
             (102, 89, 1), // virtual memory
             (110, -1, 1), // network cards can reach mapped pages

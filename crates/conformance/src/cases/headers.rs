@@ -1,0 +1,170 @@
+//! The subset of CUDA C++ that every backend has. The kernels are in `headers.cu`.
+
+use anyaccel_core::{Buffer, Grid, Kernel, Pod, Program, bf16, f16};
+
+use crate::rig::{Rig, pattern};
+use crate::verdict::{Verdict, require, same};
+
+cases! {
+    standard_headers_and_maths_work,
+    narrow_floats_round_to_the_nearest,
+    narrow_floats_compute,
+    atomics_lose_no_update,
+    warps_shuffle_and_vote,
+    tiles_reduce_and_scan,
+    reductions_are_right_for_a_block_of_any_size,
+    block_can_have_all_shared_memory_and_lose_threads,
+    cooperative_blocks_meet,
+    limits_and_occupancy_follow_the_kernel,
+    wrong_count_or_size_is_refused_where_parameters_are_known,
+}
+
+fn kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
+    let program = Program::source(include_str!("../headers.cu")).named("headers.cu");
+    let templates = ["round_to<half>", "round_to<nv_bfloat16>", "reverse<unsigned>"];
+    rig.compile(&templates.into_iter().fold(program, Program::instantiate), name)
+}
+
+/// Runs a kernel that checks itself.
+fn passes(rig: &Rig, name: &str) -> Verdict {
+    let (kernel, mut failed_line) = (kernel(rig, name)?, Buffer::<i32>::zeroed(1, rig.device)?);
+    // SAFETY: such a kernel writes one word, and takes a block of whole warps.
+    unsafe { kernel.launch(Grid::new([3], [192]), (&mut failed_line, 1f32), None) }?;
+    let line = failed_line.to_vec(None)?[0];
+    ensure!(line == 0, "the check on line {line} of headers.cu failed");
+    Ok(())
+}
+
+fn standard_headers_and_maths_work(rig: &Rig) -> Verdict {
+    passes(rig, "maths")
+}
+
+fn narrow_floats_compute(rig: &Rig) -> Verdict {
+    passes(rig, "narrow_floats")
+}
+
+fn warps_shuffle_and_vote(rig: &Rig) -> Verdict {
+    passes(rig, "warps")
+}
+
+fn tiles_reduce_and_scan(rig: &Rig) -> Verdict {
+    passes(rig, "groups")
+}
+
+fn narrow_floats_round_to_the_nearest(rig: &Rig) -> Verdict {
+    fn rounds<T: Pod + Into<f32>>(rig: &Rig, name: &str, round: fn(f32) -> T) -> Verdict {
+        // Every tie and both its neighbours, for either format, and so every exponent.
+        let ties = (0..1u32 << 19)
+            .step_by(3)
+            .map(|high| high << 13 | 1 << 12)
+            .chain((0..1 << 16).map(|high| high << 16 | 1 << 15));
+        let bits = ties.flat_map(|tie| [tie - 1, tie, tie + 1]).chain([0, 1 << 31, 0xff << 23]);
+        let values: Vec<_> = bits.map(f32::from_bits).collect();
+        let (kernel, len) = (kernel(rig, name)?, values.len());
+        let (mut narrow, mut wide) =
+            (Buffer::<T>::new(len, rig.device)?, Buffer::<f32>::new(len, rig.device)?);
+        let input = Buffer::from_slice(&values, rig.device)?;
+        // SAFETY: each buffer has `len` elements, and the kernel skips the rest.
+        unsafe { kernel.launch(Grid::linear(len), (&mut narrow, &mut wide, &input, len as u32), None) }?;
+        let bits = |value: f32| (!value.is_nan()).then(|| value.to_bits());
+        let expected: Vec<_> = values.iter().map(|&value| bits(round(value).into())).collect();
+        same(
+            &narrow.to_vec(None)?.into_iter().map(|value| bits(value.into())).collect::<Vec<_>>(),
+            &expected,
+        )?;
+        same(&wide.to_vec(None)?.into_iter().map(bits).collect::<Vec<_>>(), &expected)
+    }
+    rounds(rig, "round_to<half>", f16::from_f32)?;
+    rounds(rig, "round_to<nv_bfloat16>", bf16::from_f32)
+}
+
+fn atomics_lose_no_update(rig: &Rig) -> Verdict {
+    let (kernel, device) = (kernel(rig, "atomics")?, rig.device);
+    let (mut words, mut sum) = (Buffer::<u32>::zeroed(5, device)?, Buffer::<f32>::zeroed(1, device)?);
+    let (mut halves, mut pair) = (Buffer::<f16>::zeroed(4, device)?, Buffer::<bf16>::zeroed(2, device)?);
+    // SAFETY: the kernel updates these many elements of each.
+    unsafe { kernel.launch(Grid::new([24], [128]), (&mut words, &mut sum, &mut halves, &mut pair), None) }?;
+    same(&words.to_vec(None)?, &[3072 * 3071 / 2, 3071, (1 << 20) - 1, 72, 6144])?;
+    same(&sum.to_vec(None)?, &[1536.0])?;
+    same(&halves.to_vec(None)?, &[1024.0, 1024.0, 1024.0, 0.0].map(f16::from_f32))?;
+    same(&pair.to_vec(None)?, &[192.0, -192.0].map(bf16::from_f32))
+}
+
+fn reductions_are_right_for_a_block_of_any_size(rig: &Rig) -> Verdict {
+    let (kernel, warp_size) = (kernel(rig, "reductions")?, rig.properties()?.warp_size);
+    for [width, height] in [[1, 1], [31, 1], [32, 1], [33, 1], [64, 1], [10, 10], [256, 1], [32, 32]] {
+        let threads = width * height;
+        let values: Vec<_> =
+            pattern(4)[..3 * threads].iter().map(|word| (word >> 22) as f32 - 500.0).collect();
+        let (input, mut out) =
+            (Buffer::from_slice(&values, rig.device)?, Buffer::<[f32; 4]>::new(values.len(), rig.device)?);
+        // SAFETY: both buffers have an element for each thread.
+        unsafe { kernel.launch(Grid::new([3], [width, height]), (&mut out, &input), None) }?;
+        let expected = values.chunks(threads).flat_map(|block| {
+            let fold = |start, op: fn(f32, f32) -> f32| block.iter().copied().fold(start, op);
+            let [sum, least, most] = [block.iter().sum(), fold(f32::MAX, f32::min), fold(f32::MIN, f32::max)];
+            block
+                .chunks(warp_size)
+                .flat_map(move |warp| vec![[warp.iter().sum(), sum, least, most]; warp.len()])
+        });
+        same(&out.to_vec(None)?, &expected.collect::<Vec<_>>())?;
+    }
+    Ok(())
+}
+
+fn block_can_have_all_shared_memory_and_lose_threads(rig: &Rig) -> Verdict {
+    let (kernel, bytes) = (kernel(rig, "reverse<unsigned>")?, rig.properties()?.shared_bytes);
+    ensure!(bytes >= 48 << 10 && kernel.limits().shared_bytes as usize == bytes);
+    let mut model = pattern(5)[..bytes / 4].to_vec();
+    let mut data = Buffer::from_slice(&model, rig.device)?;
+    // SAFETY: the buffer and the shared memory both have this many words.
+    unsafe {
+        kernel.launch(Grid::new([1], [256]).with_shared_bytes(bytes), (&mut data, model.len() as u32), None)
+    }?;
+    model.reverse();
+    same(&data.to_vec(None)?, &model)
+}
+
+fn cooperative_blocks_meet(rig: &Rig) -> Verdict {
+    let (kernel, properties) = (kernel(rig, "rotate")?, rig.properties()?);
+    require(properties.cooperative_launch, "the device has no cooperative launches")?;
+    let blocks = properties.processors * kernel.occupancy(128, 0)?;
+    let mut model: Vec<_> = (0..blocks as u32 * 128).collect();
+    let mut data = Buffer::from_slice(&model, rig.device)?;
+    // SAFETY: the buffer has an element for each thread of the grid that is accepted.
+    unsafe {
+        refused!(
+            kernel.launch(Grid::new([blocks + 1], [128]).cooperative(), (&mut data, 7u32), None),
+            InvalidArgument
+        );
+        kernel.launch(Grid::new([blocks], [128]).cooperative(), (&mut data, 7u32), None)?;
+    }
+    model.rotate_left(7 % blocks * 128);
+    same(&data.to_vec(None)?, &model)
+}
+
+fn limits_and_occupancy_follow_the_kernel(rig: &Rig) -> Verdict {
+    let (kernel, properties) = (kernel(rig, "bounded")?, rig.properties()?);
+    ensure!(properties.processors > 0 && [32, 64].contains(&properties.warp_size), "{properties:?}");
+    ensure_eq!(kernel.limits().threads_per_block, 64);
+    let crowded = kernel.occupancy(64, properties.shared_bytes)?;
+    ensure!((1..=kernel.occupancy(64, 0)?).contains(&crowded));
+    refused!(kernel.occupancy(65, 0), InvalidArgument);
+    refused!(kernel.occupancy(64, properties.shared_bytes + 1), InvalidArgument);
+    Ok(())
+}
+
+fn wrong_count_or_size_is_refused_where_parameters_are_known(rig: &Rig) -> Verdict {
+    let (kernel, grid, mut out) =
+        (kernel(rig, "bounded")?, Grid::new([1], [1]), Buffer::<u32>::zeroed(1, rig.device)?);
+    // SAFETY: a driver that does not know the parameters reads the two that there are. Only one that has
+    // refused a third is given too little.
+    unsafe {
+        kernel.launch(grid, (&mut out, 5u64), None)?;
+        let is_checked = kernel.launch(grid, (&mut out, 5u64, 0u32), None).is_err();
+        require(is_checked, "the driver does not tell a kernel's parameters")?;
+        refused!(kernel.launch(grid, (&mut out,), None), InvalidArgument);
+        refused!(kernel.launch(grid, (&mut out, 6u32), None), InvalidArgument);
+    }
+    same(&out.to_vec(None)?, &[5])
+}

@@ -1,0 +1,113 @@
+//! A program's options, its kernels' names, and its errors.
+
+use anyaccel_core::{Buffer, Error, Grid, Kernel, Program};
+
+use crate::rig::Rig;
+use crate::verdict::{Stop, Verdict, same};
+
+cases! {
+    defines_and_headers_reach_the_source,
+    kernels_are_found_by_their_cpp_names,
+    kernels_of_a_program_share_its_variables_or_are_refused,
+    error_gives_the_file_and_line,
+    what_a_backend_lacks_is_a_compile_error_that_says_so,
+    bad_option_is_refused,
+}
+
+/// What a kernel of one thread writes into one word.
+fn result(kernel: &Kernel) -> Verdict<u32> {
+    let mut out = Buffer::<u32>::zeroed(1, kernel.device())?;
+    // SAFETY: these kernels write one word.
+    unsafe { kernel.launch(Grid::new([1], [1]), (&mut out,), None) }?;
+    Ok(out.to_vec(None)?[0])
+}
+
+fn log(rig: &Rig, program: &Program, name: &str) -> Verdict<String> {
+    rig.compile(&names(), "plain")?;
+    match Kernel::from_source(program, name, rig.device) {
+        Err(Error::Compile { log, .. }) => Ok(log),
+        other => Err(Stop::failed(format_args!("compiling gave {other:?}"))),
+    }
+}
+
+fn defines_and_headers_reach_the_source(rig: &Rig) -> Verdict {
+    // As Windows saves it.
+    let text = "\u{feff}#include \"ops/outer.h\"\r\n#include <ops/inner.h>\r\n#define SUM \\\r\n (OUTER + inner + TWICE(GIVEN))\r\n\
+                __global__ void sum(unsigned* out) { *out = SUM; }";
+    let program = Program::source(text)
+        .header("ops/outer.h", "\u{feff}#include \"inner.h\"\r\n#define OUTER 100")
+        .header("ops/inner.h", "#pragma once\nconstexpr int inner = 20;")
+        .define("TWICE(x)", "(2 * x)")
+        .define("GIVEN", 1)
+        .flag("another", "--unknown-here")
+        .fast_math(true)
+        .line_info(true);
+    let results =
+        [result(&rig.compile(&program, "sum")?)?, result(&rig.compile(&program.define("GIVEN", 2), "sum")?)?];
+    same(&results, &[122, 124])
+}
+
+fn names() -> Program {
+    Program::source(
+        "__global__ void plain(unsigned* out) { *out = 1; }
+         namespace ops::deep { __global__ void plain(unsigned* out) { *out = 2; } }
+         static __global__ void hidden(unsigned* out) { *out = 3; }
+         template <class Type, int Factor> __global__ void size(unsigned* out) { *out = sizeof(Type) * Factor; }",
+    )
+    .instantiate("size<char, 4>")
+}
+
+fn kernels_are_found_by_their_cpp_names(rig: &Rig) -> Verdict {
+    for (name, expected) in
+        [("plain", 1), ("ops::deep::plain", 2), ("hidden", 3), ("size<char,4>", 4), ("size<float, 5>", 20)]
+    {
+        ensure_eq!(result(&rig.compile(&names(), name)?)?, expected);
+    }
+    Ok(())
+}
+
+fn kernels_of_a_program_share_its_variables_or_are_refused(rig: &Rig) -> Verdict {
+    let text = "__device__ unsigned total;\ntemplate <int N> __global__ void add(unsigned* out) { *out = total += N; }";
+    let program = Program::source(text).instantiate("add<1>").instantiate("add<10>");
+    let before = result(&rig.compile(&program, "add<1>")?)?;
+    ensure_eq!(result(&rig.compile(&program, "add<10>")?)?, before + 10);
+    refused!(Kernel::from_source(&program, "add<100>", rig.device), InvalidArgument);
+    Ok(())
+}
+
+fn error_gives_the_file_and_line(rig: &Rig) -> Verdict {
+    let program = Program::source("#include \"mine.h\"\n\n__global__ void broken() { in_the_file; }")
+        .named("mine.cu")
+        .define("UNUSED", 1)
+        .header("mine.h", "\n__device__ int helper() { return in_the_header; }");
+    let log = log(rig, &program, "broken")?;
+    for (file, line, word) in [("mine.cu", 3, "in_the_file"), ("mine.h", 2, "in_the_header")] {
+        let is_placed = |said: &str| {
+            said.starts_with(&format!("{file}:{line}:")) || said.starts_with(&format!("{file}({line})"))
+        };
+        ensure!(log.lines().any(|said| is_placed(said) && said.contains(word)), "the log is {log:?}");
+    }
+    Ok(())
+}
+
+fn what_a_backend_lacks_is_a_compile_error_that_says_so(rig: &Rig) -> Verdict {
+    let text = "#ifdef ANYACCEL_CUDA\n#error NVIDIA only lacks nothing\n#endif\n#include <mma.h>\n__global__ void uses() {}";
+    let log = log(rig, &Program::source(text), "uses")?;
+    ensure!(log.contains("mma.h is for NVIDIA only") || log.contains("lacks nothing"), "the log is {log:?}");
+    Ok(())
+}
+
+fn bad_option_is_refused(rig: &Rig) -> Verdict {
+    rig.compile(&names(), "plain")?;
+    for program in [
+        names().define("two words", 1),
+        names().define("TWO", "lines\n#error"),
+        names().header("../outside.h", ""),
+        names().include_dir("no such folder"),
+        names().flag("cpu", "-fplugin=other.so"),
+        names().instantiate(""),
+    ] {
+        refused!(Kernel::from_source(&program, "plain", rig.device), InvalidArgument);
+    }
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! Kernels: a Rust body, or else GPU source that the machine's C++ compiler has built.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use anyaccel_core::Settings;
+use anyaccel_core::driver::{
+    Code, Compiler, DeviceProperties, DriverError, DriverResult, Failure, KernelDriver, Launch, LaunchLimits,
+    RawFunction, RawModule, RawStream,
+};
+
+use crate::queue::Queue;
+use crate::source;
+use crate::work::Work;
+
+/// As on an H100.
+const SHARED_BYTES: u32 = 227 << 10;
+/// The module and the function of every kernel that runs its Rust body.
+const NO_CODE: usize = 0;
+
+pub(crate) struct Kernels {
+    cores: usize,
+    warp_size: u32,
+    chosen_compiler: Option<PathBuf>,
+    compiler: OnceLock<Box<dyn Compiler>>,
+}
+
+impl Kernels {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let cores = settings
+            .cpu_threads
+            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        let chosen_compiler = settings.cpu_compiler.clone();
+        Self { cores, warp_size: settings.cpu_warp_size, chosen_compiler, compiler: OnceLock::new() }
+    }
+}
+
+// SAFETY: a launch is a job of its stream, with a copy of its arguments.
+unsafe impl KernelDriver for Kernels {
+    fn runs_host_bodies(&self) -> bool {
+        true
+    }
+
+    fn compiler(&self) -> DriverResult<Option<&dyn Compiler>> {
+        if self.compiler.get().is_none() {
+            let found = source::compiler(self.chosen_compiler.as_deref(), self.warp_size)?;
+            self.compiler.get_or_init(|| found);
+        }
+        Ok(self.compiler.get().map(Box::as_ref))
+    }
+
+    fn properties(&self) -> DriverResult<DeviceProperties> {
+        let mut properties = DeviceProperties::default();
+        (properties.processors, properties.warp_size) = (self.cores, self.warp_size as usize);
+        (properties.shared_bytes, properties.cache_bytes) = (SHARED_BYTES as usize, cache_bytes());
+        properties.cooperative_launch = true;
+        Ok(properties)
+    }
+
+    unsafe fn load_module(&self, code: Code<'_>) -> DriverResult<RawModule> {
+        if let Code::Compiled(image) = code { source::load(image) } else { Ok(RawModule(NO_CODE)) }
+    }
+
+    unsafe fn function(&self, module: RawModule, name: &str) -> DriverResult<(RawFunction, LaunchLimits)> {
+        // A grid that no GPU would take is refused here too.
+        let (mut function, mut limits) = (RawFunction(NO_CODE), LaunchLimits::default());
+        limits.shared_bytes = SHARED_BYTES;
+        if module.0 != NO_CODE {
+            // SAFETY: the module came from `source::load`.
+            (function, limits.threads_per_block) = unsafe { source::function(module, name) }?;
+        }
+        Ok((function, limits))
+    }
+
+    unsafe fn parameter_sizes(&self, function: RawFunction) -> DriverResult<Option<Vec<usize>>> {
+        // SAFETY: the function came from `source::function`.
+        Ok((function.0 != NO_CODE).then(|| unsafe { source::parameter_sizes(function) }))
+    }
+
+    /// A core runs one block at a time.
+    unsafe fn occupancy(&self, _: RawFunction, _threads: u32, _shared_bytes: u32) -> DriverResult<u32> {
+        Ok(1)
+    }
+
+    unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
+        let work = match launch.host_body() {
+            Some(body) => Work::Kernel(body),
+            // SAFETY: the function came from `source::function`, and the caller vouches for its code.
+            None if launch.function.0 != NO_CODE => {
+                Work::Source(unsafe { source::bind(launch, self.cores) }?)
+            }
+            None => return Err(DriverError::new(Failure::Unsupported, "kernels without a Rust body")),
+        };
+        // SAFETY: the caller vouches for the stream and the buffers.
+        unsafe { Queue::from_raw(stream).submit(work) }
+    }
+}
+
+fn cache_bytes() -> usize {
+    cfg_if::cfg_if! {
+        if #[cfg(all(target_os = "linux", target_env = "gnu"))] {
+            // SAFETY: `sysconf` has no preconditions.
+            let sizes = [libc::_SC_LEVEL2_CACHE_SIZE, libc::_SC_LEVEL3_CACHE_SIZE].map(|name| unsafe { libc::sysconf(name) });
+            usize::try_from(sizes[0].max(sizes[1])).unwrap_or(0)
+        } else {
+            0
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The cache of compiled code, from one process to the next.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyaccel::{DeviceManager, Program};
+use anyaccel_harness::{Sim, Vendor, compiler_test};
+
+use crate::word;
+
+#[compiler_test]
+fn a_second_start_loads_no_compiler() {
+    let scratch = tempfile::tempdir().unwrap();
+    let program = Program::source("template <int N> __global__ void set(unsigned* out) { *out = N; }");
+    for (vendor, prefix) in [(Vendor::Cuda, "nvrtc"), (Vendor::Hip, "hiprtc")] {
+        for is_first in [true, false] {
+            Sim::new(vendor).env("ANYACCEL_KERNEL_CACHE", scratch.path()).run(|sim| {
+                let device = anyaccel::manager().unwrap().device(0).unwrap();
+                assert_eq!(word(&program, "set<7>", device).unwrap(), 7);
+                assert_eq!(sim.count(prefix) > 0, is_first);
+            });
+        }
+    }
+}
+
+#[compiler_test]
+fn the_cache_is_in_the_users_own_folder_unless_it_is_off() {
+    let scratch = tempfile::tempdir().unwrap();
+    for (switch, folders) in [("off", 0), ("", 1)] {
+        Sim::cuda().env("XDG_CACHE_HOME", scratch.path()).env("ANYACCEL_KERNEL_CACHE", switch).run(|_| {
+            let program = Program::source("__global__ void set(unsigned* out) { *out = 1; }");
+            assert_eq!(word(&program, "set", anyaccel::manager().unwrap().device(0).unwrap()).unwrap(), 1);
+            let ours = PathBuf::from(env::var_os("XDG_CACHE_HOME").unwrap()).join("anyaccel");
+            assert_eq!(fs::read_dir(ours).map_or(0, Iterator::count), folders);
+        });
+    }
+}
