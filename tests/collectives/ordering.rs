@@ -180,3 +180,41 @@ fn two_threads_with_a_communicator_each_can_share_the_default_streams() {
         }
     }
 }
+
+#[test]
+fn waiting_for_a_held_collective_does_not_lock_the_captured_buffers_that_its_counterpart_needs() {
+    type Use = fn(&Communicator, &mut anyaccel::Graph, &Buffer<f32>, &Buffer<f32>) -> Result<()>;
+    let uses: [Use; 3] = [
+        |_, step, _, _| step.replay(None),
+        |rank, _, weights, sum| stream_on(rank).lend((weights, sum), |_, _| ()),
+        |rank, _, weights, sum| {
+            let alone = Communicator::for_devices(&[rank.device()])?.remove(0);
+            let mut copies = [filled(rank, 0.0, 1), filled(rank, 0.0, 1)];
+            let copied = alone.group(|group| {
+                let mut pairs = [weights, sum].into_iter().zip(&mut copies);
+                pairs.try_for_each(|(input, copy)| group.all_gather(input, copy))
+            });
+            copied.map(drop)
+        },
+    ];
+    cpu(2).run(|_| {
+        for use_both in uses {
+            let options = Communicator::options().timeout(std::time::Duration::from_secs(20));
+            let ranks = options.for_devices(&devices()).unwrap();
+            let [weights, mut sum, mut output] = [5.0, 1.0, 0.0].map(|value| filled(&ranks[0], value, 1));
+            let step = || output.copy_from(&weights, None).and_then(|()| output.copy_from(&sum, None));
+            let mut step = anyaccel::Graph::capture(ranks[0].device(), step).unwrap();
+            let held = ranks[0].all_reduce(&mut sum, Reduction::Sum).unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    // Meanwhile the other thread begins to wait. If it is later still, nothing is shown.
+                    assert!(held.wait_timeout(std::time::Duration::from_millis(100)).is_err());
+                    let mut copy = weights.clone_to(ranks[1].device()).unwrap();
+                    ranks[1].all_reduce(&mut copy, Reduction::Sum).unwrap();
+                });
+                use_both(&ranks[0], &mut step, &weights, &sum).unwrap();
+            });
+            assert_holds(&sum, 6.0);
+        }
+    });
+}

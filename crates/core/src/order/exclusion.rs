@@ -10,7 +10,8 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::access::Access;
+use super::access::{Access, Dependencies};
+use super::sequence::Sequence;
 use super::shared::{Lent, Shared};
 use crate::process::{Table, fork};
 use crate::{Error, Result};
@@ -44,6 +45,37 @@ pub(crate) fn exclusively<R>(
         let waiting = Waiters::get().waiting.lock();
         drop(locks);
         Waiters::get().wait(waiting, lenders)?;
+    }
+}
+
+/// Runs `operation`, which is work on `sequence`, [`exclusively`] and once all that it must wait for is queued.
+/// It fails at once if an input is poisoned.
+///
+/// No lock is held while a collective is awaited: the thread that is to issue its counterpart may need the buffers first.
+#[inline]
+pub(crate) fn when_queued<R>(
+    accesses: &mut [Access<'_>],
+    sequence: &Sequence,
+    operation: impl FnOnce(&mut [Access<'_>], Dependencies) -> Result<R>,
+) -> Result<R> {
+    let (mut operation, mut held) = (Some(operation), None);
+    loop {
+        let outcome = exclusively(accesses, |accesses| {
+            let dependencies = Dependencies::of(accesses, sequence);
+            // What fails while it waits poisons its output instead, as it would have a moment later.
+            if held.is_none() {
+                dependencies.check()?;
+            }
+            held = dependencies.waits.iter().copied().find(|at| !at.is_queued());
+            operation
+                .take_if(|_| held.is_none())
+                .map(|operation| operation(accesses, dependencies))
+                .transpose()
+        })?;
+        match outcome {
+            Some(value) => return Ok(value),
+            None => held.iter().try_for_each(|at| at.wait_until_queued())?,
+        }
     }
 }
 

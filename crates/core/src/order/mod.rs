@@ -18,7 +18,7 @@ mod tracker;
 
 pub(crate) use access::{Access, Dependencies};
 pub(crate) use deferred::Deferred;
-pub(crate) use exclusion::{Loan, exclusively};
+pub(crate) use exclusion::{Loan, exclusively, when_queued};
 pub(crate) use poison::Extent;
 pub(crate) use sequence::{Fence, Sequence, Use, Uses, keep_latest};
 pub(crate) use shared::Shared;

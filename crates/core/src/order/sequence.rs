@@ -248,6 +248,11 @@ impl Use {
         self.sequence.deferred.is_none_or(|deferred| deferred.is_queued(self.position))
     }
 
+    /// Blocks until it is on its stream. Fails if it is a collective that has been given up.
+    pub(super) fn wait_until_queued(&self) -> Result<()> {
+        self.sequence.deferred.map_or(Ok(()), |deferred| deferred.wait_until_queued(self.position))
+    }
+
     /// Whether it is a collective that was aborted.
     pub(crate) fn has_failed(&self) -> bool {
         self.sequence.deferred.is_some_and(|deferred| deferred.has_failed(self.position))
@@ -291,7 +296,7 @@ impl Use {
     /// For a collective this blocks until that is queued or given up.
     pub(crate) fn cover(self) -> Result<Option<Arc<Fence>>> {
         let Self { sequence, position } = self;
-        sequence.deferred.map_or(Ok(()), |deferred| deferred.wait_until_queued(position))?;
+        self.wait_until_queued()?;
         let retired = sequence.retired.read();
         // Fences are let go once they are done, so look for one before looking at the count.
         let fence = sequence.earliest_fence(position);

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::handle::{Role, Stream};
 use crate::device::OpenDevice;
-use crate::order::{Access, Deferred, Dependencies, Fence, Sequence, Use, Uses, exclusively, keep_latest};
+use crate::order::{Access, Deferred, Dependencies, Fence, Sequence, Use, Uses, keep_latest, when_queued};
 use crate::process::Table;
 use crate::{Error, Result};
 
@@ -63,10 +63,7 @@ impl DeferredQueue {
     /// Gives the position of work that follows the buffers' earlier work, and that all their later work follows.
     /// With it come the collectives of other queues that its inputs were computed from, and that may yet fail.
     pub(crate) fn issue(&self, accesses: &mut [Access<'_>]) -> Result<(Use, Uses)> {
-        exclusively(accesses, |accesses| {
-            let dependencies = Dependencies::of(accesses, self.sequence);
-            dependencies.check()?;
-            let Dependencies { waits, mut sources } = dependencies;
+        when_queued(accesses, self.sequence, |accesses, Dependencies { waits, mut sources }| {
             let position = self.sequence.progress.queued() + 1;
             for at in waits.into_iter().filter(|at| !at.is_on(self.stream.sequence())) {
                 let fence = at.cover()?;

@@ -7,7 +7,7 @@ use super::handle::Stream;
 use super::work::Work;
 use crate::Result;
 use crate::driver::RawStream;
-use crate::order::{Access, Dependencies, Fence, Loan, Use, Uses, exclusively, keep_latest};
+use crate::order::{Access, Dependencies, Fence, Loan, Use, Uses, exclusively, keep_latest, when_queued};
 use crate::trace;
 use crate::wait::Event;
 
@@ -49,8 +49,8 @@ impl Stream {
         if matches!(work, Work::Foreign) {
             return self.submit_foreign(accesses, call);
         }
-        exclusively(accesses, |accesses| {
-            let sources = self.wait_for_accesses(accesses)?;
+        when_queued(accesses, self.sequence(), |accesses, Dependencies { waits, sources }| {
+            self.wait_for_all(&waits)?;
             let result = trace::span(self.sequence(), work.name(), || call(self.raw()));
             self.note(work, accesses, sources, result)
         })
@@ -63,7 +63,9 @@ impl Stream {
         call: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
         let (mut sources, loan) =
-            exclusively(accesses, |accesses| Ok((self.wait_for_accesses(accesses)?, Loan::begin(accesses))))?;
+            when_queued(accesses, self.sequence(), |accesses, Dependencies { waits, sources }| {
+                self.wait_for_all(&waits).map(|()| (sources, Loan::begin(accesses)))
+            })?;
         let result = trace::span(self.sequence(), Work::Foreign.name(), || call(self.raw()));
         exclusively(accesses, |accesses| {
             // Meanwhile a captured buffer may have been used, by a replay or through another part of it.
@@ -107,14 +109,6 @@ impl Stream {
             let _ = self.sequence().record(false);
         }
         result
-    }
-
-    /// Makes this stream wait for what the accesses depend on. Returns the collectives that they were computed from.
-    #[inline]
-    fn wait_for_accesses(&self, accesses: &mut [Access<'_>]) -> Result<Uses> {
-        let dependencies = Dependencies::of(accesses, self.sequence());
-        dependencies.check()?;
-        self.wait_for_all(&dependencies.waits).map(|()| dependencies.sources)
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::{device, host};
 use crate::device::Device;
 use crate::memory::{Buffer, View, ViewMut};
-use crate::order::{Access, exclusively};
+use crate::order::{Access, when_queued};
 use crate::process::{Lazy, Table};
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream, Work, capture, context};
@@ -76,7 +76,7 @@ fn through_host<T: Pod>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stre
     let mut relay = host::host_vec(step)?;
     // The pieces are one operation: no replay on another thread may come between them, at either end.
     let (mut written, extent) = (dst.tracker.of_part(dst.extent()), dst.extent());
-    exclusively(&mut [Access::Replace(&mut written, extent), src.read()], |_| {
+    when_queued(&mut [Access::Replace(&mut written, extent), src.read()], stream.sequence(), |_, _| {
         (0..src.len).step_by(step).try_for_each(|start| {
             let range = start..src.len.min(start + step);
             let relay = &mut relay[..range.len()];
