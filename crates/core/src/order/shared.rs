@@ -11,7 +11,7 @@ use super::sequence::Uses;
 /// What a captured buffer, its parts and its graphs have in common. Whichever goes last frees the memory.
 pub(crate) struct Shared {
     state: ReentrantMutex<RefCell<State>>,
-    deferred_frees: Mutex<Vec<Free>>,
+    deferred_frees: Mutex<Vec<DeferredFree>>,
 }
 
 pub(super) struct State {
@@ -27,7 +27,7 @@ pub(super) struct Lent {
     pub(super) writes: bool,
 }
 
-type Free = Box<dyn FnOnce(Uses) + Send>;
+type DeferredFree = Box<dyn FnOnce(Uses) + Send>;
 
 impl Shared {
     pub(super) fn new(history: History) -> Self {

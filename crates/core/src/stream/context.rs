@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use super::handle::{Slot, Stream};
+use super::handle::{Stream, StreamSlot};
 use super::pool::Pools;
 use crate::Result;
 use crate::device::{Backend, Device};
@@ -12,7 +12,7 @@ struct Current {
     /// By backend id.
     devices: Vec<Option<Device>>,
     /// By device id. An empty slot is the default stream.
-    streams: Vec<Slot>,
+    streams: Vec<StreamSlot>,
     stack: Vec<Frame>,
     contexts: u64,
 }

@@ -207,12 +207,12 @@ impl Stream {
 
 /// A place for a stream whose clones are counted ahead, many at a time, so that most cost no atomic operation.
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct StreamSlot {
     stream: Option<Stream>,
     spare: u32,
 }
 
-impl Slot {
+impl StreamSlot {
     const BATCH: u32 = 64;
 
     #[inline]
@@ -237,7 +237,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for StreamSlot {
     fn drop(&mut self) {
         self.replace(None);
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::pending::{Notify, Pending, Slot};
+use super::pending::{FutureState, Notify, Pending};
 use super::watcher::run_callback;
 use crate::{Error, Result};
 
@@ -73,7 +73,7 @@ impl std::fmt::Debug for Completion {
 #[must_use = "futures do nothing unless awaited"]
 pub struct CompletionFuture {
     completion: Completion,
-    slot: Option<Arc<Mutex<Slot>>>,
+    slot: Option<Arc<Mutex<FutureState>>>,
 }
 
 impl CompletionFuture {
@@ -88,19 +88,20 @@ impl Future for CompletionFuture {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         if let Some(slot) = &self.slot {
             match &mut *slot.lock() {
-                Slot::Waiting(waker) => waker.clone_from(context.waker()),
-                Slot::Finished(outcome) => return Poll::Ready(outcome.clone()),
+                FutureState::Waiting(waker) => waker.clone_from(context.waker()),
+                FutureState::Finished(outcome) => return Poll::Ready(outcome.clone()),
             }
         } else if self.completion.0.poll()? {
             return Poll::Ready(Ok(()));
         } else {
-            let slot = self.slot.insert(Arc::new(Mutex::new(Slot::Waiting(context.waker().clone()))));
+            let slot = self.slot.insert(Arc::new(Mutex::new(FutureState::Waiting(context.waker().clone()))));
             let slot = Arc::downgrade(slot);
             let waiter = Some(slot.clone());
             let call = Box::new(move |outcome| {
-                let before =
-                    slot.upgrade().map(|slot| std::mem::replace(&mut *slot.lock(), Slot::Finished(outcome)));
-                if let Some(Slot::Waiting(waker)) = before {
+                let before = slot
+                    .upgrade()
+                    .map(|slot| std::mem::replace(&mut *slot.lock(), FutureState::Finished(outcome)));
+                if let Some(FutureState::Waiting(waker)) = before {
                     // A waker that panics must not strand the other waiters.
                     let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
                 }

@@ -20,16 +20,16 @@ use crate::order::Use;
 #[derive(Clone, Default)]
 pub struct Group(Arc<Mutex<Arc<Mutex<List>>>>);
 
-type Member = Arc<dyn Pending>;
+type Awaited = Arc<dyn Pending>;
 
 /// Members are numbered as they are pushed. Those that have finished leave from the front.
 #[derive(Default)]
 struct List {
     /// The number of the first in `unfinished`.
     front: u64,
-    unfinished: VecDeque<Member>,
+    unfinished: VecDeque<Awaited>,
     /// With their numbers. They are asked again, as the failure may be that of a single call.
-    failed: VecDeque<(u64, Member)>,
+    failed: VecDeque<(u64, Awaited)>,
 }
 
 impl List {
@@ -37,12 +37,12 @@ impl List {
         self.front + self.unfinished.len() as u64
     }
 
-    fn pop(&mut self) -> Option<Member> {
+    fn pop(&mut self) -> Option<Awaited> {
         self.unfinished.pop_front().inspect(|_| self.front += 1)
     }
 
     /// Takes out the first members, as far as they are known to have succeeded.
-    fn drain(&mut self) -> Vec<Member> {
+    fn drain(&mut self) -> Vec<Awaited> {
         std::iter::from_fn(|| self.unfinished.front()?.has_succeeded().then(|| self.pop())?).collect()
     }
 }
@@ -115,18 +115,18 @@ struct Prefix {
 }
 
 /// How far a [`Prefix`] has come.
-enum Progress {
-    WaitsFor(Member),
+enum Reached {
+    WaitsFor(Awaited),
     Finished(Result<()>),
 }
 
 impl Prefix {
     /// Asks each member in turn whether it has `finished`, with no lock held.
-    fn advance(&self, finished: impl Fn(&dyn Pending) -> Result<bool>) -> Progress {
+    fn advance(&self, finished: impl Fn(&dyn Pending) -> Result<bool>) -> Reached {
         while let Some((number, member)) = self.first_unfinished() {
             let outcome = if member.has_succeeded() { Ok(true) } else { finished(&*member) };
             if matches!(outcome, Ok(false)) {
-                return Progress::WaitsFor(member);
+                return Reached::WaitsFor(member);
             }
             let mut list = self.list.lock();
             if list.front == number && list.pop().is_some() && outcome.is_err() {
@@ -135,27 +135,27 @@ impl Prefix {
         }
         while let Some((number, member)) = self.first_failed() {
             match finished(&*member) {
-                Ok(false) => return Progress::WaitsFor(member),
-                Err(error) => return Progress::Finished(Err(error)),
+                Ok(false) => return Reached::WaitsFor(member),
+                Err(error) => return Reached::Finished(Err(error)),
                 Ok(true) => self.list.lock().failed.retain(|(other, _)| *other != number),
             }
         }
-        Progress::Finished(Ok(()))
+        Reached::Finished(Ok(()))
     }
 
-    fn first_unfinished(&self) -> Option<(u64, Member)> {
+    fn first_unfinished(&self) -> Option<(u64, Awaited)> {
         let list = self.list.lock();
         list.unfinished.front().filter(|_| list.front < self.end).map(|first| (list.front, first.clone()))
     }
 
-    fn first_failed(&self) -> Option<(u64, Member)> {
+    fn first_failed(&self) -> Option<(u64, Awaited)> {
         self.list.lock().failed.front().filter(|(number, _)| *number < self.end).cloned()
     }
 
     fn outcome(&self, finished: impl Fn(&dyn Pending) -> Result<bool>) -> Result<bool> {
         match self.advance(finished) {
-            Progress::WaitsFor(_) => Ok(false),
-            Progress::Finished(outcome) => outcome.map(|()| true),
+            Reached::WaitsFor(_) => Ok(false),
+            Reached::Finished(outcome) => outcome.map(|()| true),
         }
     }
 }
@@ -171,8 +171,8 @@ impl Pending for Prefix {
 
     fn notify(&self, notify: Notify) {
         match self.advance(|member| member.poll()) {
-            Progress::Finished(outcome) => notify.call(outcome),
-            Progress::WaitsFor(member) => {
+            Reached::Finished(outcome) => notify.call(outcome),
+            Reached::WaitsFor(member) => {
                 let (rest, awaited) = (self.clone(), member.clone());
                 member.notify(notify.after(move |outcome, notify| match outcome {
                     // It could not be watched, and asking again would never end.
@@ -187,7 +187,7 @@ impl Pending for Prefix {
         self.members().into_iter().flatten().all(|member| member.has_succeeded())
     }
 
-    fn members(&self) -> Option<Vec<Member>> {
+    fn members(&self) -> Option<Vec<Awaited>> {
         let list = self.list.lock();
         let failed = list.failed.iter().map(|(number, member)| (*number, member));
         let ours =

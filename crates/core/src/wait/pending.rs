@@ -26,12 +26,12 @@ pub(super) trait Pending: Send + Sync {
 pub(super) struct Notify {
     pub(super) call: Box<dyn FnOnce(Result<()>) + Send>,
     /// The future that it is for, if any.
-    pub(super) slot: Option<Weak<Mutex<Slot>>>,
+    pub(super) slot: Option<Weak<Mutex<FutureState>>>,
 }
 
 /// Where a future's outcome is left.
 #[derive(Debug)]
-pub(super) enum Slot {
+pub(super) enum FutureState {
     Waiting(Waker),
     Finished(Result<()>),
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 
 use super::client::tune;
-use super::table::Table;
+use super::table::Entries;
 use super::wire::{Command, MAGIC, NOT_READY, READY, Unparsed, put_blob};
 
 /// Setting this key to `other key`, a line feed and `value` marks a connection as a rank's, and has the host
@@ -31,11 +31,11 @@ const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
 
 pub(super) struct Host {
-    shared: Arc<Shared>,
+    shared: Arc<Control>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Shared {
+struct Control {
     listener: Mutex<Option<TcpListener>>,
     stopping: AtomicBool,
     waker: Waker,
@@ -56,13 +56,13 @@ impl Host {
         let mut listener = TcpListener::from_std(socket.into());
         let poll = Poll::new()?;
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(Control {
             listener: Mutex::new(Some(listener)),
             stopping: AtomicBool::new(false),
             waker: Waker::new(poll.registry(), WAKER)?,
             trouble: OnceLock::new(),
         });
-        let mut table = Table::default();
+        let mut table = Entries::default();
         keys.iter().for_each(|key| _ = table.set(key.as_bytes(), b""));
         let server = Server {
             poll,
@@ -99,7 +99,7 @@ impl Drop for Host {
     }
 }
 
-struct Client {
+struct Session {
     socket: TcpStream,
     input: Vec<u8>,
     output: Vec<u8>,
@@ -109,9 +109,9 @@ struct Client {
 
 struct Server {
     poll: Poll,
-    shared: Arc<Shared>,
-    table: Table,
-    clients: BTreeMap<usize, Client>,
+    shared: Arc<Control>,
+    table: Entries,
+    clients: BTreeMap<usize, Session>,
     /// The clients that are not known to be ranks, oldest first.
     unidentified: BTreeSet<usize>,
     /// The clients that may have something to read or write.
@@ -182,7 +182,7 @@ impl Server {
         if tune((&socket).into()).and(self.poll.registry().register(&mut socket, Token(id), interest)).is_ok()
         {
             let client =
-                Client { socket, input: vec![], output: vec![], validated: false, on_disconnect: vec![] };
+                Session { socket, input: vec![], output: vec![], validated: false, on_disconnect: vec![] };
             self.clients.insert(id, client);
             self.unidentified.insert(id);
             self.due.insert(id);

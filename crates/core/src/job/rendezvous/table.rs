@@ -8,7 +8,7 @@ const OVERHEAD: usize = 64;
 
 /// Clients are numbers here. Each has at most one wait.
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct Entries {
     values: HashMap<Vec<u8>, Vec<u8>>,
     bytes: usize,
     /// For each waiting client, the keys that are still missing.
@@ -18,7 +18,7 @@ pub(super) struct Table {
     pub(super) woken: Vec<usize>,
 }
 
-impl Table {
+impl Entries {
     pub(super) fn get(&self, key: &[u8]) -> Option<&[u8]> {
         self.values.get(key).map(Vec::as_slice)
     }
