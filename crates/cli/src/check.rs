@@ -5,6 +5,7 @@ use anyaccel::{Availability, Device, DeviceManager, Requirements, Selector, Sett
 use anyaccel_conformance::{Case, Outcome, Suite};
 use serde::Serialize;
 
+use crate::job;
 use crate::output::Report;
 
 #[derive(clap::Args)]
@@ -17,7 +18,13 @@ pub struct Arguments {
     /// Leave out the cases that hold a stream, for tools that run kernels one at a time
     #[arg(long)]
     no_gates: bool,
-    /// Print JSON in place of a line for each case
+    /// Check the job that a launcher has started: each rank, the collectives, and the speeds
+    #[arg(long, conflicts_with_all = ["filter", "no_gates"])]
+    job: bool,
+    /// With --job, the size of each timed transfer, from 1 to 4096
+    #[arg(long, value_name = "N", default_value_t = 64, requires = "job", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    mib: u16,
+    /// Print JSON in place of text
     #[arg(long)]
     json: bool,
 }
@@ -39,7 +46,12 @@ struct Entry<'a> {
 
 pub fn run(arguments: &Arguments) -> Report {
     let mut report = Report::default();
-    match open(arguments.device.as_deref()) {
+    let open = || open(arguments.device.as_deref());
+    if arguments.job {
+        job::check(open, usize::from(arguments.mib) << 20, arguments.json, &mut report);
+        return report;
+    }
+    match open() {
         Ok(device) => check(device, arguments, &mut report),
         Err(cause) => report.fail(cause),
     }

@@ -5,6 +5,7 @@ mod check;
 mod compile;
 mod doctor;
 mod health;
+mod job;
 mod list;
 mod output;
 mod run;
@@ -36,7 +37,7 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Start one rank of a program for each device of this machine
     Run(run::Arguments),
-    /// Run the conformance suite on a device, and fail if a case does
+    /// Run the conformance suite on a device, or with --job check all ranks of a job together
     Check(check::Arguments),
     /// Measure bandwidth, launch cost and overlap on one device
     Bench(bench::Arguments),

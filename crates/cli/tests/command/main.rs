@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod health;
+mod job;
 mod run;
 
 use std::fs::File;

@@ -1,9 +1,7 @@
 //! What the program that started this process says about the job.
 
-#[allow(dead_code)]
 mod detect;
 mod hydra;
-#[allow(dead_code)]
 mod meeting;
 mod pals;
 mod rank;

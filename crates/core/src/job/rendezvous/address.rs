@@ -13,36 +13,52 @@ pub(crate) struct Endpoint {
     pub(super) port: u16,
     /// Whether the launcher runs the store, so that rank 0 never does.
     pub(super) provided: bool,
+    /// Whether this rank runs the store if there is none.
+    pub(super) listens: bool,
+    /// Whether all ranks are on one node, if that is known.
+    pub(super) on_one_node: Option<bool>,
+    /// Whether the host is a scheduler's name for a running node, so that waiting will not make it resolve.
+    pub(super) from_scheduler: bool,
     /// What all of this run's keys start with.
     pub(super) prefix: String,
 }
 
 impl Endpoint {
     pub(crate) fn of(job: &Launcher, variables: Variables<'_>) -> Result<Self> {
-        let on_one_node = job.local_world_size == Some(job.world_size);
         let host = match job.meeting_host(variables)? {
             Some(host) => host.trim_matches(['[', ']']).to_owned(),
-            None if on_one_node => "127.0.0.1".into(),
+            None if job.is_on_one_node() => "127.0.0.1".into(),
             None => {
                 let reason = "its ranks may be on several nodes and MASTER_ADDR is not set; set it to an \
                               address of rank 0's node (with mpirun: -x MASTER_ADDR=...)";
                 return Err(Error::Join { reason: reason.into() });
             }
         };
-        let names: &[&str] = match job.name {
-            "openmpi" => &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
-            "slurm" => &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-            _ => &[],
-        };
-        let id: String = names.iter().filter_map(|name| variables.text(name)).map(|id| id + "/").collect();
-        let id = id.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+        let id = job
+            .job_id(variables)
+            .bytes()
+            .fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
         // Jobs that share a node get different ports, below those that systems give to outgoing calls.
         let own_port = if id == 0 { 29_500 } else { 20_000 + (id % 9_000) as u16 };
         Ok(Self {
             host,
             port: job.meeting_port(variables)?.unwrap_or(own_port),
             provided: job.agent_hosts_store(variables),
+            listens: job.listens(variables)?,
+            on_one_node: job.local_world_size.map(|_| job.is_on_one_node()),
+            from_scheduler: !variables.has("MASTER_ADDR"),
             prefix: format!("/anyaccel/1/{id:x}/{}", job.restart_count(variables)?),
+        })
+    }
+
+    /// Advice, if ranks may be missing because they cannot reach a store that listens on loopback.
+    pub(super) fn loopback_advice(&self) -> Option<String> {
+        let address = self.resolve().ok()?.first()?.ip();
+        (address.is_loopback() && self.on_one_node != Some(true)).then(|| {
+            format!(
+                "here that is the loopback address {address}, which other nodes cannot reach; set MASTER_ADDR on \
+                 every node to this node's network address, or correct its /etc/hosts"
+            )
         })
     }
 

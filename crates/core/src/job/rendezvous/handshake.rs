@@ -34,23 +34,40 @@ pub(crate) fn meet(
     timeout: Duration,
     new_id: impl Fn() -> Result<Vec<u8>>,
 ) -> Result<(Vec<u8>, Monitor)> {
+    let mut decide = |_: &[Option<&str>], review: Result<(), String>| {
+        review.and_then(|()| new_id().map_err(|error| format!("on rank 0, {error}")))
+    };
+    shake_hands(endpoint, participant, timeout, &mut decide)
+}
+
+/// Rank 0's answer to all, given each rank's [`device`](Participant::device) and whether they could form a job.
+pub(super) type Decide<'a> =
+    &'a mut dyn FnMut(&[Option<&str>], Result<(), String>) -> Result<Vec<u8>, String>;
+
+pub(super) fn shake_hands(
+    endpoint: &Endpoint,
+    participant: &Participant,
+    timeout: Duration,
+    decide: Decide<'_>,
+) -> Result<(Vec<u8>, Monitor)> {
     let deadline = Instant::now() + timeout;
     let mut handshake = Handshake { endpoint, participant, timeout, deadline, ticket: random(), host: None };
     let mut pause = Duration::from_millis(2);
     loop {
         let attempt = handshake.connect().and_then(|mut store| {
+            handshake.claim(&mut store)?;
             let verdict = if participant.rank == 0 {
-                handshake.lead(&mut store, &new_id)
+                handshake.lead(&mut store, decide)
             } else {
                 handshake.follow(&mut store)
             };
             Ok((verdict?, store))
         });
         let reason = match attempt {
-            Ok((Ok(Accepted { round, hosted, id }), store)) => {
+            Ok((Ok(Accepted { round, host_rank, id }), store)) => {
                 return Ok((
                     id,
-                    Monitor::new(store, handshake.host.take(), hosted, handshake.key(&round, "")),
+                    Monitor::new(store, handshake.host.take(), host_rank, handshake.key(&round, "")),
                 ));
             }
             Ok((Err(reason), _)) => reason,
@@ -59,7 +76,7 @@ pub(crate) fn meet(
                 let owner = if endpoint.provided { "the launcher" } else { "rank 0" };
                 format!(
                     "{owner} did not answer at {endpoint} within {timeout:?} ({error}); check that it is running, \
-                     and that MASTER_ADDR and MASTER_PORT lead to it from every node"
+                     and that MASTER_ADDR and MASTER_PORT lead to it from every node, and not to loopback on its own"
                 )
             }
             Err(Failure::Transient(_)) => {
@@ -86,19 +103,25 @@ impl From<io::Error> for Failure {
 
 struct Accepted {
     round: String,
-    /// Whether rank 0 runs the store.
-    hosted: bool,
+    /// The rank that runs the store, unless the launcher does.
+    host_rank: Option<u32>,
     id: Vec<u8>,
 }
 
 /// An acceptance, or why there is no job.
 type Verdict = Result<Accepted, String>;
 
-/// In a store that a rank 0 runs for its own job. A store without it is a launcher's, and may be adopted.
+/// In a store that a rank runs for its own job. A store without it is a launcher's, and may be adopted.
 const PRIVATE: &str = "/anyaccel/private";
+/// How long a scheduler's name for a node may fail to resolve.
+const RESOLVING: Duration = Duration::from_secs(3);
+/// How long ranks of other nodes may be missing before a store on loopback is suspected.
+const SUSPICION: Duration = Duration::from_secs(30);
 const SHARED_PORT: &str = "give each job its own MASTER_PORT";
 
 const HOSTED: u8 = b'H';
+/// Followed by the number of the rank that runs the store, which is not 0.
+const HOSTED_ELSEWHERE: u8 = b'E';
 const ADOPTED: u8 = b'G';
 const REFUSED: u8 = b'R';
 
@@ -123,7 +146,13 @@ impl Handshake<'_> {
     fn connect(&mut self) -> Result<Client, Failure> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         let patience = left.clamp(Duration::from_millis(500), Duration::from_secs(10));
-        let addresses = self.endpoint.resolve()?;
+        let addresses = self.endpoint.resolve().map_err(|error| {
+            let cause = format!("the name {:?} does not resolve ({error})", self.endpoint.host);
+            match self.endpoint.from_scheduler && self.timeout.saturating_sub(left) >= RESOLVING {
+                true => Failure::Final(format!("{cause}; set MASTER_ADDR to an address of rank 0's node")),
+                false => io::Error::other(cause).into(),
+            }
+        })?;
         let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
         for &address in &addresses {
             match Client::connect(address, patience) {
@@ -131,7 +160,7 @@ impl Handshake<'_> {
                 Err(error) => failure = error,
             }
         }
-        if self.participant.rank != 0 || self.endpoint.provided || self.host.is_some() {
+        if !self.endpoint.listens || self.endpoint.provided || self.host.is_some() {
             return Err(failure.into());
         }
         for &address in &addresses {
@@ -147,45 +176,74 @@ impl Handshake<'_> {
             }
         }
         Err(Failure::Final(format!(
-            "rank 0 cannot listen at {} ({failure}); set MASTER_ADDR to an address of its node and \
+            "rank {} cannot listen at {} ({failure}); set MASTER_ADDR to an address of rank 0's node and \
              MASTER_PORT to a free port",
-            self.endpoint
+            self.participant.rank, self.endpoint
         )))
     }
 
-    fn lead(&self, store: &mut Client, new_id: &dyn Fn() -> Result<Vec<u8>>) -> Result<Verdict, Failure> {
-        if self.host.is_none() && self.is_private(store)? {
-            return Ok(Err(format!("another job's rank 0 is listening at {}; {SHARED_PORT}", self.endpoint)));
+    /// Refuses a store that another job runs where this rank was to run one.
+    fn claim(&self, store: &mut Client) -> Result<(), Failure> {
+        if self.host.is_some() {
+            store.set(&self.key("host", ""), &self.participant.rank.to_be_bytes())?;
+        } else if self.endpoint.listens && self.is_private(store)? {
+            return Err(Failure::Final(format!(
+                "another job's rank 0 is listening at {}; {SHARED_PORT}",
+                self.endpoint
+            )));
         }
+        Ok(())
+    }
+
+    fn lead(&self, store: &mut Client, decide: Decide<'_>) -> Result<Verdict, Failure> {
         let round = random();
         store.set(ON_DISCONNECT, &Monitor::on_disconnect(&self.key(&round, ""), 0))?;
         Monitor::introduce(store, &self.key(&round, ""), 0)?;
         store.set(&self.key("round", ""), round.as_bytes())?;
         let keys = self.sign_in_keys(&round);
-        store.wait(&keys, self.deadline)?;
+        let suspects_loopback = self.endpoint.on_one_node == Some(false) && self.host.is_some();
+        if !store.wait(&keys, self.deadline.min(Instant::now() + SUSPICION))? {
+            if let Some(advice) = suspects_loopback.then(|| self.endpoint.loopback_advice()).flatten() {
+                tracing::warn!("ranks have yet to arrive at {}; {advice}", self.endpoint);
+            }
+            store.wait(&keys, self.deadline)?;
+        }
         let registrations: Vec<_> =
             store.get_all(&keys)?.iter().map(|entry| Registration::parse(entry.as_ref()?)).collect();
-        if let Some(host) = &self.host {
-            host.stop_listening();
-        }
-        let hosted = self.host.is_some();
+        let host_rank = store.get_all(&[self.key("host", "")])?.pop().flatten();
+        let host_rank = host_rank.and_then(|rank| rank.try_into().ok()).map(u32::from_be_bytes);
+        self.host.iter().for_each(Host::stop_listening);
         let repeated = store.get_all(&[self.key(&round, "repeated")])?.pop().flatten();
-        let id = repeated
-            .map_or_else(
-                || self.review(&registrations),
-                |rank| Err(self.repetition(&String::from_utf8_lossy(&rank))),
-            )
-            .and_then(|()| new_id().map_err(|error| format!("on rank 0, {error}")));
+        let review = repeated.map_or_else(
+            || self.review(&registrations),
+            |rank| Err(self.repetition(&String::from_utf8_lossy(&rank))),
+        );
+        let others = registrations.iter().map(|registration| Some(registration.as_ref()?.device.as_str()));
+        let id = decide(
+            &[Some(self.participant.device.as_str())].into_iter().chain(others).collect::<Vec<_>>(),
+            review,
+        );
         let verdict = match &id {
-            Ok(id) => [&[if hosted { HOSTED } else { ADOPTED }], &id[..]].concat(),
+            Ok(id) => match host_rank {
+                None => [&[ADOPTED], &id[..]].concat(),
+                Some(0) => [&[HOSTED], &id[..]].concat(),
+                Some(rank) => [&[HOSTED_ELSEWHERE][..], &rank.to_be_bytes(), id].concat(),
+            },
             Err(reason) => [&[REFUSED], reason.as_bytes()].concat(),
         };
+        // The port must be closed before any other rank can come back to it, to form another communicator.
+        if let Some(Some(listener)) =
+            host_rank.and_then(|rank| registrations.get(rank.checked_sub(1)? as usize))
+        {
+            store.set(&self.key(&round, &listener.ticket), &verdict)?;
+            store.wait(&[self.key(&round, "closed")], self.deadline)?;
+        }
         for registration in registrations.iter().flatten() {
             store.set(&self.key(&round, &registration.ticket), &verdict)?;
         }
         // Setting has no reply. This round trip shows that the verdicts have arrived.
         store.get(&self.key("round", ""))?;
-        Ok(id.map(|id| Accepted { round, hosted, id }))
+        Ok(id.map(|id| Accepted { round, host_rank, id }))
     }
 
     fn is_private(&self, store: &mut Client) -> io::Result<bool> {
@@ -238,7 +296,11 @@ impl Handshake<'_> {
         let ranks = name_ranks(if missing.is_empty() { &[0] } else { &missing });
         let advice = match self.host.as_ref().and_then(Host::trouble) {
             Some(trouble) => format!("rank 0 could not accept a connection ({trouble}); raise its ulimit -n"),
-            None => "check that every rank was started and can reach that address".into(),
+            None => {
+                let loopback = self.host.as_ref().and_then(|_| self.endpoint.loopback_advice());
+                let loopback = loopback.map(|advice| format!(": {advice}")).unwrap_or_default();
+                format!("check that every rank was started and can reach that address{loopback}")
+            }
         };
         format!("{ranks} did not arrive at {} within {:?}; {advice}", self.endpoint, self.timeout)
     }
@@ -275,9 +337,16 @@ impl Handshake<'_> {
             let mine = [self.key(&round, &self.ticket)];
             if store.wait(&mine, self.deadline.min(Instant::now() + pause))? {
                 let verdict = store.get(&mine[0])?;
-                return Ok(match verdict.split_first() {
-                    Some((&tag @ (HOSTED | ADOPTED), id)) => {
-                        Ok(Accepted { round, hosted: tag == HOSTED, id: id.into() })
+                if let Some(host) = &self.host {
+                    host.stop_listening();
+                    store.set(&self.key(&round, "closed"), b"")?;
+                }
+                let accept = |host_rank, id: &[u8]| Ok(Accepted { round, host_rank, id: id.into() });
+                return Ok(match verdict[..] {
+                    [ADOPTED, ref id @ ..] => accept(None, id),
+                    [HOSTED, ref id @ ..] => accept(Some(0), id),
+                    [HOSTED_ELSEWHERE, a, b, c, d, ref id @ ..] => {
+                        accept(Some(u32::from_be_bytes([a, b, c, d])), id)
                     }
                     _ => Err(String::from_utf8_lossy(verdict.get(1..).unwrap_or_default()).into_owned()),
                 });

@@ -8,6 +8,7 @@ mod client;
 mod handshake;
 mod host;
 mod monitor;
+mod roll_call;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -1,7 +1,7 @@
 //! The connection that a rank keeps after the rendezvous, to hear of ranks that leave, fail or die.
 //!
 //! The first to go says so under one key. If it dies, our host says so for it, and if the host itself is gone
-//! then so is rank 0. A launcher's store notices no deaths, but then the launcher does.
+//! then so is the rank that ran it. A launcher's store notices no deaths, but then the launcher does.
 //!
 //! An aborted engine can end its peers' work with garbage. So a rank that is about to abort says so under
 //! further keys, which all go on watching, and waits until they have counted themselves as stopped. One that has missed
@@ -30,8 +30,9 @@ pub(crate) enum Notice {
     Late {
         rank: u32,
     },
-    /// Rank 0, which runs the store, keeps its connection but does not answer. Each rank finds this out for itself.
+    /// The rank that runs the store keeps its connection but does not answer. Each rank finds this out for itself.
     Silent {
+        rank: u32,
         host: String,
     },
     Failed {
@@ -49,7 +50,7 @@ impl Notice {
                 format!("left {rank} {collectives}{children}")
             }
             Self::Late { rank } => format!("late {rank} "),
-            Self::Silent { .. } => Self::Died { rank: 0 }.encode(),
+            &Self::Silent { rank, .. } => Self::Died { rank }.encode(),
             Self::Failed { rank, cause } => format!("failed {rank} {cause:.2000}"),
         }
     }
@@ -87,8 +88,8 @@ impl std::fmt::Display for Notice {
             Self::Died { rank } => write!(f, "rank {rank} has died or lost its connection"),
             Self::Left { rank, .. } => write!(f, "rank {rank} has dropped its communicator"),
             Self::Late { rank } => write!(f, "rank {rank} has missed a deadline"),
-            Self::Silent { host } => {
-                write!(f, "rank 0 (on {host}) gave no sign of life, and may be stopped or cut off")
+            Self::Silent { rank, host } => {
+                write!(f, "rank {rank} (on {host}) gave no sign of life, and may be stopped or cut off")
             }
             Self::Failed { rank, cause } => write!(f, "rank {rank} reports: {cause}"),
         }
@@ -106,17 +107,18 @@ pub(crate) struct Monitor {
     /// It is closed once there is nothing more to hear or say, and before the host.
     store: Option<Client>,
     _host: Option<Host>,
-    hosted_by_rank_0: bool,
+    /// The rank that runs the store, unless the launcher does.
+    host_rank: Option<u32>,
     /// What the keys start with.
     prefix: String,
     /// Whether the store has been asked to wait for a key, and has not answered.
     waiting: bool,
     /// What is known to be under each of the [`KEYS`].
     heard: [Option<Notice>; 3],
-    /// That rank 0 has gone with its store, or does not answer.
+    /// That a rank has gone with its store, or does not answer.
     lost: Option<Notice>,
-    /// The host of rank 0, which cannot be asked for once it is needed.
-    first_host: String,
+    /// The machine of the rank that runs the store, which cannot be asked for once it is needed.
+    store_machine: String,
 }
 
 impl Monitor {
@@ -130,11 +132,11 @@ impl Monitor {
         store.set(&format!("{prefix}host/{rank}"), host_name().as_bytes())
     }
 
-    pub(super) fn new(store: Client, host: Option<Host>, hosted_by_rank_0: bool, prefix: String) -> Self {
-        let (store, heard, lost, first_host) = (Some(store), Default::default(), None, String::new());
+    pub(super) fn new(store: Client, host: Option<Host>, host_rank: Option<u32>, prefix: String) -> Self {
+        let (store, heard, lost, store_machine) = (Some(store), Default::default(), None, String::new());
         let mut monitor =
-            Self { store, _host: host, hosted_by_rank_0, prefix, waiting: false, heard, lost, first_host };
-        monitor.first_host = monitor.hosts(&[0]).concat();
+            Self { store, _host: host, host_rank, prefix, waiting: false, heard, lost, store_machine };
+        monitor.store_machine = monitor.hosts(&[host_rank.unwrap_or(0)]).concat();
         monitor.store.iter_mut().for_each(|store| store.patience = Duration::from_secs(1));
         monitor.poll();
         monitor
@@ -160,7 +162,7 @@ impl Monitor {
             }
             Ok(())
         });
-        if self.hosted_by_rank_0 && matches!(self.heard[0], Some(Notice::Left { rank: 0, .. })) {
+        if matches!(self.heard[0], Some(Notice::Left { rank, .. }) if Some(rank) == self.host_rank) {
             // Its host waits for us to hang up.
             self.store = None;
         }
@@ -176,12 +178,12 @@ impl Monitor {
         self.heard[1].as_ref().filter(|notice| matches!(notice, Notice::Late { .. }))
     }
 
-    /// A rank that is known to have died, or rank 0 if its store is silent.
+    /// A rank that is known to have died, or one whose store is silent.
     pub(crate) fn loss(&self) -> Option<&Notice> {
         match &self.heard[0] {
             Some(Notice::Late { .. }) | None => self.lost.as_ref(),
             Some(died @ Notice::Died { .. }) => Some(died),
-            // Rank 0 may have left as well, and taken its store along.
+            // The rank that ran the store may have left as well.
             Some(_) => self.lost.as_ref().filter(|lost| matches!(lost, Notice::Silent { .. })),
         }
     }
@@ -286,16 +288,16 @@ impl Monitor {
     /// Runs `exchange` if the store is still there. One that fails ends the connection.
     fn talk<R>(&mut self, exchange: impl FnOnce(&mut Self, &mut Client) -> io::Result<R>) -> Option<R> {
         let mut store = self.store.take()?;
-        match exchange(self, &mut store) {
-            Ok(outcome) => {
+        match (exchange(self, &mut store), self.host_rank) {
+            (Ok(outcome), _) => {
                 self.store = Some(store);
                 return Some(outcome);
             }
-            Err(_) if !self.hosted_by_rank_0 => {}
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                self.lost = Some(Notice::Silent { host: self.first_host.clone() });
+            (Err(_), None) => {}
+            (Err(error), Some(rank)) if error.kind() == io::ErrorKind::TimedOut => {
+                self.lost = Some(Notice::Silent { rank, host: self.store_machine.clone() });
             }
-            Err(_) => self.lost = Some(Notice::Died { rank: 0 }),
+            (Err(_), Some(rank)) => self.lost = Some(Notice::Died { rank }),
         }
         None
     }

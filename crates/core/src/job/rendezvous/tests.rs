@@ -26,8 +26,9 @@ fn free_address() -> SocketAddr {
     addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
-fn endpoint(address: SocketAddr) -> Endpoint {
-    Endpoint { host: address.ip().to_string(), port: address.port(), provided: false, prefix: "/test".into() }
+fn endpoint(address: SocketAddr, listens: bool) -> Endpoint {
+    let (host, port, prefix) = (address.ip().to_string(), address.port(), "/test".into());
+    Endpoint { host, port, provided: false, listens, on_one_node: Some(true), from_scheduler: false, prefix }
 }
 
 fn participant(rank: u32, size: u32) -> Participant {
@@ -41,10 +42,19 @@ fn participants(size: u32) -> Vec<Participant> {
 type Outcome = Result<(Vec<u8>, Monitor)>;
 
 fn meet_all(address: SocketAddr, participants: &[Participant], timeout: Duration, id: &[u8]) -> Vec<Outcome> {
-    let endpoint = &endpoint(address);
+    meet_at(|rank| endpoint(address, rank == 0), participants, timeout, id)
+}
+
+fn meet_at(
+    endpoint: impl Fn(u32) -> Endpoint,
+    participants: &[Participant],
+    timeout: Duration,
+    id: &[u8],
+) -> Vec<Outcome> {
     thread::scope(|scope| {
-        let start = |participant| {
-            let rank = move || meet(endpoint, participant, timeout, || Ok(id.into()));
+        let start = |participant: &Participant| {
+            let (endpoint, participant) = (endpoint(participant.rank), participant.clone());
+            let rank = move || meet(&endpoint, &participant, timeout, || Ok(id.into()));
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, rank).unwrap()
         };
         let ranks: Vec<_> = participants.iter().map(start).collect();
@@ -181,7 +191,8 @@ fn signals_do_not_put_off_the_deadline() {
     // SAFETY: the handler does nothing, and no other test uses this signal.
     unsafe { libc::signal(libc::SIGUSR2, ignore as *const () as libc::sighandler_t) };
     let (address, start) = (free_address(), Instant::now());
-    let rank = thread::spawn(move || meet(&endpoint(address), &participant(0, 2), SHORT, || Ok(Vec::new())));
+    let rank =
+        thread::spawn(move || meet(&endpoint(address, true), &participant(0, 2), SHORT, || Ok(Vec::new())));
     while !rank.is_finished() {
         assert!(start.elapsed() < LONG, "the deadline never came");
         // SAFETY: the thread has not been joined.
@@ -337,5 +348,24 @@ fn ranks_meet_under_torchrun_and_get_a_new_id_after_a_restart() {
     println!("rank {rank} met in attempt {attempt}");
     if rank == 1 && attempt == 0 {
         std::process::exit(1);
+    }
+}
+
+#[test]
+fn another_rank_can_run_the_store_and_is_missed_with_it() {
+    let address = free_address();
+    let meet = |id| meet_at(|rank| endpoint(address, rank == 2), &participants(3), LONG, id);
+    let mut first = monitors(meet(b"first"), b"first");
+    let _second = monitors(meet(b"second"), b"second");
+    drop(first.remove(0));
+    assert!(first.iter_mut().all(|monitor| hear(monitor) == Notice::Died { rank: 2 }));
+}
+
+#[test]
+fn a_store_on_loopback_is_named_when_other_nodes_do_not_arrive() {
+    for on_one_node in [Some(false), None, Some(true)] {
+        let endpoint = Endpoint { on_one_node, ..endpoint(free_address(), true) };
+        let error = meet(&endpoint, &participant(0, 2), SHORT, || Ok(Vec::new())).err().unwrap().to_string();
+        assert_eq!(error.contains("the loopback address 127.0.0.1"), on_one_node != Some(true), "{error}");
     }
 }
