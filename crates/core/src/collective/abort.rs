@@ -15,6 +15,7 @@ use crate::job::rendezvous::Monitor;
 /// How long to wait for the other ranks to fail their work. One that is stopped or dead never says that it has.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The time that the notices which they have sent meanwhile are given to arrive, and to be passed on.
+/// Ranks without a store use it to see the end of the checked mode's comparison, which names the cause.
 const MARGIN: Duration = Duration::from_millis(250);
 
 pub(super) fn abort(world: &World, error: &Error) {
@@ -28,7 +29,7 @@ pub(super) fn abort(world: &World, error: &Error) {
             // After a missed deadline, the ranks have had some of their time to answer already.
             await_peers(monitor, family.size, family.alarmed.get().map_or(Duration::ZERO, Instant::elapsed));
         }
-        if told_others || family.monitor.is_some() {
+        if told_others || !world.is_whole() || family.monitor.is_some() {
             sleep(MARGIN);
         }
     });
