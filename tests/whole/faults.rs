@@ -144,7 +144,7 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
     );
     assert_eq!(live.pinned_bytes as u64, assigned().memory_stats().unwrap().staging_bytes);
     assert!(live.graphs + live.executables <= refused("cuGraph"), "{live:?}");
-    assert!(live.events <= live.pinned, "{live:?}");
+    assert!(live.events <= live.pinned_bytes / (2 * MIB), "{live:?}");
 }
 
 #[test]
