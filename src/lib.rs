@@ -51,6 +51,7 @@ mod manual {
         kernels = "../docs/kernels.md",
         memory = "../docs/memory.md",
         settings = "../docs/settings.md",
+        sharding = "../docs/sharding.md",
         streams = "../docs/streams.md",
         timeline = "../docs/timeline.md",
         writing_a_backend = "../docs/writing-a-backend.md",

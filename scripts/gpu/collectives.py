@@ -131,6 +131,32 @@ def training(program: str, size: int) -> str:
     return f"loss {alone} alone, {together} under torchrun and mpirun"
 
 
+def sharded(program: str, width: int, how: str) -> str:
+    def losses(output: str) -> list[float]:
+        return [float(loss) for loss in re.findall(r"final loss (\d+\.\d{6})", output)]
+
+    alone = start([program, "sharded", "1", "eager"])
+    together = losses(torchrun(4, [program, "sharded", str(width), how]))
+    [expected] = losses(finish(alone))
+    close = [loss for loss in together if abs(loss / expected - 1) < 1e-4]
+    require(len(close) == 4, (expected, together))
+    return f"loss {expected} alone, {together} under torchrun"
+
+
+def mesh_loses(program: str, fate: str, victim: int, how: str, text: str) -> str:
+    """Requires that every survivor of a 2 by 2 mesh names the victim."""
+    command = [*APART, program, "mesh-loses", fate, str(victim), how]
+    processes = directly(4, range(4), command, ANYACCEL_COLLECTIVE_TIMEOUT="12s")
+    lost = processes.pop(victim)
+    try:
+        outputs = [finish(process, 1).strip() for process in processes]
+    finally:
+        lost.kill()
+    named = f"the step failed after.*rank {victim} .*{text}"
+    require(all(re.search(named, output, re.DOTALL) for output in outputs), outputs)
+    return " | ".join(output.replace("\n", ", ") for output in outputs)
+
+
 def survivors(
     command: list[str],
     ranks: list[int],
@@ -276,6 +302,19 @@ def main() -> None:
         },
         {f"results: {size} ranks": partial(results, ranks, size) for size in (2, 4)},
         {f"training: {size} ranks": partial(training, train, size) for size in (2, 4)},
+        {
+            f"sharded: {4 // width} by {width}, {how}": partial(
+                sharded, ranks, width, how
+            )
+            for width, how in [(1, "eager"), (2, "eager"), (2, "graph")]
+        },
+        {
+            f"mesh: {fate} of rank {victim}, {how}": partial(
+                mesh_loses, ranks, fate, victim, how, text
+            )
+            for fate, text in [("KILL", "has died"), ("STOP", "no sign of life")]
+            for victim, how in [(0, "eager"), (3, "graph")]
+        },
         {"timing: 2 ranks": partial(timing, ranks, 2)},
         {"timing: 4 ranks": partial(timing, ranks, 4)},
     ]

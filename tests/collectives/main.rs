@@ -2,9 +2,11 @@
 #![cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
 
 mod failures;
+mod flat;
 mod gaudi;
 mod graphs;
 mod memory;
+mod mesh;
 mod ordering;
 mod recovery;
 mod results;

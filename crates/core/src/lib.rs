@@ -30,7 +30,7 @@ mod transfer;
 mod wait;
 
 pub use bytemuck::Pod;
-pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Number};
+pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Mesh, Number};
 pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
 pub use driver::{

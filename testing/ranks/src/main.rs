@@ -1,7 +1,9 @@
 //! One rank of a check across processes. The first argument names the check; the scripts start the ranks.
 
 mod disagreement;
+mod mesh;
 mod results;
+mod sharded;
 mod timing;
 mod trouble;
 
@@ -10,7 +12,9 @@ use std::time::Instant;
 
 use anyaccel::{Communicator, DeviceManager, Error, Result};
 
-fn run(check: &str) -> Result<()> {
+fn run(arguments: &[String]) -> Result<()> {
+    let argument = |index: usize| arguments.get(index).map_or("", String::as_str);
+    let (check, number) = (argument(0), |index| argument(index).parse::<u32>().map_err(Error::host));
     let manager = anyaccel::manager()?;
     if check == "results-in-one-process" {
         let ranks = Communicator::for_devices(&manager.devices()?)?;
@@ -22,6 +26,10 @@ fn run(check: &str) -> Result<()> {
     let world = Communicator::join(manager.assigned_device()?)?;
     match check {
         "results" => results::print(&world),
+        // With the ranks along `tensor`, and `graph` or `eager`.
+        "sharded" => sharded::train(&world, number(1)?, argument(2) == "graph")
+            .map(|[first, last]| println!("first loss {first:.6}, final loss {last:.6}")),
+        "mesh-loses" => mesh::lose_a_rank(&world, argument(1), number(2)?, argument(3) == "graph"),
         "timing" => timing::print(&world),
         "timing-on-the-host" => timing::print_on_the_host(&world),
         "last-dies" => trouble::die(&world, world.size() - 1, 5),
@@ -39,7 +47,7 @@ fn run(check: &str) -> Result<()> {
 
 fn main() -> ExitCode {
     let start = Instant::now();
-    let Err(error) = run(&std::env::args().nth(1).unwrap_or_default()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(&std::env::args().skip(1).collect::<Vec<_>>()) else { return ExitCode::SUCCESS };
     println!("error after {:.1} s: {error}", start.elapsed().as_secs_f64());
     ExitCode::FAILURE
 }

@@ -13,7 +13,7 @@ use super::world::World;
 use super::{checked, compose};
 use crate::driver::Call;
 use crate::graph::{self, Collectives, Executable, Launcher};
-use crate::order::{Access, Dependencies, Use, exclusively, keep_latest};
+use crate::order::{Access, Dependencies, Use, keep_latest, when_queued};
 use crate::stream::Work;
 use crate::{Error, Event, Result, Stream};
 
@@ -83,8 +83,7 @@ impl Captured {
         }
         let mut last = replays.last.lock();
         last.clone()?;
-        exclusively(accesses, |accesses| {
-            let inputs = Dependencies::of(accesses, stream.sequence());
+        when_queued(accesses, stream.sequence(), |accesses, inputs| {
             inputs.check()?;
             let mut positions = Vec::new();
             let launched = worlds.iter().zip(&self.worlds).try_for_each(|(world, (_, groups))| {

@@ -10,7 +10,7 @@ use super::signature::{Calls, is_pairwise};
 use super::world::World;
 use super::{captured, checked, compose};
 use crate::driver::{Call, Operation, Reduction};
-use crate::order::{Access, Extent, Tracker};
+use crate::order::{Access, Extent, Tracker, by_parts};
 use crate::stream::capture;
 use crate::{Error, Event, Pod, Rank, Result, View, ViewMut};
 
@@ -154,7 +154,10 @@ impl<'a> CollectiveGroup<'a> {
             (Spec(Operation::AllGatherInPlace, NO_REDUCTION, 0), Extent::of::<T>(own, share));
         if capture::is_active() {
             // So that the copy of the tracker is the same buffer to the graph.
-            data.tracker.share();
+            let whole = &mut [View::from(&data).read()];
+            by_parts(whole, |parts| {
+                parts.iter().filter_map(Access::tracker).for_each(|part| _ = part.share())
+            });
         }
         // Only its own part is read, so the rest may be poisoned, as it is when a checkpoint has been reloaded.
         let kept = data.tracker.of_part(extent);

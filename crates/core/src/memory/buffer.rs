@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
@@ -13,8 +14,8 @@ use super::owner::{Memory, Whole};
 use super::temporaries::Temporary;
 use super::{Returned, bytes_of};
 use crate::device::Device;
-use crate::order::{Extent, Tracker, Use, keep_latest};
-use crate::stream::{Place, Stream, capture};
+use crate::order::{Access, Extent, Part, Tracker, Use, keep_latest};
+use crate::stream::{Place, Stream, Work, capture};
 use crate::wait::Event;
 use crate::{Error, Result};
 
@@ -136,6 +137,52 @@ impl<T: Pod> Buffer<T> {
         };
         Ok(lens.iter().map(part).collect())
     }
+
+    /// Joins neighbouring parts from [`split`](Self::split), in order, into one buffer. Nothing is copied.
+    ///
+    /// It is still ordered part by part: work on a range waits only for work on the parts that the range touches.
+    /// So one flat buffer can be written tensor by tensor while earlier tensors are already being reduced.
+    ///
+    /// ```
+    /// use anyaccel::{Buffer, DeviceManager};
+    ///
+    /// let device = anyaccel::manager()?.assigned_device()?;
+    /// let mut flat = Buffer::join(Buffer::<f32>::zeroed(3, device)?.split(&[2, 1])?)?;
+    /// let [mut weights, mut bias] = flat.parts_mut([0, 1])?;
+    /// weights.fill(0.5, None)?;
+    /// bias.fill(1.0, None)?;
+    /// assert_eq!(flat.to_vec(None)?, [0.5, 0.5, 1.0]);
+    /// # Ok::<(), anyaccel::Error>(())
+    /// ```
+    pub fn join(mut parts: Vec<Self>) -> Result<Self, Returned<Vec<Self>>> {
+        let follows = |pair: &[Self]| match (&pair[0].memory, &pair[1].memory) {
+            (Memory::Part(first), Memory::Part(second)) => {
+                Arc::ptr_eq(first, second)
+                    && pair[0].address + (pair[0].len * size_of::<T>()) as u64 == pair[1].address
+            }
+            _ => false,
+        };
+        let gap = parts.windows(2).position(|pair| !follows(pair));
+        let (Some(first), None) = (parts.first_mut(), gap) else {
+            let reason = gap.map_or("there are no parts to join".into(), |index| {
+                format!("part {} does not follow part {index} in one buffer that was split", index + 1)
+            });
+            return Err(Returned::new(Error::invalid(reason), parts));
+        };
+        let (address, home, memory) =
+            (first.address, first.tracker.home(), std::mem::take(&mut first.memory));
+        let (mut len, mut joined) = (0, Vec::with_capacity(parts.len()));
+        for mut part in parts {
+            let tracker = std::mem::replace(&mut part.tracker, Tracker::new(home, 0));
+            if tracker.parts.is_empty() {
+                joined.push(Part { extent: Extent::of::<T>(part.address, part.len), tracker });
+            } else {
+                joined.extend(tracker.parts);
+            }
+            len += part.len;
+        }
+        Ok(Self::assemble(address, len, Tracker::joined(home, joined), memory))
+    }
 }
 
 impl<T> Buffer<T> {
@@ -163,10 +210,18 @@ impl<T> Buffer<T> {
     /// Marks it ready: the event completes with its last write.
     ///
     /// Call it right after a write, and readers on other streams wait for that write alone, not for work queued later.
+    /// The parts of a [joined](Self::join) buffer have a last write each, so there the current stream waits for them all.
     pub fn ready_event(&self) -> Result<Event> {
         capture::refuse("a buffer's ready event")?;
         self.tracker.home().open.check()?;
-        let (write, sources) = self.tracker.origin(Extent::of::<T>(self.address, self.len));
+        let extent = Extent::of::<T>(self.address, self.len);
+        if !self.tracker.parts.is_empty() {
+            return Stream::or_current(None, self.device(), |stream| {
+                let all = &mut [Access::Read(&self.tracker, extent)];
+                stream.submit(Work::Device("ready event"), all, |_| Ok(())).and_then(|()| stream.record())
+            });
+        }
+        let (write, sources) = self.tracker.origin(extent);
         sources.iter().try_for_each(Use::check)?;
         Event::covering(write.unwrap_or(self.tracker.home().at(0)))
     }
@@ -189,6 +244,9 @@ impl<T> Drop for Buffer<T> {
 fn release(tracker: &mut Tracker, memory: Memory) {
     if let Memory::Temporary(temporary) = &memory {
         temporary.offer(tracker);
+    }
+    if let Memory::Part(whole) = &memory {
+        tracker.parts.iter_mut().for_each(|part| release(&mut part.tracker, Memory::Part(whole.clone())));
     }
     let mut uses = tracker.unfinished();
     let Some(shared) = tracker.shared() else { return memory.release(uses) };

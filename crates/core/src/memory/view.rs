@@ -9,10 +9,11 @@ use bytemuck::Pod;
 
 use super::Buffer;
 use crate::device::Device;
-use crate::order::{Access, Extent, Tracker};
+use crate::order::{Access, Extent, Part, Tracker};
 use crate::{Error, Result};
 
-/// A range of a [`Buffer`], for reading. It is ordered as the whole buffer is.
+/// A range of a [`Buffer`], for reading. It is ordered as the whole buffer is, or as the parts that it touches
+/// of a [joined](Buffer::join) one.
 pub struct View<'a, T> {
     pub(crate) address: u64,
     pub(crate) len: usize,
@@ -20,7 +21,8 @@ pub struct View<'a, T> {
     elements: PhantomData<fn() -> T>,
 }
 
-/// A range of a [`Buffer`], for writing. It is ordered as the whole buffer is.
+/// A range of a [`Buffer`], for writing. It is ordered as the whole buffer is, or as the parts that it touches
+/// of a [joined](Buffer::join) one.
 pub struct ViewMut<'a, T> {
     pub(crate) address: u64,
     pub(crate) len: usize,
@@ -114,6 +116,43 @@ impl<T> Buffer<T> {
     /// A range to write.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         ViewMut::from(self).narrow(range)
+    }
+
+    /// One of the parts that it was [joined](Self::join) from, to read. Any other buffer is its own part 0.
+    pub fn part(&self, index: usize) -> Result<View<'_, T>> {
+        self.check_part(index)?;
+        let Some(Part { extent, tracker }) = self.tracker.parts.get(index) else { return Ok(self.into()) };
+        let (address, bytes) = extent.span();
+        Ok(View::at(address, bytes / size_of::<T>(), tracker))
+    }
+
+    /// One of the parts that it was [joined](Self::join) from, to write.
+    pub fn part_mut(&mut self, index: usize) -> Result<ViewMut<'_, T>> {
+        self.parts_mut([index]).map(|[part]| part)
+    }
+
+    /// Several different parts at once, as a kernel that writes several tensors needs them.
+    pub fn parts_mut<const N: usize>(&mut self, indices: [usize; N]) -> Result<[ViewMut<'_, T>; N]> {
+        indices.iter().try_for_each(|&index| self.check_part(index))?;
+        let repeated = || Error::invalid(format!("the parts {indices:?} are not all different"));
+        if self.tracker.parts.is_empty() {
+            return [self.into()].into_iter().take(N).collect::<Vec<_>>().try_into().map_err(|_| repeated());
+        }
+        let parts = self.tracker.parts.get_disjoint_mut(indices).map_err(|_| repeated())?;
+        Ok(parts.map(|Part { extent, tracker }| {
+            let (address, bytes) = extent.span();
+            ViewMut::at(address, bytes / size_of::<T>(), tracker)
+        }))
+    }
+
+    fn check_part(&self, index: usize) -> Result<()> {
+        let count = self.tracker.parts.len().max(1);
+        if index >= count {
+            return Err(Error::invalid(format!("there is no part {index} in a buffer of {count} parts")));
+        }
+        // After a cast, a part may start or end within an element.
+        let span = self.tracker.parts.get(index).map(|part| part.extent.span());
+        span.map_or(Ok(()), |(address, bytes)| cast_len::<u8, T>(address, bytes).map(drop))
     }
 }
 

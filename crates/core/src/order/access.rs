@@ -5,7 +5,8 @@ use super::sequence::{Sequence, Use, Uses, keep_latest};
 use super::tracker::Tracker;
 use crate::Result;
 
-/// How one operation uses one argument. The whole buffer is ordered; the extent says which of it can be poisoned.
+/// How one operation uses one argument. The whole buffer is ordered, or of a joined one each part that the
+/// extent touches. The extent also says which of it can be poisoned.
 pub(crate) enum Access<'a> {
     /// It is no buffer.
     None,
@@ -14,6 +15,41 @@ pub(crate) enum Access<'a> {
     Write(&'a mut Tracker, Extent),
     /// It sets all of the extent, and reads none.
     Replace(&'a mut Tracker, Extent),
+}
+
+/// Runs `operation` with each access to a joined buffer replaced by one to each part that it touches.
+#[inline]
+pub(crate) fn by_parts<R>(accesses: &mut [Access<'_>], operation: impl FnOnce(&mut [Access<'_>]) -> R) -> R {
+    let is_joined = accesses.iter().filter_map(Access::tracker).any(|tracker| !tracker.parts.is_empty());
+    if is_joined { operation(&mut take_apart(accesses)) } else { operation(accesses) }
+}
+
+#[inline(never)]
+fn take_apart<'a>(accesses: &'a mut [Access<'_>]) -> Vec<Access<'a>> {
+    let mut apart = Vec::with_capacity(accesses.len());
+    for access in accesses {
+        let write = if access.reads() { Access::Write } else { Access::Replace };
+        match access {
+            Access::None => {}
+            Access::Read(tracker, extent) if tracker.parts.is_empty() => {
+                apart.push(Access::Read(tracker, *extent))
+            }
+            Access::Read(tracker, extent) => {
+                let parts = tracker.parts[tracker.touched(*extent)].iter();
+                apart.extend(parts.map(|part| Access::Read(&part.tracker, part.extent.within(*extent))));
+            }
+            Access::Write(tracker, extent) | Access::Replace(tracker, extent) => {
+                if tracker.parts.is_empty() {
+                    apart.push(write(tracker, *extent));
+                    continue;
+                }
+                let touched = tracker.touched(*extent);
+                let parts = tracker.parts[touched].iter_mut();
+                apart.extend(parts.map(|part| write(&mut part.tracker, part.extent.within(*extent))));
+            }
+        }
+    }
+    apart
 }
 
 /// What an operation follows.

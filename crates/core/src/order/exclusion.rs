@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::access::{Access, Dependencies};
+use super::access::{Access, Dependencies, by_parts};
 use super::sequence::Sequence;
 use super::shared::{Lent, Shared};
 use crate::process::{Table, fork};
@@ -18,11 +18,20 @@ use crate::{Error, Result};
 
 const WARN_AFTER: Duration = Duration::from_secs(3);
 
-/// Runs `operation` while no other one touches those of its buffers that a graph has captured.
+/// Runs `operation` while no other one touches those of its buffers that a graph has captured. It is
+/// given the parts of joined buffers in their place.
 ///
 /// It fails, having run nothing, if it would wait for a loan whose thread is waiting for this one.
 #[inline]
 pub(crate) fn exclusively<R>(
+    accesses: &mut [Access<'_>],
+    operation: impl FnOnce(&mut [Access<'_>]) -> Result<R>,
+) -> Result<R> {
+    by_parts(accesses, |accesses| with_locks(accesses, operation))
+}
+
+#[inline]
+fn with_locks<R>(
     accesses: &mut [Access<'_>],
     operation: impl FnOnce(&mut [Access<'_>]) -> Result<R>,
 ) -> Result<R> {

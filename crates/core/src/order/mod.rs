@@ -16,11 +16,11 @@ mod shared;
 mod spare;
 mod tracker;
 
-pub(crate) use access::{Access, Dependencies};
+pub(crate) use access::{Access, Dependencies, by_parts};
 pub(crate) use deferred::Deferred;
 pub(crate) use exclusion::{Loan, exclusively, when_queued};
 pub(crate) use poison::Extent;
 pub(crate) use sequence::{Fence, Sequence, Use, Uses, keep_latest};
 pub(crate) use shared::Shared;
 pub(crate) use spare::{destroy_event, destroy_refused_events};
-pub(crate) use tracker::Tracker;
+pub(crate) use tracker::{Part, Tracker};

@@ -28,6 +28,21 @@ impl Extent {
         (self.start < self.end).then_some(self.start..self.end)
     }
 
+    pub(super) fn ends_before(self, other: Self) -> bool {
+        self.end <= other.start
+    }
+
+    /// What it has in common with `other`.
+    pub(super) fn within(self, other: Self) -> Self {
+        let start = self.start.max(other.start);
+        Self { start, end: self.end.min(other.end).max(start) }
+    }
+
+    /// Its first address, and its length in bytes.
+    pub(crate) fn span(self) -> (u64, usize) {
+        (self.start, (self.end - self.start) as usize)
+    }
+
     pub(super) fn overlaps(self, other: Self) -> bool {
         self.start.max(other.start) < self.end.min(other.end)
     }

@@ -1,10 +1,12 @@
-//! What a buffer holds in order to be ordered: its own history, or the one that it shares with graphs.
+//! What a buffer holds in order to be ordered: its own history, the one that it shares with graphs, or
+//! those of the parts that it was joined from.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::history::History;
 use super::poison::Extent;
-use super::sequence::{Sequence, Use, Uses};
+use super::sequence::{Sequence, Use, Uses, keep_latest};
 use super::shared::Shared;
 use crate::device::Device;
 
@@ -13,14 +15,36 @@ pub(crate) struct Tracker {
     /// Takes over once a graph has captured the buffer.
     shared: OnceLock<Arc<Shared>>,
     /// Those of the disjoint ranges that were borrowed last. They all have the shared history.
-    parts: Option<Box<[Tracker]>>,
+    lent: Option<Box<[Tracker]>>,
+    /// Of a joined buffer, in order of address. They take its place in every operation, so `own` never sees one.
+    pub(crate) parts: Box<[Part]>,
+}
+
+/// A range of a joined buffer that is ordered on its own. Its tracker has no parts.
+pub(crate) struct Part {
+    pub(crate) extent: Extent,
+    pub(crate) tracker: Tracker,
 }
 
 impl Tracker {
     /// For new memory that was last used at `position` of `home`.
     #[inline]
     pub(crate) fn new(home: &'static Sequence, position: u64) -> Self {
-        Self { own: History::new(home, position), shared: OnceLock::new(), parts: None }
+        Self { own: History::new(home, position), shared: OnceLock::new(), lent: None, parts: Box::default() }
+    }
+
+    /// For a buffer that consists of `parts`.
+    pub(crate) fn joined(home: &'static Sequence, mut parts: Vec<Part>) -> Self {
+        match parts.len() {
+            1 => parts.remove(0).tracker,
+            _ => Self { parts: parts.into(), ..Self::new(home, 0) },
+        }
+    }
+
+    /// The indices of the parts from the first that `extent` touches to the last.
+    pub(super) fn touched(&self, extent: Extent) -> Range<usize> {
+        let start = self.parts.partition_point(|part| part.extent.ends_before(extent));
+        start..start + self.parts[start..].partition_point(|part| !extent.ends_before(part.extent))
     }
 
     /// For memory whose contents were written `at`.
@@ -43,16 +67,37 @@ impl Tracker {
 
     /// A tracker with the same history, for a part of the buffer or for a graph.
     pub(crate) fn of_part(&self, extent: Extent) -> Self {
-        Self { own: self.own.of_part(extent), shared: self.shared.clone(), parts: None }
+        if self.parts.is_empty() {
+            return Self {
+                own: self.own.of_part(extent),
+                shared: self.shared.clone(),
+                lent: None,
+                parts: Box::default(),
+            };
+        }
+        let narrow = |part: &Part| {
+            let extent = part.extent.within(extent);
+            Part { extent, tracker: part.tracker.of_part(extent) }
+        };
+        Self::joined(self.home(), self.parts[self.touched(extent)].iter().map(narrow).collect())
     }
 
     /// Trackers for `count` ranges that are written side by side, and are ordered as the whole buffer is.
     pub(crate) fn lend_parts(&mut self, count: usize) -> &mut [Self] {
-        let shared = self.share().clone();
-        self.share_late_reads();
-        let part = |_| Self { shared: shared.clone().into(), ..Self::new(self.home(), 0) };
-        let parts = (0..count).map(part).collect();
-        self.parts.insert(parts)
+        let lent = (0..count).map(|_| self.alias()).collect();
+        self.lent.insert(lent)
+    }
+
+    /// Another tracker that shares this one's history, or those of its parts.
+    fn alias(&mut self) -> Self {
+        let home = self.home();
+        if self.parts.is_empty() {
+            let shared = self.share().clone();
+            self.share_late_reads();
+            return Self { shared: shared.into(), ..Self::new(home, 0) };
+        }
+        let alias = |part: &mut Part| Part { extent: part.extent, tracker: part.tracker.alias() };
+        Self::joined(home, self.parts.iter_mut().map(alias).collect())
     }
 
     /// Hands the history over to state that graphs can reach at each replay.
@@ -68,7 +113,7 @@ impl Tracker {
     /// In a forked child: makes sure that nothing is released, here or by a graph's state.
     #[cold]
     pub(crate) fn abandon<M>(&mut self, memory: M) {
-        std::mem::forget((memory, self.shared.take(), self.parts.take()));
+        std::mem::forget((memory, self.shared.take(), self.lent.take(), std::mem::take(&mut self.parts)));
     }
 
     /// Visits whichever history is in charge.
@@ -106,7 +151,14 @@ impl Tracker {
     }
 
     /// The last write, and those of the collectives that `extent` was computed from that have not succeeded yet.
+    /// A joined buffer has no one last write.
     pub(crate) fn origin(&self, extent: Extent) -> (Option<Use>, Uses) {
+        if !self.parts.is_empty() {
+            let mut sources = Uses::new();
+            let parts = self.parts[self.touched(extent)].iter();
+            parts.flat_map(|part| part.tracker.origin(extent).1).for_each(|at| keep_latest(&mut sources, at));
+            return (None, sources);
+        }
         self.inspect(|history| {
             let mut sources = Uses::new();
             history.sources.add_to(&mut sources, extent);

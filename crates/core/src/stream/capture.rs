@@ -15,7 +15,7 @@ use super::handle::Stream;
 use super::work::Work;
 use crate::device::OpenDevice;
 use crate::driver::{GraphDriver, RawEvent, RawGraph, RawStream};
-use crate::order::{Access, Extent, Shared, Tracker, destroy_event};
+use crate::order::{Access, Extent, Shared, Tracker, by_parts, destroy_event};
 use crate::process::Table;
 use crate::{Error, Result};
 
@@ -193,6 +193,15 @@ pub(super) fn submit<R>(
     if let Work::Transfer(what) | Work::Blocking(what) | Work::Uncaptured(what) = work {
         return Err(Error::NotCapturable { what });
     }
+    by_parts(accesses, |accesses| add(stream, work, accesses, call))
+}
+
+fn add<R>(
+    stream: &Stream,
+    work: Work<'_>,
+    accesses: &mut [Access<'_>],
+    call: impl FnOnce(RawStream) -> Result<R>,
+) -> Result<R> {
     let raw = with(|capture| capture.before(stream, accesses))?;
     let mut result = call(raw);
     if matches!(work, Work::Foreign) {
