@@ -6,6 +6,7 @@ use anyaccel_conformance::{Outcome, Suite};
 const ONE_DEVICE: &str = "it needs two devices";
 const ONE_QUEUE: &str = "the device has a single queue";
 const NO_SOURCE: &str = "the backend compiles no source";
+const NO_PRODUCTS: &str = "the backend has no matrix products";
 const NO_COMPILER: &str = "without a C++ compiler";
 
 /// Runs the suite. Cases must be unsupported for exactly the `reasons`, so that a skip cannot hide.
@@ -17,7 +18,8 @@ fn conforms(suite: Suite, reasons: &[&str]) {
     let mut unused = reasons.to_vec();
     for case in report.cases() {
         if let Outcome::Unsupported(found) = &case.outcome {
-            assert!(reasons.iter().any(|reason| found.contains(reason)), "{case}");
+            let is_left_out = !cfg!(feature = "blas") && found == NO_PRODUCTS;
+            assert!(is_left_out || reasons.iter().any(|reason| found.contains(reason)), "{case}");
             unused.retain(|reason| !found.contains(reason));
         }
     }
@@ -117,7 +119,10 @@ mod simulated {
     #[test]
     fn hpu_conforms_on_the_one_card_that_it_acquires() {
         Sim::gaudi().devices(4).delays(3).run(|sim| {
-            conforms(held_by(sim, "hpu"), &[ONE_DEVICE, ONE_QUEUE, "has no kernels", "has no graphs"]);
+            conforms(
+                held_by(sim, "hpu"),
+                &[ONE_DEVICE, ONE_QUEUE, "has no kernels", "has no graphs", NO_PRODUCTS],
+            );
             assert_eq!(sim.contexts(), [0]);
         });
     }

@@ -22,6 +22,7 @@ ORDER = [
     "memory",
     "transfer",
     "kernel",
+    "matmul",
     "graph",
     "manager",
     "collective",

@@ -22,6 +22,7 @@ mod cases;
 mod executor;
 mod gate;
 mod kernels;
+mod product;
 mod report;
 mod rig;
 mod suite;

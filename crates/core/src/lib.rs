@@ -21,6 +21,8 @@ mod graph;
 mod job;
 mod kernel;
 mod manager;
+#[cfg(feature = "blas")]
+mod matmul;
 mod memory;
 mod order;
 mod process;
@@ -43,6 +45,8 @@ pub use half::{bf16, f16};
 pub use job::{Launcher, Rank};
 pub use kernel::{Arg, ArgList, Args, Body, Grid, Kernel, Optional, Program};
 pub use manager::{DeviceChoice, DeviceManager, Requirements};
+#[cfg(feature = "blas")]
+pub use matmul::{MatMul, MatMulElement};
 pub use memory::{
     Buffer, MemoryHolder, MemoryStats, PinnedBuffer, PinnedView, PinnedViewMut, Returned, View, ViewMut,
 };

@@ -28,6 +28,8 @@ pub(crate) struct CpuDevice {
     #[cfg(unix)]
     pages: Option<crate::virtual_memory::Pages>,
     allocations: Mutex<HashMap<u64, MmapMut>>,
+    #[cfg(feature = "blas")]
+    blas: crate::blas::Blas,
 }
 
 impl CpuDevice {
@@ -43,6 +45,8 @@ impl CpuDevice {
             #[cfg(unix)]
             pages: crate::virtual_memory::Pages::new(),
             allocations: Mutex::default(),
+            #[cfg(feature = "blas")]
+            blas: crate::blas::Blas::new(settings),
         }
     }
 }
@@ -193,6 +197,11 @@ unsafe impl DeviceDriver for CpuDevice {
 
     fn graphs(&self) -> Option<&dyn GraphDriver> {
         Some(self)
+    }
+
+    #[cfg(feature = "blas")]
+    fn blas(&self) -> Option<&dyn anyaccel_core::driver::BlasDriver> {
+        Some(&self.blas)
     }
 
     fn collectives(&self) -> Option<&dyn CollectiveDriver> {

@@ -30,6 +30,7 @@ impl Driver for CpuDriver {
         let mut capabilities = Capabilities::default();
         capabilities.kind = Kind::Cpu;
         (capabilities.streams, capabilities.kernels, capabilities.graphs) = (true, true, true);
+        capabilities.matmul = cfg!(feature = "blas");
         capabilities.collectives = crate::collective::support();
         capabilities
     }

@@ -26,11 +26,14 @@ pub(crate) struct Kernels {
     compiler: OnceLock<Box<dyn Compiler>>,
 }
 
+/// How many threads share one kernel or product.
+pub(crate) fn threads(settings: &Settings) -> usize {
+    settings.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get))
+}
+
 impl Kernels {
     pub(crate) fn new(settings: &Settings) -> Self {
-        let cores = settings
-            .cpu_threads
-            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        let cores = threads(settings);
         let chosen_compiler = settings.cpu_compiler.clone();
         Self { cores, warp_size: settings.cpu_warp_size, chosen_compiler, compiler: OnceLock::new() }
     }

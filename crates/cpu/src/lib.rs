@@ -4,6 +4,8 @@
 //! random, to shake out ordering bugs. A kernel runs its Rust body, or else its GPU source through the machine's
 //! C++ compiler. A body that panics, and source that traps or deadlocks, is a fatal device fault.
 
+#[cfg(feature = "blas")]
+mod blas;
 mod collective;
 mod device;
 mod driver;

@@ -7,10 +7,23 @@ use anyaccel_core::driver::{DriverResult, HostBody};
 use crate::queue::Health;
 
 pub(crate) enum Work {
-    Copy { dst: u64, src: u64, bytes: usize },
-    Write { dst: u64, data: Vec<u8> },
-    Fill { dst: u64, pattern: Vec<u8>, count: usize },
+    Copy {
+        dst: u64,
+        src: u64,
+        bytes: usize,
+    },
+    Write {
+        dst: u64,
+        data: Vec<u8>,
+    },
+    Fill {
+        dst: u64,
+        pattern: Vec<u8>,
+        count: usize,
+    },
     Kernel(HostBody),
+    #[cfg(feature = "blas")]
+    Product(Box<crate::blas::Product>),
     Source(crate::source::Bound),
     Collective(Box<dyn Fn() -> DriverResult + Send + Sync>),
 }
@@ -42,6 +55,8 @@ impl Work {
                 }
                 Self::Collective(ref exchange) => exchange()?,
                 Self::Kernel(ref body) => body.run()?,
+                #[cfg(feature = "blas")]
+                Self::Product(ref product) => product.run(),
                 Self::Source(ref launch) => launch.run()?,
             }
         }

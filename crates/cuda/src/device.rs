@@ -27,6 +27,7 @@ pub(crate) struct Cuda {
     context: CUcontext,
     architecture: c_int,
     compiler: LazyCompiler<Target>,
+    settings: Settings,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -47,7 +48,14 @@ impl Cuda {
                 driver: api.version,
                 architecture: Architecture::OfDevice(architecture),
             };
-            Ok(Self { api, device, context, architecture, compiler: LazyCompiler::new(target) })
+            Ok(Self {
+                api,
+                device,
+                context,
+                architecture,
+                settings: settings.clone(),
+                compiler: LazyCompiler::new(target),
+            })
         };
         let cuda = retain().map_err(|failed| api.error(failed))?;
         let mapping = api.mapping.filter(|_| settings.virtual_memory != Some(false));
@@ -76,6 +84,7 @@ unsafe impl Vendor for Cuda {
     type FunctionAttribute = sys::CUfunction_attribute;
     type CaptureMode = sys::CUstreamCaptureMode;
 
+    const BLAS: &str = "cuBLASLt";
     const POOL_SIZE: usize = 32;
     const RELAXED_CAPTURE: Self::CaptureMode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     const MOST_BLOCKS: [Self::DeviceAttribute; 3] = [
@@ -181,6 +190,10 @@ unsafe impl Vendor for Cuda {
         let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the caller vouches for the function.
         unsafe { call!(self.api.table, cuFuncSetAttribute(function, attribute, bytes)) }
+    }
+
+    fn load_blas(&self) -> (Option<anyaccel_gpu::Lt>, anyaccel_core::driver::LibraryReport) {
+        crate::blas::load(&self.settings, self.api.version)
     }
 
     fn nccl() -> &'static Nccl {

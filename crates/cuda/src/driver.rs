@@ -141,6 +141,7 @@ impl Driver for CudaDriver {
     fn diagnose(&self, settings: &Settings) -> Diagnosis {
         let ((api, driver), (machine, nvml)) = (self.library(settings), self.nvml(settings));
         let (compiler, nvrtc) = Nvrtc::load(settings, api.map_or(i32::MAX, |api| api.version), None);
+        let (blas, cublaslt) = crate::blas::load(settings, api.map_or(i32::MAX, |api| api.version));
         let mut diagnosis = Diagnosis::default();
         diagnosis.libraries = vec![
             driver.clone(),
@@ -148,6 +149,7 @@ impl Driver for CudaDriver {
             nvrtc,
             Cuda::nccl().report(settings),
             self.nvtx.report(settings),
+            cublaslt,
         ];
         diagnosis.cards = self.cards(settings);
         let cards = machine.as_ref().filter(|machine| !machine.mig).map(|machine| machine.cards.len());
@@ -161,6 +163,10 @@ impl Driver for CudaDriver {
             diagnosis.notes.extend(diagnosis.warnings.clone());
         }
         let findings = [
+            (
+                blas.is_none(),
+                Some("matrix products need cuBLASLt: install the CUDA toolkit, or NVIDIA's cublas package from pip".into()),
+            ),
             (
                 compiler.is_none(),
                 Some("kernel source needs NVRTC: install the CUDA toolkit, or NVIDIA's nvrtc package from pip".into()),

@@ -4,6 +4,7 @@
 //! time. Devices use their primary context, so memory and streams can be shared with cudarc, cuBLAS
 //! and PyTorch.
 
+mod blas;
 mod compiler;
 mod device;
 mod driver;

@@ -30,6 +30,8 @@ pub struct Gpu<V: Vendor> {
     traits: DeviceTraits,
     /// Only where graphs race with launches.
     arguments: Option<Mutex<()>>,
+    /// Loaded for the first product.
+    pub(crate) blas: std::sync::OnceLock<(Option<crate::Lt>, anyaccel_core::driver::LibraryReport)>,
     /// Only with virtual memory.
     pub(crate) mappings: Option<std::sync::Arc<crate::virtual_memory::Mappings>>,
 }
@@ -41,7 +43,14 @@ impl<V: Vendor> Gpu<V> {
     /// `calls` are the functions of the library that opened `vendor`.
     pub unsafe fn new(vendor: V, calls: Calls<V>) -> DriverResult<Self> {
         let arguments = vendor.graphs_race_with_launches().then(Mutex::default);
-        let mut gpu = Self { vendor, calls, traits: DeviceTraits::default(), arguments, mappings: None };
+        let mut gpu = Self {
+            vendor,
+            calls,
+            traits: DeviceTraits::default(),
+            arguments,
+            blas: Default::default(),
+            mappings: None,
+        };
         let (mut least, mut most) = (0, 0);
         // SAFETY: both pointers are to locals.
         gpu.enter(|calls| unsafe { run!(calls.priority_range, &mut least, &mut most) })?;
@@ -334,6 +343,10 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     fn graphs(&self) -> Option<&dyn GraphDriver> {
+        Some(self)
+    }
+
+    fn blas(&self) -> Option<&dyn anyaccel_core::driver::BlasDriver> {
         Some(self)
     }
 

@@ -4,6 +4,7 @@
 //! The two vendors' interfaces differ mostly in spelling. So [`Gpu`] implements the driver contract
 //! once, over a [`Vendor`] that supplies the functions both have ([`Calls`]) and the few that differ.
 
+mod blas;
 mod calls;
 mod compiler;
 mod device;
@@ -20,6 +21,7 @@ mod status;
 mod vendor;
 mod virtual_memory;
 
+pub use blas::{Dialect, Lt};
 pub use calls::{Calls, Named};
 pub use compiler::{LazyCompiler, Output, Program, Rtc, Toolchain};
 pub use device::Gpu;
@@ -42,6 +44,7 @@ pub fn capabilities() -> Capabilities {
     capabilities.streams = true;
     capabilities.kernels = true;
     capabilities.graphs = true;
+    capabilities.matmul = true;
     capabilities.collectives = nccl::support();
     capabilities
 }

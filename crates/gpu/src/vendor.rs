@@ -56,6 +56,8 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     /// The code of a capture mode.
     type CaptureMode;
 
+    /// The name of its library of matrix products.
+    const BLAS: &str;
     /// Streams in the shared pool, for each priority.
     const POOL_SIZE: usize;
     /// The mode in which a capture restricts no other call.
@@ -129,6 +131,9 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     unsafe fn allow_shared(&self, _function: *mut Self::Function, _bytes: c_int) -> Outcome {
         Ok(())
     }
+
+    /// Finds and loads the library of matrix products.
+    fn load_blas(&self) -> (Option<crate::Lt>, anyaccel_core::driver::LibraryReport);
 
     /// The collective library.
     fn nccl() -> &'static Nccl;

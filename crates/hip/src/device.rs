@@ -25,6 +25,7 @@ pub(crate) struct Hip {
     ordinal: c_int,
     target: String,
     compiler: LazyCompiler<Target>,
+    settings: Settings,
 }
 
 impl Hip {
@@ -38,7 +39,8 @@ impl Hip {
         FIRST_IS_OPEN.fetch_or(ordinal == 0, Ordering::Relaxed);
         let compiler =
             Target { settings: settings.clone(), api, runtime: runtime.into(), name: target.clone() };
-        let hip = Self { api, ordinal, target, compiler: LazyCompiler::new(compiler) };
+        let hip =
+            Self { api, ordinal, target, settings: settings.clone(), compiler: LazyCompiler::new(compiler) };
         // SAFETY: the calls are those of the runtime that has the device.
         unsafe { Gpu::new(hip, calls(&api.table))?.with_virtual_memory(mapping, table::VIRTUAL_MEMORY, None) }
     }
@@ -70,6 +72,7 @@ unsafe impl Vendor for Hip {
     type FunctionAttribute = c_int;
     type CaptureMode = c_int;
 
+    const BLAS: &str = "hipBLASLt";
     /// Each priority has four hardware queues, and a stream takes milliseconds to create.
     const POOL_SIZE: usize = 4;
     const RELAXED_CAPTURE: c_int = table::CAPTURE_RELAXED;
@@ -151,6 +154,10 @@ unsafe impl Vendor for Hip {
                 hipMemcpy2DAsync(dst, dst_pitch, src, src_pitch, width, count, kind, stream)
             )
         }
+    }
+
+    fn load_blas(&self) -> (Option<anyaccel_gpu::Lt>, anyaccel_core::driver::LibraryReport) {
+        crate::blas::load(&self.settings)
     }
 
     fn nccl() -> &'static Nccl {

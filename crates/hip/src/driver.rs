@@ -103,7 +103,9 @@ impl Driver for HipDriver {
         diagnosis.notes = self.startup.changes();
         let Ok((api, runtime)) = self.api(settings) else { return diagnosis };
         let (compiler, report) = Hiprtc::load(settings, api, runtime);
-        diagnosis.libraries.extend([report, Hip::nccl().report(settings)]);
+        let (blas, hipblaslt) = crate::blas::load(settings);
+        diagnosis.libraries.extend([report, Hip::nccl().report(settings), hipblaslt]);
+        diagnosis.notes.extend(blas.is_none().then(|| "matrix products need ROCm's hipBLASLt".into()));
         if is_available {
             stream_overlap(&mut diagnosis, "GPU_MAX_HW_QUEUES", 4, u32::MAX);
         }
@@ -126,7 +128,7 @@ mod tests {
         assert!(availability.reason().unwrap().contains("sees no GPU"), "{availability:?}");
         let libraries = driver.diagnose(&settings).libraries;
         assert!(
-            libraries.len() == 3 && libraries[..2].iter().all(|library| library.loaded.is_some()),
+            libraries.len() == 4 && libraries[..2].iter().all(|library| library.loaded.is_some()),
             "{libraries:?}"
         );
         assert_eq!(libraries[0].version, std::env::var("HIP_VERSION").ok(), "{libraries:?}");

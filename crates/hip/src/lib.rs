@@ -2,6 +2,7 @@
 //!
 //! Nothing is linked and ROCm is not needed to build: HIP and hipRTC are loaded at run time.
 
+mod blas;
 mod compiler;
 mod device;
 mod driver;

@@ -12,9 +12,9 @@ use crate::{Control, child, files};
 /// Whose libraries are simulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
-    /// The CUDA driver, NVML, NVRTC and NCCL.
+    /// The CUDA driver, NVML, NVRTC, NCCL and cuBLASLt.
     Cuda,
-    /// HIP, hipRTC and RCCL.
+    /// HIP, hipRTC, RCCL and hipBLASLt.
     Hip,
     /// SynapseAI with HCCL, and HLML.
     Gaudi,
@@ -40,15 +40,17 @@ pub enum Driver {
     Old,
 }
 
-const LIBRARIES: [(&str, Vendor); 10] = [
+const LIBRARIES: [(&str, Vendor); 12] = [
     ("CUDA", Vendor::Cuda),
     ("NVML", Vendor::Cuda),
     ("NVRTC", Vendor::Cuda),
     ("NCCL", Vendor::Cuda),
+    ("CUBLASLT", Vendor::Cuda),
     ("HIP", Vendor::Hip),
     ("HIPRTC", Vendor::Hip),
     ("COMGR", Vendor::Hip),
     ("RCCL", Vendor::Hip),
+    ("HIPBLASLT", Vendor::Hip),
     ("SYNAPSE", Vendor::Gaudi),
     ("HLML", Vendor::Gaudi),
 ];

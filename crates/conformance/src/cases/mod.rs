@@ -15,6 +15,7 @@ mod ordering;
 mod owned;
 mod pinned;
 mod prefetch;
+mod products;
 mod programs;
 mod streams;
 mod transfers;
@@ -45,6 +46,7 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
         ("lending", lending::CASES),
         ("prefetch", prefetch::CASES),
         ("graphs", graphs::CASES),
+        ("products", products::CASES),
     ];
     groups.into_iter().flat_map(|(group, cases)| {
         cases.iter().map(move |&(name, check)| (format!("{group}::{name}"), check))

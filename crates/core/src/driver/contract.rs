@@ -206,6 +206,11 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
         None
     }
 
+    /// Matrix products, if [`Capabilities::matmul`] is set.
+    fn blas(&self) -> Option<&dyn super::BlasDriver> {
+        None
+    }
+
     /// Direct copies from other devices of this backend.
     fn peers(&self) -> Option<&dyn PeerDriver> {
         None

@@ -17,6 +17,8 @@ pub struct Capabilities {
     pub kernels: bool,
     /// Whether it captures and replays graphs.
     pub graphs: bool,
+    /// Whether it multiplies matrices, given the vendor's library. The CPU needs the feature `blas` for it.
+    pub matmul: bool,
     /// How many devices one process may use, if that is limited.
     pub devices_per_process: Option<u32>,
     /// The operations, reductions and types of its communicators.

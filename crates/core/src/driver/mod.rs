@@ -4,6 +4,7 @@
 //! else (validation, ordering, pools, caches, staging) is done once, above this contract. Optional
 //! abilities are traits of their own, reached through methods that default to `None`.
 
+mod blas;
 mod collective;
 mod compiler;
 mod contract;
@@ -18,6 +19,7 @@ mod state;
 mod virtual_memory;
 mod watch;
 
+pub use blas::{BlasDriver, BlasHandle, Gemm, Matrix};
 pub use collective::{
     Call, CollectiveDriver, CollectiveSupport, Connection, DataType, Member, Operation, Plan, Reduction,
 };

@@ -66,23 +66,27 @@ pub struct Requirements {
     kernels: bool,
     graphs: bool,
     streams: bool,
+    matmul: bool,
 }
 
 impl Requirements {
     /// Any backend will do.
-    pub const NONE: Self = Self { kernels: false, graphs: false, streams: false };
+    pub const NONE: Self = Self { kernels: false, graphs: false, streams: false, matmul: false };
     /// It must launch kernels.
     pub const KERNELS: Self = Self { kernels: true, ..Self::NONE };
     /// It must capture graphs.
     pub const GRAPHS: Self = Self { graphs: true, ..Self::NONE };
     /// It must have several streams.
     pub const STREAMS: Self = Self { streams: true, ..Self::NONE };
+    /// It must multiply matrices.
+    pub const MATMUL: Self = Self { matmul: true, ..Self::NONE };
 
     fn unmet(self, offered: &Capabilities) -> Option<&'static str> {
         let needs = [
             (self.kernels, offered.kernels, "kernels"),
             (self.graphs, offered.graphs, "graphs"),
             (self.streams, offered.streams, "streams"),
+            (self.matmul, offered.matmul, "matrix products"),
         ];
         needs.into_iter().find_map(|(needed, offered, what)| (needed && !offered).then_some(what))
     }
@@ -96,6 +100,7 @@ impl std::ops::BitOr for Requirements {
             kernels: self.kernels | other.kernels,
             graphs: self.graphs | other.graphs,
             streams: self.streams | other.streams,
+            matmul: self.matmul | other.matmul,
         }
     }
 }

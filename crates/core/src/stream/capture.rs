@@ -42,6 +42,8 @@ struct Capture {
     failure: Option<Error>,
     /// What the allocator keeps for the length of the capture.
     allocator: Option<Box<dyn Any>>,
+    /// What the graph is to keep, by the stream that it is for.
+    kept: Vec<(Stream, Arc<dyn Any + Send + Sync>)>,
 }
 
 struct Buffer {
@@ -72,6 +74,14 @@ const NOT_KEPT: &str = "a buffer that is allocated within a capture keeps no con
     so the graph must write it; allocate inputs and state before the capture";
 
 impl Captured {
+    /// Stands for `values`, which are dropped once the graph is gone and its replays have run.
+    fn keeping(stream: &Stream, values: Vec<(Stream, Arc<dyn Any + Send + Sync>)>) -> Self {
+        let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
+        let tracker = Tracker::new(stream.sequence(), 0);
+        tracker.share().defer_free(move |replays| crate::wait::drop_after(&replays, values));
+        Self { tracker, extent: Extent::ALL, reads: false, writes: true, reads_reused: false }
+    }
+
     /// Before the first replay: fails if that would destroy what the program has put there for it.
     #[expect(dead_code)]
     pub(crate) fn check_contents(&self) -> Result<()> {
@@ -147,6 +157,7 @@ pub(crate) fn record(
         buffers: FxHashMap::default(),
         failure: None,
         allocator: None,
+        kept: Vec::new(),
     };
     let origin = capture.add_stream(stream)?;
     // SAFETY: the capture stream is ours alone.
@@ -180,7 +191,9 @@ pub(crate) fn record(
     }
     stepped.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     joined?;
-    Ok((ended?, capture.buffers.into_values().flat_map(Buffer::into_ranges).collect()))
+    let ranges = capture.buffers.into_values().flat_map(Buffer::into_ranges);
+    let kept = (!capture.kept.is_empty()).then(|| Captured::keeping(stream, capture.kept));
+    Ok((ended?, ranges.chain(kept).collect()))
 }
 
 #[cold]
@@ -218,6 +231,23 @@ pub(super) fn order(first: &Stream, second: &Stream) -> Result<()> {
     with(|capture| {
         let (first, second) = (capture.stream_for(first)?, capture.stream_for(second)?);
         capture.order(first, second)
+    })
+}
+
+/// The graph's own `T` for its work on `stream`, which `make` makes the first time.
+#[cfg(feature = "blas")]
+pub(crate) fn keep<T: Any + Send + Sync>(
+    stream: &Stream,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<Arc<T>> {
+    with(|capture| {
+        let mut known = capture.kept.iter().filter(|(owner, _)| owner == stream);
+        if let Some(value) = known.find_map(|(_, value)| value.clone().downcast().ok()) {
+            return Ok(value);
+        }
+        let value = Arc::new(make()?);
+        capture.kept.push((stream.clone(), value.clone()));
+        Ok(value)
     })
 }
 

@@ -1,5 +1,6 @@
 //! NVIDIA's and AMD's libraries. What differs only in name is written once, in `shared` and `rtc`.
 
+mod blas;
 mod card;
 mod cuda;
 mod hip;

@@ -1,0 +1,10 @@
+//! Matrix products.
+
+mod description;
+mod element;
+mod handles;
+mod operand;
+mod submit;
+
+pub use description::MatMul;
+pub use element::MatMulElement;

@@ -1,0 +1,124 @@
+//! cuBLASLt.
+
+use anyaccel_core::driver::{Library, LibraryReport, Search};
+use anyaccel_core::{Settings, function_table};
+use anyaccel_gpu::{Dialect, Lt};
+
+const FILES: &[&str] = if cfg!(windows) {
+    &["cublasLt64_13.dll", "cublasLt64_12.dll", "cublasLt64_11.dll"]
+} else {
+    &["libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so.11", "libcublasLt.so"]
+};
+
+static DIALECT: Dialect = Dialect {
+    prefix: "cublasLt",
+    transposes: [3, 4],
+    operations: [0, 1],
+    epilogue: 7,
+    bias: 8,
+    bias_type: None,
+    batch: [5, 6],
+    most_stride: i64::MAX as u64,
+    compute: [68, 77, 70],
+    alignments: Some([5, 6, 7, 8]),
+    exact_reduction: Some((3, 2)),
+    algorithm_words: 8,
+    statuses: &[
+        (1, "NOT_INITIALIZED"),
+        (3, "ALLOC_FAILED"),
+        (7, "INVALID_VALUE"),
+        (8, "ARCH_MISMATCH"),
+        (11, "MAPPING_ERROR"),
+        (13, "EXECUTION_FAILED"),
+        (14, "INTERNAL_ERROR"),
+        (15, "NOT_SUPPORTED"),
+    ],
+    handles_allocate: false,
+};
+
+function_table! {
+    struct Versions {
+        required {
+            fn cublasLtGetVersion() -> usize;
+            fn cublasLtGetCudartVersion() -> usize;
+        }
+    }
+}
+
+/// Finds the newest library that runs on a driver for the CUDA version `driver`.
+pub(crate) fn load(settings: &Settings, driver: i32) -> (Option<Lt>, LibraryReport) {
+    let search = Search::new("CUBLASLT", FILES.iter().copied()).folders(crate::compiler::folders());
+    // SAFETY: the names are cuBLASLt's.
+    let (found, mut report) =
+        unsafe { search.load(settings, |library| accept(library, driver as usize / 1000)) };
+    let (lt, version) = found.unzip();
+    report.version = version;
+    (lt, report)
+}
+
+/// # Safety
+/// The library is cuBLASLt.
+unsafe fn accept(library: &Library, driver: usize) -> Result<(Lt, String), String> {
+    // SAFETY: passed on to the caller. Neither function takes anything.
+    let (version, cuda) = unsafe {
+        let table = Versions::load(library)?;
+        ((table.cublasLtGetVersion)(), (table.cublasLtGetCudartVersion)() / 1000)
+    };
+    if cuda > driver {
+        return Err(format!("is for CUDA {cuda}, which the driver cannot run; install cuBLAS {driver}"));
+    }
+    // Early releases of 11 count in thousands.
+    let unit = if version < 100_000 { 1000 } else { 10_000 };
+    let version = format!("{}.{}.{}", version / unit, version % unit / 100, version % 100);
+    // SAFETY: passed on to the caller.
+    Ok((unsafe { Lt::load(library, &DIALECT) }?, version))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use cudarc::cublaslt::sys::cublasComputeType_t::*;
+    use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
+    use cudarc::cublaslt::sys::cublasLtMatmulHeuristicResult_t as Choice;
+    use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+    use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
+    use cudarc::cublaslt::sys::cublasLtReductionScheme_t::*;
+    use cudarc::cublaslt::sys::cublasStatus_t::*;
+
+    use super::DIALECT;
+
+    #[test]
+    fn the_numbers_are_nvidias() {
+        let product = [
+            CUBLASLT_MATMUL_DESC_TRANSA,
+            CUBLASLT_MATMUL_DESC_TRANSB,
+            CUBLASLT_MATMUL_DESC_EPILOGUE,
+            CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+        ];
+        let [a, b] = DIALECT.transposes;
+        assert_eq!([a, b, DIALECT.epilogue, DIALECT.bias], product.map(|code| code as i32));
+        let batch = [CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET];
+        assert_eq!(DIALECT.batch, batch.map(|code| code as i32));
+        let compute = [CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUBLAS_COMPUTE_64F];
+        assert_eq!(DIALECT.compute, compute.map(|code| code as i32));
+        let alignments = [
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+        ];
+        assert_eq!(DIALECT.alignments, Some(alignments.map(|code| code as i32)));
+        let exact = (
+            CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as i32,
+            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
+        );
+        assert_eq!(DIALECT.exact_reduction, Some(exact));
+        let after = DIALECT.algorithm_words * 8;
+        assert_eq!((after, after + 8), (offset_of!(Choice, workspaceSize), offset_of!(Choice, state)));
+        for refusal in [CUBLAS_STATUS_NOT_SUPPORTED, CUBLAS_STATUS_ARCH_MISMATCH] {
+            let name = DIALECT.statuses.iter().find(|known| known.0 == refusal as i32).unwrap().1;
+            assert_eq!(format!("CUBLAS_STATUS_{name}"), format!("{refusal:?}"));
+        }
+    }
+}
