@@ -1,10 +1,10 @@
-//! `anyaccel bench`: bandwidth, launch cost and overlap on this machine.
+//! `anyaccel bench`: bandwidth, launch cost, overlap and matrix products on this machine.
 
 use std::time::Instant;
 
 use anyaccel::{
-    Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, PinnedBuffer, Priority, Program, Requirements,
-    Result, Stream,
+    Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, MatMul, MatMulElement, PinnedBuffer, Priority,
+    Program, Requirements, Result, Stream, bf16,
 };
 use serde::Serialize;
 
@@ -89,7 +89,7 @@ fn measure(arguments: &Arguments) -> Result<Results> {
     let bytes = usize::from(arguments.mib) << 20;
     let mut bench = Bench::new(device, bytes)?;
     type Round = fn(&mut Bench) -> Result<f64>;
-    let rounds: [(_, _, Round); 10] = [
+    let rounds: [(_, _, Round); 12] = [
         ("upload", "GB/s", |b| b.bandwidth(|b| b.data.upload(&b.ordinary, &b.copies))),
         ("download", "GB/s", |b| b.bandwidth(|b| b.data.download(&mut b.ordinary, &b.copies))),
         ("pinned_upload", "GB/s", |b| b.bandwidth(Bench::upload_pinned)),
@@ -100,6 +100,8 @@ fn measure(arguments: &Arguments) -> Result<Results> {
         ("launch_in_a_graph", "µs", Bench::replay),
         ("copy_hidden_by_compute", "%", Bench::overlap),
         ("streams_at_once", "of 32", Bench::concurrency),
+        ("product_f32", "GFLOP/s", |b| b.product(|value| value)),
+        ("product_bf16", "GFLOP/s", |b| b.product(bf16::from_f32)),
     ];
     let row = |(name, unit, round): (_, _, Round)| {
         let row = Row { name, unit, median: None, min: None, max: None, reason: None };
@@ -187,6 +189,26 @@ impl Bench {
         let mut graph = Graph::capture(&stream, || (0..LAUNCHES).try_for_each(|_| self.spin(0, 0)))?;
         graph.replay(&stream)?;
         Ok(self.time(1, |_| graph.replay(&stream))? * 1e6 / LAUNCHES as f64)
+    }
+
+    /// Multiplies square matrices, the largest up to a side of 4096 that take no more than about 20 ms.
+    fn product<T: MatMulElement>(&mut self, convert: fn(f32) -> T) -> Result<f64> {
+        let row: Vec<T> = (0..4099).map(|index| convert((index as f32).sin())).collect();
+        let mut side = 64;
+        loop {
+            let input =
+                Buffer::from_slice(&row.repeat(usize::div_ceil(side * side, row.len())), &self.copies)?;
+            let mut output = Buffer::<T>::new(side * side, &self.copies)?;
+            let mut multiply =
+                |b: &mut Self| MatMul::new(side, side, side).run(&input, &input, &mut output, &b.copies);
+            // The first time chooses an algorithm.
+            multiply(self)?;
+            let seconds = self.time(0, multiply)?;
+            if side == 4096 || seconds > 0.0025 {
+                return Ok(2.0 * (side as f64).powi(3) / seconds / 1e9);
+            }
+            side *= 2;
+        }
     }
 
     /// The turns that take about `seconds`, and what they do take.

@@ -183,7 +183,7 @@ fn bench_measures_what_a_backend_has_and_says_what_it_lacks() {
     let results =
         |sim: Sim| document(&run(&sim, "bench --mib 2 --json"))["results"].as_array().unwrap().clone();
     let on_the_cpu = results(Sim::none());
-    assert_eq!(on_the_cpu.len(), 10);
+    assert_eq!(on_the_cpu.len(), 12);
     for row in &on_the_cpu {
         let [min, median, max] = ["min", "median", "max"].map(|key| row[key].as_f64().unwrap());
         assert!(min <= median && median <= max && row["reason"].is_null(), "{row}");
