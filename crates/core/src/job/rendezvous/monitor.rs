@@ -8,7 +8,7 @@
 //! a deadline first raises an alarm, which every rank answers with a report of its progress.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::client::Client;
 use super::host::Host;
@@ -103,6 +103,9 @@ const LONGEST_REPORT: usize = 60 << 10;
 /// How many ranks trust no more of the communicator's work.
 const STOPPED: &str = "stopped";
 
+/// How long after a death the survivors leave their engines running.
+pub(super) const AFTER_LOSS: Duration = Duration::from_secs(1);
+
 pub(crate) struct Monitor {
     /// It is closed once there is nothing more to hear or say, and before the host.
     store: Option<Client>,
@@ -117,6 +120,8 @@ pub(crate) struct Monitor {
     heard: [Option<Notice>; 3],
     /// That a rank has gone with its store, or does not answer.
     lost: Option<Notice>,
+    /// When a poll last found no [`loss`](Self::loss).
+    last_intact: Instant,
     /// The machine of the rank that runs the store, which cannot be asked for once it is needed.
     store_machine: String,
 }
@@ -134,8 +139,17 @@ impl Monitor {
 
     pub(super) fn new(store: Client, host: Option<Host>, host_rank: Option<u32>, prefix: String) -> Self {
         let (store, heard, lost, store_machine) = (Some(store), Default::default(), None, String::new());
-        let mut monitor =
-            Self { store, _host: host, host_rank, prefix, waiting: false, heard, lost, store_machine };
+        let mut monitor = Self {
+            store,
+            _host: host,
+            host_rank,
+            prefix,
+            waiting: false,
+            heard,
+            lost,
+            last_intact: Instant::now(),
+            store_machine,
+        };
         monitor.store_machine = monitor.hosts(&[host_rank.unwrap_or(0)]).concat();
         monitor.store.iter_mut().for_each(|store| store.patience = Duration::from_secs(1));
         monitor.poll();
@@ -144,6 +158,7 @@ impl Monitor {
 
     /// The job's first notice, if there is one yet. It blocks only to fetch a notice that has come.
     pub(crate) fn poll(&mut self) -> Option<&Notice> {
+        let began = Instant::now();
         self.talk(|monitor, store| {
             while let Some(next) = monitor.heard.iter().position(Option::is_none) {
                 let key = |monitor: &Self| monitor.key(KEYS[next]);
@@ -162,6 +177,9 @@ impl Monitor {
             }
             Ok(())
         });
+        if self.loss().is_none() {
+            self.last_intact = began;
+        }
         if matches!(self.heard[0], Some(Notice::Left { rank, .. }) if Some(rank) == self.host_rank) {
             // Its host waits for us to hang up.
             self.store = None;
@@ -189,9 +207,13 @@ impl Monitor {
     }
 
     /// Why the job has failed, if a rank has said that it is aborting, as of the last [`poll`](Self::poll).
+    ///
+    /// A loss counts once it may be [`AFTER_LOSS`] old. A rank that was suspended cannot tell its age, and the
+    /// notice of an abort may have gone with the store meanwhile.
     pub(crate) fn failure(&self) -> Option<&Notice> {
         let died = self.heard[0].as_ref().filter(|first| matches!(first, Notice::Died { .. }));
-        self.heard[2].as_ref().map(|failure| died.unwrap_or(failure))
+        let announced = self.heard[2].as_ref().map(|failure| died.unwrap_or(failure));
+        announced.or(self.loss().filter(|_| self.last_intact.elapsed() >= AFTER_LOSS))
     }
 
     /// Tells the other ranks, unless one of them has spoken first. Gives whichever notice came first.

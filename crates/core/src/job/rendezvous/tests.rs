@@ -223,6 +223,17 @@ fn a_failure_is_heard_after_another_rank_has_left_and_ranks_count_who_has_stoppe
 }
 
 #[test]
+fn a_rank_that_resumes_after_an_abort_has_taken_the_store_along_finds_a_failure() {
+    let mut ranks = monitors(meet_all(free_address(), &participants(2), LONG, b"id"), b"id");
+    let (mut host, mut suspended) = (ranks.pop().unwrap(), ranks.pop().unwrap());
+    host.announce(&Notice::Failed { rank: 0, cause: "why".into() });
+    drop(host);
+    thread::sleep(super::monitor::AFTER_LOSS);
+    suspended.poll();
+    assert_eq!(suspended.failure(), Some(&Notice::Died { rank: 0 }));
+}
+
+#[test]
 fn survivors_hear_which_rank_went_first() {
     let job = || monitors(meet_all(free_address(), &participants(3), LONG, b"id"), b"id");
     let mut ranks = job();
