@@ -103,8 +103,9 @@ impl<T: Pod> PinnedBuffer<T> {
         let contents = unsafe { std::slice::from_raw_parts_mut(self.raw(), self.len) };
         if !acknowledged.is_empty() {
             contents.fill(T::zeroed());
-            self.tracker.note_replaced();
         }
+        // The contents are the host's from here on, whatever becomes of their sources.
+        self.tracker.note_replaced();
         Ok(contents)
     }
 }

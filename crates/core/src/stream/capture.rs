@@ -37,7 +37,7 @@ struct Capture {
     allows_circular_waits: bool,
     /// The first marks the start.
     events: Vec<RawEvent>,
-    buffers: FxHashMap<*const Shared, Buffer>,
+    buffers: FxHashMap<*const Shared, Footprint>,
     /// Set when an operation is in the graph but its order is not known, even if the step goes on.
     failure: Option<Error>,
     /// What the allocator keeps for the length of the capture.
@@ -46,7 +46,7 @@ struct Capture {
     kept: Vec<(Stream, Arc<dyn Any + Send + Sync>)>,
 }
 
-struct Buffer {
+struct Footprint {
     tracker: Tracker,
     write: Option<Node>,
     reads: Vec<Node>,
@@ -98,7 +98,7 @@ impl Captured {
     }
 }
 
-impl Buffer {
+impl Footprint {
     /// Whether the program still has it, or another graph does.
     fn outlives_capture(&self) -> bool {
         Arc::strong_count(self.tracker.share()) > 1
@@ -175,7 +175,7 @@ pub(crate) fn record(
     let forks: Vec<_> = capture.streams[1..].iter().map(|&(_, raw)| raw).collect();
     let joined = forks.into_iter().try_for_each(|raw| capture.order(raw, origin));
     let is_unwritten =
-        |buffer: &Buffer| buffer.reused.is_some() && buffer.write.is_none() && buffer.outlives_capture();
+        |buffer: &Footprint| buffer.reused.is_some() && buffer.write.is_none() && buffer.outlives_capture();
     let unwritten = capture.buffers.values().any(is_unwritten).then(|| Error::invalid(NOT_KEPT));
     let joined = capture.failure.take().or(unwritten).map_or(joined, Err);
     // SAFETY: the capture stream is capturing.
@@ -191,7 +191,7 @@ pub(crate) fn record(
     }
     stepped.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     joined?;
-    let ranges = capture.buffers.into_values().flat_map(Buffer::into_ranges);
+    let ranges = capture.buffers.into_values().flat_map(Footprint::into_ranges);
     let kept = (!capture.kept.is_empty()).then(|| Captured::keeping(stream, capture.kept));
     Ok((ended?, ranges.chain(kept).collect()))
 }
@@ -271,7 +271,7 @@ pub(crate) fn reuse(tracker: &Tracker, extent: Extent, nodes: Vec<Node>) -> Resu
 /// The graph's last uses of a buffer, if it has any and nothing else shares the buffer.
 pub(crate) fn last_uses_if_alone(tracker: &Tracker) -> Option<Vec<Node>> {
     let shared = tracker.shared().filter(|shared| is_active() && Arc::strong_count(shared) == 2)?;
-    let nodes = |buffer: &Buffer| buffer.write.iter().chain(&buffer.reads).copied().collect();
+    let nodes = |buffer: &Footprint| buffer.write.iter().chain(&buffer.reads).copied().collect();
     with(|capture| Ok(capture.buffers.get(&Arc::as_ptr(shared)).map(nodes))).ok()?
 }
 
@@ -333,9 +333,9 @@ impl Capture {
         self.order(origin, raw)
     }
 
-    fn buffer(&mut self, tracker: &Tracker) -> &mut Buffer {
+    fn buffer(&mut self, tracker: &Tracker) -> &mut Footprint {
         let was_blank = tracker.is_blank();
-        self.buffers.entry(Arc::as_ptr(tracker.share())).or_insert_with(|| Buffer {
+        self.buffers.entry(Arc::as_ptr(tracker.share())).or_insert_with(|| Footprint {
             tracker: tracker.of_part(Extent::ALL),
             write: None,
             reads: Vec::new(),
@@ -364,7 +364,7 @@ impl Capture {
         // An operation reads all that it does before it writes.
         for access in accesses.iter().filter(|access| access.reads() || !succeeded) {
             let Some((tracker, extent)) = access.target() else { continue };
-            let Buffer { inputs, outputs, .. } = self.buffer(tracker);
+            let Footprint { inputs, outputs, .. } = self.buffer(tracker);
             inputs.extend(extent.range().iter().flat_map(|range| outputs.gaps(range)));
         }
         for access in accesses {

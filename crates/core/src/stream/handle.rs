@@ -100,7 +100,9 @@ impl Queue {
         role: Role,
     ) -> &'static Self {
         let sequence = Sequence::new(open, raw, None);
-        let apart = open.settings.multistream && open.settings.collective_multistream;
+        let apart = open.device.manager().abilities().streams
+            && open.settings.multistream
+            && open.settings.collective_multistream;
         let launches = (matches!(role, Role::Default) && !apart).then(Mutex::default);
         let (lease, waits) = (Lease::default(), SpinMutex::default());
         let queue = Self { sequence, role, priority, lease, waits, launches };

@@ -18,13 +18,13 @@ use crate::order::Use;
 /// A wait lasts until every member has finished, and gives the first error among them. A member that
 /// failed stays until [`clear`](Self::clear). Clones are the same group.
 #[derive(Clone, Default)]
-pub struct Group(Arc<Mutex<Arc<Mutex<List>>>>);
+pub struct Group(Arc<Mutex<Arc<Mutex<Members>>>>);
 
 type Awaited = Arc<dyn Pending>;
 
 /// Members are numbered as they are pushed. Those that have finished leave from the front.
 #[derive(Default)]
-struct List {
+struct Members {
     /// The number of the first in `unfinished`.
     front: u64,
     unfinished: VecDeque<Awaited>,
@@ -32,7 +32,7 @@ struct List {
     failed: VecDeque<(u64, Awaited)>,
 }
 
-impl List {
+impl Members {
     fn end(&self) -> u64 {
         self.front + self.unfinished.len() as u64
     }
@@ -110,7 +110,7 @@ pub(crate) fn drop_after(uses: &[Use], value: impl Send + 'static) {
 /// The members that a group had at one moment. Taking it copies none, so that polling costs only what has finished.
 #[derive(Clone)]
 struct Prefix {
-    list: Arc<Mutex<List>>,
+    list: Arc<Mutex<Members>>,
     end: u64,
 }
 

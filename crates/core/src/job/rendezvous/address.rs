@@ -1,5 +1,6 @@
 //! Where a job meets, from its launcher's variables.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -21,6 +22,8 @@ pub(crate) struct Endpoint {
     pub(super) from_scheduler: bool,
     /// What all of this run's keys start with.
     pub(super) prefix: String,
+    /// A hash of this process's command line and folder, by which jobs with the same variables may differ.
+    pub(super) command: u64,
 }
 
 impl Endpoint {
@@ -48,6 +51,8 @@ impl Endpoint {
             on_one_node: job.local_world_size.map(|_| job.is_on_one_node()),
             from_scheduler: !variables.has("MASTER_ADDR"),
             prefix: format!("/anyaccel/1/{id:x}/{}", job.restart_count(variables)?),
+            command: BuildHasherDefault::<DefaultHasher>::default()
+                .hash_one((std::env::args_os().collect::<Vec<_>>(), std::env::current_dir().ok())),
         })
     }
 

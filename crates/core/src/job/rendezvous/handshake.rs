@@ -71,15 +71,15 @@ pub(super) fn shake_hands(
                 ));
             }
             Ok((Err(reason), _)) => reason,
-            Err(Failure::Final(reason)) => reason,
-            Err(Failure::Transient(error)) if Instant::now() >= deadline => {
+            Err(AttemptError::Final(reason)) => reason,
+            Err(AttemptError::Transient(error)) if Instant::now() >= deadline => {
                 let owner = if endpoint.provided { "the launcher" } else { "rank 0" };
                 format!(
                     "{owner} did not answer at {endpoint} within {timeout:?} ({error}); check that it is running, \
                      and that MASTER_ADDR and MASTER_PORT lead to it from every node, and not to loopback on its own"
                 )
             }
-            Err(Failure::Transient(_)) => {
+            Err(AttemptError::Transient(_)) => {
                 std::thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
                 pause = (pause * 2).min(Duration::from_millis(250));
                 continue;
@@ -89,13 +89,13 @@ pub(super) fn shake_hands(
     }
 }
 
-enum Failure {
+enum AttemptError {
     /// The store is not there yet, or is being replaced.
     Transient(io::Error),
     Final(String),
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for AttemptError {
     fn from(error: io::Error) -> Self {
         Self::Transient(error)
     }
@@ -143,13 +143,15 @@ impl Handshake<'_> {
         (1..self.participant.size).map(|rank| self.key(round, rank)).collect()
     }
 
-    fn connect(&mut self) -> Result<Client, Failure> {
+    fn connect(&mut self) -> Result<Client, AttemptError> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         let patience = left.clamp(Duration::from_millis(500), Duration::from_secs(10));
         let addresses = self.endpoint.resolve().map_err(|error| {
             let cause = format!("the name {:?} does not resolve ({error})", self.endpoint.host);
             match self.endpoint.from_scheduler && self.timeout.saturating_sub(left) >= RESOLVING {
-                true => Failure::Final(format!("{cause}; set MASTER_ADDR to an address of rank 0's node")),
+                true => {
+                    AttemptError::Final(format!("{cause}; set MASTER_ADDR to an address of rank 0's node"))
+                }
                 false => io::Error::other(cause).into(),
             }
         })?;
@@ -164,7 +166,8 @@ impl Handshake<'_> {
             return Err(failure.into());
         }
         for &address in &addresses {
-            match Host::start(address, self.participant.size as usize, &[PRIVATE]) {
+            match Host::start(address, self.participant.size as usize, &[PRIVATE, &self.command_key("ours")])
+            {
                 Ok(host) => {
                     self.host = Some(host);
                     return Ok(Client::connect(address, patience)?);
@@ -175,7 +178,7 @@ impl Handshake<'_> {
                 break;
             }
         }
-        Err(Failure::Final(format!(
+        Err(AttemptError::Final(format!(
             "rank {} cannot listen at {} ({failure}); set MASTER_ADDR to an address of rank 0's node and \
              MASTER_PORT to a free port",
             self.participant.rank, self.endpoint
@@ -183,19 +186,24 @@ impl Handshake<'_> {
     }
 
     /// Refuses a store that another job runs where this rank was to run one.
-    fn claim(&self, store: &mut Client) -> Result<(), Failure> {
+    fn claim(&self, store: &mut Client) -> Result<(), AttemptError> {
         if self.host.is_some() {
             store.set(&self.key("host", ""), &self.participant.rank.to_be_bytes())?;
         } else if self.endpoint.listens && self.is_private(store)? {
-            return Err(Failure::Final(format!(
-                "another job's rank 0 is listening at {}; {SHARED_PORT}",
-                self.endpoint
-            )));
+            // This job's other ranks are on their way here. They can be turned away if their command tells them apart.
+            if !store.check_each(&[self.command_key("ours")])?[0] {
+                store.set_once(&self.command_key("refused"), b"yes")?;
+            }
+            return Err(AttemptError::Final(self.taken()));
         }
         Ok(())
     }
 
-    fn lead(&self, store: &mut Client, decide: Decide<'_>) -> Result<Verdict, Failure> {
+    fn command_key(&self, whose: &str) -> String {
+        format!("{PRIVATE}/{whose}/{:x}", self.endpoint.command)
+    }
+
+    fn lead(&self, store: &mut Client, decide: Decide<'_>) -> Result<Verdict, AttemptError> {
         let round = random();
         store.set(ON_DISCONNECT, &Monitor::on_disconnect(&self.key(&round, ""), 0))?;
         Monitor::introduce(store, &self.key(&round, ""), 0)?;
@@ -208,17 +216,17 @@ impl Handshake<'_> {
             }
             store.wait(&keys, self.deadline)?;
         }
-        let registrations: Vec<_> =
-            store.get_all(&keys)?.iter().map(|entry| Registration::parse(entry.as_ref()?)).collect();
+        let sign_ins: Vec<_> =
+            store.get_all(&keys)?.iter().map(|entry| SignIn::parse(entry.as_ref()?)).collect();
         let host_rank = store.get_all(&[self.key("host", "")])?.pop().flatten();
         let host_rank = host_rank.and_then(|rank| rank.try_into().ok()).map(u32::from_be_bytes);
         self.host.iter().for_each(Host::stop_listening);
         let repeated = store.get_all(&[self.key(&round, "repeated")])?.pop().flatten();
         let review = repeated.map_or_else(
-            || self.review(&registrations),
+            || self.review(&sign_ins),
             |rank| Err(self.repetition(&String::from_utf8_lossy(&rank))),
         );
-        let others = registrations.iter().map(|registration| Some(registration.as_ref()?.device.as_str()));
+        let others = sign_ins.iter().map(|sign_in| Some(sign_in.as_ref()?.device.as_str()));
         let id = decide(
             &[Some(self.participant.device.as_str())].into_iter().chain(others).collect::<Vec<_>>(),
             review,
@@ -232,14 +240,12 @@ impl Handshake<'_> {
             Err(reason) => [&[REFUSED], reason.as_bytes()].concat(),
         };
         // The port must be closed before any other rank can come back to it, to form another communicator.
-        if let Some(Some(listener)) =
-            host_rank.and_then(|rank| registrations.get(rank.checked_sub(1)? as usize))
-        {
+        if let Some(Some(listener)) = host_rank.and_then(|rank| sign_ins.get(rank.checked_sub(1)? as usize)) {
             store.set(&self.key(&round, &listener.ticket), &verdict)?;
             store.wait(&[self.key(&round, "closed")], self.deadline)?;
         }
-        for registration in registrations.iter().flatten() {
-            store.set(&self.key(&round, &registration.ticket), &verdict)?;
+        for sign_in in sign_ins.iter().flatten() {
+            store.set(&self.key(&round, &sign_in.ticket), &verdict)?;
         }
         // Setting has no reply. This round trip shows that the verdicts have arrived.
         store.get(&self.key("round", ""))?;
@@ -250,30 +256,28 @@ impl Handshake<'_> {
         Ok(!self.endpoint.provided && store.check_each(&[PRIVATE.into()])?[0])
     }
 
+    fn taken(&self) -> String {
+        format!("another job's rank 0 is listening at {}; {SHARED_PORT}", self.endpoint)
+    }
+
     /// Nobody can tell which of the two belongs to this job, so neither is taken.
     fn repetition(&self, rank: &str) -> String {
         format!("two processes arrived at {} as rank {}; {SHARED_PORT}", self.endpoint, rank.escape_debug())
     }
 
     /// Checks ranks 1 and up against rank 0 and each other.
-    fn review(&self, registrations: &[Option<Registration>]) -> Result<(), String> {
-        let present = || {
-            (1u32..)
-                .zip(registrations)
-                .filter_map(|(rank, registration)| Some((rank, registration.as_ref()?)))
-        };
+    fn review(&self, sign_ins: &[Option<SignIn>]) -> Result<(), String> {
+        let present = || (1u32..).zip(sign_ins).filter_map(|(rank, sign_in)| Some((rank, sign_in.as_ref()?)));
         let terms = self.terms();
-        if let Some((rank, registration)) = present().find(|(_, registration)| registration.terms != terms) {
-            let theirs = registration.terms.escape_debug();
+        if let Some((rank, sign_in)) = present().find(|(_, sign_in)| sign_in.terms != terms) {
+            let theirs = sign_in.terms.escape_debug();
             return Err(format!("rank 0 has {terms}, but rank {rank} has {theirs}; start all ranks alike"));
         }
-        if registrations.iter().any(Option::is_none) {
-            return Err(self.absence(registrations.iter().map(Option::is_some)));
+        if sign_ins.iter().any(Option::is_none) {
+            return Err(self.absence(sign_ins.iter().map(Option::is_some)));
         }
         let mut owners = HashMap::from([(self.participant.device.as_str(), 0)]);
-        for (rank, Registration { device, .. }) in
-            present().filter(|(_, registration)| !registration.device.is_empty())
-        {
+        for (rank, SignIn { device, .. }) in present().filter(|(_, sign_in)| !sign_in.device.is_empty()) {
             if let Some(first) = owners.insert(device, rank) {
                 return Err(format!(
                     "ranks {first} and {rank} are on the same device ({}); give each rank its own, or to \
@@ -305,13 +309,16 @@ impl Handshake<'_> {
         format!("{ranks} did not arrive at {} within {:?}; {advice}", self.endpoint, self.timeout)
     }
 
-    fn follow(&self, store: &mut Client) -> Result<Verdict, Failure> {
+    fn follow(&self, store: &mut Client) -> Result<Verdict, AttemptError> {
         let announcement = [self.key("round", "")];
         store.set(ON_DISCONNECT, b"")?;
         if !store.wait(&announcement, self.deadline)? {
             return Ok(Err(self.absence([])));
         }
         let is_private = self.is_private(store)?;
+        if is_private && store.check_each(&[self.command_key("refused")])?[0] {
+            return Ok(Err(self.taken()));
+        }
         let mut round = String::new();
         let mut pause = Duration::from_millis(50);
         loop {
@@ -360,13 +367,13 @@ impl Handshake<'_> {
 }
 
 /// What a rank wrote when it signed in.
-struct Registration {
+struct SignIn {
     ticket: String,
     terms: String,
     device: String,
 }
 
-impl Registration {
+impl SignIn {
     fn parse(entry: &[u8]) -> Option<Self> {
         let mut lines = str::from_utf8(entry).ok()?.splitn(3, '\n').map(String::from);
         Some(Self { ticket: lines.next()?, terms: lines.next()?, device: lines.next()? })

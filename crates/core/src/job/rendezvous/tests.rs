@@ -28,7 +28,16 @@ fn free_address() -> SocketAddr {
 
 fn endpoint(address: SocketAddr, listens: bool) -> Endpoint {
     let (host, port, prefix) = (address.ip().to_string(), address.port(), "/test".into());
-    Endpoint { host, port, provided: false, listens, on_one_node: Some(true), from_scheduler: false, prefix }
+    Endpoint {
+        host,
+        port,
+        provided: false,
+        listens,
+        on_one_node: Some(true),
+        from_scheduler: false,
+        prefix,
+        command: 0,
+    }
 }
 
 fn participant(rank: u32, size: u32) -> Participant {
@@ -166,6 +175,11 @@ fn a_second_job_on_the_port_is_refused_and_the_first_goes_on() {
             meet_all(address, &[participant(0, 2)], LONG, b"second"),
             "another job's rank 0 is listening",
         );
+        for rank in [0, 1] {
+            let third = Endpoint { command: 3, ..endpoint(address, rank == 0) };
+            let outcome = meet(&third, &participant(rank, 2), LONG, || Ok(Vec::new()));
+            assert_all_say(vec![outcome], "another job's rank 0 is listening");
+        }
         let follower = monitors(meet_all(address, &[participant(1, 2)], LONG, b""), b"first");
         drop((follower, monitors(first.join().unwrap(), b"first")));
     });
