@@ -44,6 +44,7 @@ mod manual {
 
     pages! {
         readme = "../README.md",
+        clusters = "../docs/clusters.md",
         devices = "../docs/devices.md",
         distributed = "../docs/distributed.md",
         gaudi = "../docs/gaudi.md",
