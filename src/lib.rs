@@ -2,7 +2,7 @@
 //!
 //! A program asks which devices exist, takes the one meant for its rank, and overlaps copies, kernels and
 //! collectives on streams. Cargo features (`cuda`, `hip`, `hpu`) pick the backends in the build; the choice
-//! among them is made at run time, and nothing is linked.
+//! among them is made at run time, and nothing is linked. The feature `blas` adds matrix products (`MatMul`).
 //!
 //! ```
 //! use anyaccel::{Buffer, DeviceManager, Priority};
@@ -57,4 +57,6 @@ mod manual {
         timeline = "../docs/timeline.md",
         writing_a_backend = "../docs/writing-a-backend.md",
     }
+    #[cfg(feature = "blas")]
+    pages! { products = "../docs/products.md", }
 }

@@ -20,8 +20,12 @@ class Prepared:
         m, n, k = shape["sizes"]
         batch = [shape["batches"]] if shape["batches"] > 1 else []
         self.a, self.b = (
-            uniform(*batch, columns, rows).mT if transposed else uniform(*batch, rows, columns)
-            for (rows, columns), transposed in zip([(m, k), (k, n)], shape["transposed"], strict=True)
+            uniform(*batch, columns, rows).mT
+            if transposed
+            else uniform(*batch, rows, columns)
+            for (rows, columns), transposed in zip(
+                [(m, k), (k, n)], shape["transposed"], strict=True
+            )
         )
         self.bias = uniform(n).zero_() if shape["has_bias"] else None
         self.is_wide, self.repeats = shape["is_wide"], repeats
@@ -33,7 +37,11 @@ class Prepared:
     def run(self) -> torch.Tensor:
         if self.bias is not None:
             return torch.addmm(self.bias, self.a, self.b)
-        return torch.mm(self.a, self.b, out_dtype=torch.float32) if self.is_wide else self.a @ self.b
+        return (
+            torch.mm(self.a, self.b, out_dtype=torch.float32)
+            if self.is_wide
+            else self.a @ self.b
+        )
 
     def capture(self, library: str) -> torch.cuda.CUDAGraph:
         torch.backends.cuda.preferred_blas_library(library)
@@ -71,7 +79,10 @@ def main() -> None:
     for request in map(json.loads, sys.stdin):
         if isinstance(request, dict):
             prepared = Prepared(request["shape"], request["repeats"])
-        print(call_time() if request == "call" else prepared.time(prepared.graph), flush=True)
+        print(
+            call_time() if request == "call" else prepared.time(prepared.graph),
+            flush=True,
+        )
 
 
 main()
