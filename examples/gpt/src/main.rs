@@ -1,0 +1,74 @@
+//! GPT-2, from one source for every backend.
+//!
+//! `model` and `attention` are the network, over anyaccel's matrix products and the `kernels`. `optimizer` shards
+//! its training over ranks, and `train` is the loop. `layout`, `folder` and `text` say how it is stored and fed.
+
+mod attention;
+mod config;
+mod folder;
+mod infer;
+mod kernels;
+mod layout;
+mod model;
+mod optimizer;
+mod progress;
+mod text;
+mod train;
+
+use std::process::ExitCode;
+
+use anyaccel::{DeviceManager, Priority, Requirements};
+use clap::Parser;
+
+/// Trains and runs GPT-2 models on whichever device the machine has.
+#[derive(Parser)]
+#[command(name = "gpt")]
+struct Options {
+    #[command(subcommand)]
+    command: Command,
+    /// cpu, gpu, ... [default: ANYACCEL_DEVICE, or the best available]
+    #[arg(long, global = true, value_name = "NAME")]
+    device: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Trains a model. Under a launcher, the ranks share each batch and the optimizer's state
+    Train(train::Options),
+    /// Prints a model's mean loss on each next token of a text
+    Eval(infer::Eval),
+    /// Continues a text
+    Sample(infer::Sample),
+}
+
+fn run(options: Options) -> anyhow::Result<()> {
+    let device = anyaccel::select_device(
+        options.device.as_deref(),
+        Requirements::KERNELS | Requirements::GRAPHS | Requirements::MATMUL,
+    )?;
+    // On a GPU, the default stream and the prefetcher's thread would hold each other up in the driver.
+    let stream = device.manager().create_stream(device, Priority::NORMAL)?;
+    let _context = device.manager().stream_context(&stream)?;
+    match &options.command {
+        Command::Train(options) => train::run(options, device),
+        Command::Eval(options) => infer::eval(options, device),
+        Command::Sample(options) => infer::sample(options, device),
+    }
+}
+
+fn main() -> ExitCode {
+    // Shows anyaccel's warnings, such as a card that had to be skipped.
+    tracing_subscriber::fmt()
+        .with_ansi(false)
+        .without_time()
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .init();
+    match run(Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
+            ExitCode::FAILURE
+        }
+    }
+}

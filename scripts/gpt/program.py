@@ -1,0 +1,80 @@
+"""Runs the `gpt` program, which $GPT names."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+GPT = os.environ.get("GPT", str(ROOT / "target/release/gpt"))
+
+
+def start(*arguments: object, **variables: str) -> subprocess.CompletedProcess[str]:
+    command = [GPT, *map(str, arguments)]
+    environment = os.environ | variables
+    return subprocess.run(
+        command,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+
+
+def run(*arguments: object, **variables: str) -> str:
+    done = start(*arguments, **variables)
+    assert done.returncode == 0, f"{done.args}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def losses_in(output: str) -> list[float]:
+    return [float(loss) for loss in re.findall(r"step \S+ +loss (\S+)", output)]
+
+
+def train(*arguments: object, ranks: int = 1, **variables: str) -> list[float]:
+    """Each step's loss."""
+    command = ["train", "--log-every", 1, *arguments]
+    if ranks == 1:
+        return losses_in(run(*command, **variables))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+
+    def one(rank: int) -> str:
+        return run(
+            *command,
+            RANK=str(rank),
+            LOCAL_RANK=str(rank),
+            WORLD_SIZE=str(ranks),
+            LOCAL_WORLD_SIZE=str(ranks),
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(port),
+            # NCCL lets ranks share a GPU if it takes them for different machines.
+            NCCL_HOSTID=f"rank{rank}",
+            **variables,
+        )
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return losses_in("".join(pool.map(one, range(ranks))))
+
+
+def evaluate(model: Path, text: Path, **variables: str) -> float:
+    return float(run("eval", "--model", model, text, **variables).removeprefix("loss"))
+
+
+def agree(
+    what: str,
+    ours: list[float],
+    theirs: list[float],
+    most: float,
+    relative: bool = False,
+) -> None:
+    pairs = zip(ours, theirs, strict=True)
+    gaps = [abs(a - b) / (b if relative else 1) for a, b in pairs]
+    worst = f"{max(gaps):.3%}" if relative else f"{max(gaps):.5f}"
+    sys.stdout.write(f"{what}: {ours[-1]:.4f} and {theirs[-1]:.4f}, within {worst}\n")
+    sys.stdout.flush()
+    assert all(gap <= most for gap in gaps), f"{what}: {ours} against {theirs}"
