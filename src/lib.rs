@@ -51,6 +51,7 @@ mod manual {
         interop = "../docs/interop.md",
         kernels = "../docs/kernels.md",
         memory = "../docs/memory.md",
+        memory_use = "../docs/memory-use.md",
         settings = "../docs/settings.md",
         sharding = "../docs/sharding.md",
         streams = "../docs/streams.md",

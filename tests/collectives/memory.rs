@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use anyaccel::{Buffer, Communicator, Error, Prefetcher, Reduction};
+use anyaccel::{Buffer, Communicator, Error, Prefetcher, Reduction, Wait};
+use anyaccel_harness::Sim;
 
-use crate::{assert_holds, devices, filled, machines};
+use crate::{assert_holds, devices, filled, machines, ranks};
 
 const MIB: usize = 1 << 20;
 
@@ -48,5 +49,22 @@ fn a_prefetcher_does_not_wait_for_batches_in_a_held_collective() {
         for batch in Prefetcher::new(vec![vec![1f32; 8]; 6], 1, rank.device()).unwrap() {
             rank.all_reduce(&mut batch.unwrap(), Reduction::Sum).unwrap();
         }
+    });
+}
+
+#[test]
+fn growing_frees_no_plain_segment_while_a_collective_waits_for_its_peer() {
+    Sim::hip().devices(2).run(|sim| {
+        let ranks = ranks();
+        let grow = |mebibytes: usize| drop(Buffer::<u8>::new(mebibytes * MIB, ranks[0].device()).unwrap());
+        let gate = sim.hold_on(1, ranks[1].stream().raw().0);
+        let barriers: Vec<_> = ranks.iter().map(|rank| rank.start_barrier().unwrap()).collect();
+        sim.reset_calls();
+        (100..110).step_by(2).for_each(grow);
+        assert_eq!(sim.count("hipFree"), 0, "on a real card that waits for the device");
+        drop(gate);
+        barriers.iter().for_each(|barrier| barrier.wait().unwrap());
+        grow(200);
+        assert!(sim.count("hipFree") > 0);
     });
 }

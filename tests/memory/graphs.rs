@@ -88,7 +88,6 @@ fn a_replay_waits_for_readers_of_an_output_that_shares_memory_with_temporaries()
 }
 
 #[test]
-#[ignore = "replays do not check contents yet"]
 fn what_was_put_into_a_buffer_from_outside_is_never_overwritten_in_silence() {
     let stream = stream(cpu_with(true, None));
     let add =

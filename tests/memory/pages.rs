@@ -94,7 +94,7 @@ fn pages_stay_mapped_under_unfinished_work_and_graphs_while_others_move() {
 fn a_large_card_maps_large_pages() {
     Sim::cuda().memory(80 << 30).run(|sim| {
         let _buffer = Buffer::<u8>::new(2 << 30, assigned()).unwrap();
-        assert_eq!((sim.count("cuMemCreate"), sim.count("cuMemSetAccess")), (64, 1));
+        assert_eq!((sim.count("cuMemCreate"), sim.count("cuMemSetAccess")), (32, 1));
     });
 }
 

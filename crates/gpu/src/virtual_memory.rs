@@ -16,7 +16,7 @@ use crate::peer::TOO_MANY_PEERS;
 use crate::{Failed, Gpu, Named, Outcome, Status, Vendor};
 
 /// From here on, larger pages save little time.
-const LARGEST_PAGE: usize = 32 << 20;
+const LARGEST_PAGE: usize = 64 << 20;
 const PINNED: c_uint = 1;
 const ON_DEVICE: c_uint = 1;
 const READ_WRITE: c_uint = 3;

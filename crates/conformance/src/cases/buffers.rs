@@ -19,6 +19,9 @@ cases! {
     request_larger_than_the_device_leaves_it_usable,
     steady_loop_is_served_by_the_cache,
     emptying_the_cache_keeps_live_buffers,
+    memory_between_live_buffers_goes_back_and_comes_again,
+    small_buffer_does_not_keep_a_large_ones_memory,
+    peak_of_live_bytes_spans_streams_and_can_be_reset,
 }
 
 /// Uploads `values`, repeated, then fills a range with each in turn.
@@ -189,4 +192,44 @@ fn emptying_the_cache_keeps_live_buffers(rig: &Rig) -> Verdict {
     rig.device.empty_cache()?;
     ensure!(rig.device.memory_stats()?.reserved_bytes <= before.reserved_bytes);
     holds(&kept, 1)
+}
+
+fn memory_between_live_buffers_goes_back_and_comes_again(rig: &Rig) -> Verdict {
+    let (stream, data) = (rig.stream()?, pattern(1).repeat(9));
+    let mut kept = Vec::new();
+    for gap in [3, 70, 5] {
+        let mut passing = Buffer::<u32>::new(gap * LEN + 1, &stream)?;
+        passing.slice_mut(gap * LEN..)?.fill(9, &stream)?;
+        kept.push((Some(passing), Buffer::from_slice(&data[..2 * LEN + gap], &stream)?));
+    }
+    kept.iter_mut().for_each(|(passing, _)| *passing = None);
+    rig.device.empty_cache()?;
+    let mut large = Buffer::<u32>::zeroed(69 * LEN, &stream)?;
+    large.slice_mut(60 * LEN..)?.upload(&data, &stream)?;
+    same(&large.slice(60 * LEN..)?.to_vec(&stream)?, &data)?;
+    kept.iter().try_for_each(|(_, buffer)| same(&buffer.to_vec(&stream)?, &data[..buffer.len()]))
+}
+
+fn small_buffer_does_not_keep_a_large_ones_memory(rig: &Rig) -> Verdict {
+    const LARGE: u64 = 160 << 20;
+    let (stream, total) = (rig.stream()?, rig.device.info()?.total_memory);
+    require(total == 0 || total > 2 * LARGE, "the device is too small")?;
+    rig.device.empty_cache()?;
+    let before = rig.device.memory_stats()?.reserved_bytes;
+    drop(Buffer::<u8>::new(LARGE as usize, &stream)?);
+    let _small = Buffer::<u32>::zeroed(2 * LEN, &stream)?;
+    rig.device.empty_cache()?;
+    ensure!(rig.device.memory_stats()?.reserved_bytes < before + LARGE / 2);
+    Ok(())
+}
+
+fn peak_of_live_bytes_spans_streams_and_can_be_reset(rig: &Rig) -> Verdict {
+    let (a, b) = (rig.stream()?, rig.stream()?);
+    drop(Buffer::<u32>::new(8 * LEN, &a)?);
+    rig.device.reset_peak_memory()?;
+    let before = rig.device.memory_stats()?.live_bytes;
+    drop((Buffer::<u32>::new(LEN, &a)?, Buffer::<u32>::new(2 * LEN, &b)?));
+    drop(Buffer::<u32>::new(2 * LEN, &a)?);
+    ensure_eq!(rig.device.memory_stats()?.peak_live_bytes, before + (3 << 20));
+    Ok(())
 }

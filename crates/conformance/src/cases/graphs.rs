@@ -15,6 +15,7 @@ cases! {
     default_stream_can_be_captured,
     step_may_fork_to_other_streams,
     step_owns_what_it_allocates,
+    step_reuses_the_temporaries_that_it_drops,
     replay_waits_for_outside_work,
     outside_work_waits_for_a_replay,
     graph_keeps_its_buffers_alive,
@@ -112,6 +113,30 @@ fn step_owns_what_it_allocates(rig: &Rig) -> Verdict {
     let live = rig.device.memory_stats()?.live_bytes;
     drop(graph);
     ensure!(rig.device.memory_stats()?.live_bytes + (49 << 20) <= live);
+    Ok(())
+}
+
+fn step_reuses_the_temporaries_that_it_drops(rig: &Rig) -> Verdict {
+    let (kernels, a, b) = (need_graphs(rig)?, rig.stream()?, rig.stream()?);
+    let (mut input, mut result) = (rig.filled(0, &a)?, None);
+    let before = rig.device.memory_stats()?.live_bytes;
+    let mut graph = Graph::capture(&a, || {
+        let mut last = input.clone_to(&a)?;
+        for stream in [&a, &b, &b].repeat(7) {
+            let mut next = Buffer::new(LEN, &a)?;
+            next.copy_from(&last, stream)?;
+            kernels.scale_and_add(&mut next, [1, 1], stream)?;
+            last = next;
+        }
+        result = Some(last);
+        Ok(())
+    })?;
+    ensure!(rig.device.memory_stats()?.live_bytes <= before + (2 << 20));
+    for value in [100, 200] {
+        input.fill(value, &a)?;
+        graph.replay(&a)?;
+        result.iter().try_for_each(|result| holds(result, value + 21))?;
+    }
     Ok(())
 }
 

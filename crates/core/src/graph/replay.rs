@@ -69,6 +69,10 @@ impl Graph {
     /// Collectives in it have their communicator's deadline. Once that is aborted or dropped, a replay is an error.
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
         let executable = &*self.executable;
+        if !self.replays.has_contents() {
+            executable.open.check()?;
+            self.buffers.iter().try_for_each(Captured::check_contents)?;
+        }
         let buffers = self.buffers.iter_mut().map(Captured::access);
         let mut accesses: smallvec::SmallVec<[_; 16]> =
             buffers.chain([Access::Replace(&mut self.replays, Extent::ALL)]).collect();

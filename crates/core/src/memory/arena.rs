@@ -16,7 +16,7 @@ use super::waiting::{LAST_WAIT, SHORT_WAIT, outlast, poll, retry_until};
 use crate::device::OpenDevice;
 use crate::order::{Sequence, Use};
 use crate::process::Table;
-use crate::stream::capture;
+use crate::stream::{DeferredQueue, capture};
 use crate::{Error, Result, trace};
 
 /// An event that was just recorded is not complete at once, even on an idle stream.
@@ -142,6 +142,10 @@ impl Arena {
         let page = self.supply.page(false).map(|page| page as u64);
         let growth = Growth { request: fit.size as u64, live, held, added: added as u64, page };
         let mut surplus = if capture::is_active() { 0 } else { budget.surplus(&growth) as usize };
+        if surplus > 0 && page.is_none() && self.has_unfinished_collective()? {
+            // Freeing a segment may wait for it, and its peers may be waiting for this thread.
+            surplus = 0;
+        }
         // Freeing a segment may wait for the device, and so leave more of them idle.
         while surplus > 0 {
             match self.supply.shrink(&self.heap, surplus, place.as_ref())? {
@@ -151,6 +155,12 @@ impl Arena {
             }
         }
         self.supply.grow(&self.heap, fit, home)
+    }
+
+    fn has_unfinished_collective(&self) -> Result<bool> {
+        let tails = DeferredQueue::tails(self.open);
+        poll(tails.iter().copied())?;
+        Ok(tails.iter().any(|at| !at.is_known_done() && !at.is_lost()))
     }
 
     /// Says whether memory that could go back to the driver has become idle.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
+use super::block::Block;
 use super::cache::Cache;
 use super::holders::Caller;
 use super::owner::{Memory, Whole};
@@ -54,24 +55,37 @@ impl<T: Pod> Buffer<T> {
     #[inline]
     pub(crate) fn allocate(len: usize, place: Place<'_>, caller: Caller) -> Result<Self> {
         let bytes = bytes_of::<T>(len)?;
-        place.with(|stream| {
+        place.with(move |stream| {
             stream.open().check()?;
-            if bytes == 0 {
-                return Ok(Self::assemble(0, len, Tracker::new(stream.sequence(), 0), Memory::None));
+            if bytes > 0 && !capture::is_active() {
+                let cache = Cache::of(stream);
+                if let Some(found) = cache.take(bytes) {
+                    return Ok(Self::in_block(len, found, cache));
+                }
             }
-            if capture::is_active() {
-                let (address, tracker, memory) = Temporary::allocate(stream, bytes, caller)?;
-                return Ok(Self::assemble(address, len, tracker, memory));
-            }
-            let cache = Cache::of(stream);
-            let (block, position) = cache.allocate(bytes, caller)?;
-            Ok(Self::assemble(
-                block.address,
-                len,
-                Tracker::new(stream.sequence(), position),
-                Memory::Block(block, cache),
-            ))
+            Self::allocate_uncached(len, stream, caller)
         })
+    }
+
+    /// Apart from the usual case, which then passes nothing through memory.
+    #[cold]
+    #[inline(never)]
+    fn allocate_uncached(len: usize, stream: &Stream, caller: Caller) -> Result<Self> {
+        let bytes = bytes_of::<T>(len)?;
+        if bytes == 0 {
+            Ok(Self::assemble(0, len, Tracker::new(stream.sequence(), 0), Memory::None))
+        } else if capture::is_active() {
+            let (address, tracker, memory) = Temporary::allocate(stream, bytes, caller)?;
+            Ok(Self::assemble(address, len, tracker, memory))
+        } else {
+            let cache = Cache::of(stream);
+            Ok(Self::in_block(len, cache.allocate(bytes, caller)?, cache))
+        }
+    }
+
+    #[inline]
+    fn in_block(len: usize, (block, position): (Block, u64), cache: &'static Cache) -> Self {
+        Self::assemble(block.address, len, Tracker::new(cache.home, position), Memory::Block(block, cache))
     }
 
     /// Borrows memory that other code allocated. Work queued on `stream` so far counts as its last write.
@@ -230,23 +244,32 @@ impl<T> Buffer<T> {
 impl<T> Drop for Buffer<T> {
     #[inline]
     fn drop(&mut self) {
-        let memory = std::mem::take(&mut self.memory);
-        if self.tracker.home().open.is_forked() {
-            return self.tracker.abandon(memory);
+        // Moving the block out of its variant would cost as much as all the rest.
+        if let Memory::Block(Block { address, size, segment }, cache) = self.memory
+            && !cache.observed
+            && !self.tracker.home().open.is_forked()
+            && let Some(position) = self.tracker.only_at_home()
+        {
+            return cache.free_at_home(Block { address, size, segment }, position);
         }
-        match (memory, self.tracker.only_at_home()) {
-            (Memory::Block(block, cache), Some(position)) => cache.free_at_home(block, position),
-            (memory, _) => release(&mut self.tracker, memory),
-        }
+        release(&mut self.tracker, &mut self.memory);
     }
 }
 
-fn release(tracker: &mut Tracker, memory: Memory) {
+#[inline(never)]
+fn release(tracker: &mut Tracker, memory: &mut Memory) {
+    let memory = std::mem::take(memory);
+    if tracker.home().open.is_forked() {
+        return tracker.abandon(memory);
+    }
     if let Memory::Temporary(temporary) = &memory {
         temporary.offer(tracker);
     }
     if let Memory::Part(whole) = &memory {
-        tracker.parts.iter_mut().for_each(|part| release(&mut part.tracker, Memory::Part(whole.clone())));
+        tracker
+            .parts
+            .iter_mut()
+            .for_each(|part| release(&mut part.tracker, &mut Memory::Part(whole.clone())));
     }
     let mut uses = tracker.unfinished();
     let Some(shared) = tracker.shared() else { return memory.release(uses) };

@@ -5,6 +5,7 @@
 //! finished with can serve another.
 
 use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -37,17 +38,37 @@ pub(crate) struct Cache {
     pub(super) home: &'static Sequence,
     arena: &'static Arena,
     /// Whether holders or the trace want to know of each allocation and free.
-    observed: bool,
+    pub(super) observed: bool,
     /// Never held across a driver call or a wait. Unlocking it is a plain store, which halves an allocation's atomics.
     state: SpinMutex<State, spin::Yield>,
 }
 
-/// By size, blocks that their stream can use at once, with the position of their last use.
-type Bins = FxHashMap<usize, Vec<(Block, u64)>>;
+/// By size, blocks that their stream can use at once.
+type Bins = FxHashMap<usize, Vec<Binned>>;
+
+/// A block without its size, and the position of its last use.
+struct Binned {
+    address: u64,
+    position: u64,
+    segment: u64,
+}
+
+impl Binned {
+    #[inline]
+    fn with_size(self, size: usize) -> (Block, u64) {
+        (Block { address: self.address, size, segment: self.segment }, self.position)
+    }
+}
+
+fn drain(bins: &mut Bins) -> impl Iterator<Item = (Block, u64)> {
+    bins.drain().flat_map(|(size, bin)| bin.into_iter().map(move |binned| binned.with_size(size)))
+}
 
 #[derive(Default)]
 struct State {
-    /// Small blocks, and large ones.
+    /// The block that was freed last, and its size. It is the likeliest to be asked for, and is found with no hashing.
+    last: Option<(NonZeroUsize, Binned)>,
+    /// The other small blocks, and large ones.
     bins: [Bins; 2],
     /// How many more large allocations go to the heap, whatever the bins have.
     detours: u32,
@@ -77,33 +98,35 @@ impl Cache {
         })
     }
 
-    /// A block of at least `bytes`, with the position of its last use on this stream.
+    /// What [`allocate`](Self::allocate) would give, if the bins have it and nobody else needs to know.
     #[inline]
-    pub(super) fn allocate(&self, bytes: usize, caller: Caller) -> Result<(Block, u64)> {
-        let size = bytes.next_multiple_of(BLOCK_UNIT);
-        let cached = if self.observed { None } else { self.state.lock().take_within_allowance(size) };
-        cached.map_or_else(|| self.refill(size, bytes, caller), Ok)
+    pub(super) fn take(&self, bytes: usize) -> Option<(Block, u64)> {
+        let (size, mut state) = (bytes.next_multiple_of(BLOCK_UNIT), self.state.lock());
+        if self.observed || state.live_bytes + size as u64 > state.allowance {
+            return None;
+        }
+        let found = state.take(size)?;
+        state.lend(size);
+        Some(found)
     }
 
+    /// For a cache that is not observed.
     #[inline]
     pub(super) fn free_at_home(&'static self, block: Block, position: u64) {
-        if self.observed {
-            return self.free_observed(block, |state, block| state.bin(block, position));
-        }
         self.count_free(block.size).bin(block, position);
     }
 
     pub(super) fn free(&'static self, block: Block, uses: Uses) {
-        if self.observed {
-            return self.free_observed(block, |state, block| state.pending.push_back((block, uses)));
+        if self.home.open.settings.memory_holders {
+            self.arena.holders.remove(&block);
         }
-        self.count_free(block.size).pending.push_back((block, uses));
-    }
-
-    #[cold]
-    fn free_observed(&'static self, block: Block, put: impl FnOnce(&mut State, Block)) {
-        self.arena.holders.remove(&block);
-        put(&mut self.count_free(block.size), block);
+        let mut state = self.count_free(block.size);
+        match uses[..] {
+            [] => state.bin(block, 0),
+            [at] if at.is_on(self.home) => state.bin(block, at.position),
+            _ => state.pending.push_back((block, uses)),
+        }
+        drop(state);
         self.arena.show_in_trace();
     }
 
@@ -129,8 +152,9 @@ impl Cache {
         }
     }
 
-    #[cold]
-    fn refill(&self, size: usize, requested: usize, caller: Caller) -> Result<(Block, u64)> {
+    /// A block of at least `bytes`, with the position of its last use on this stream.
+    pub(super) fn allocate(&self, bytes: usize, caller: Caller) -> Result<(Block, u64)> {
+        let size = bytes.next_multiple_of(BLOCK_UNIT);
         let binned = || self.state.lock().take(size);
         let mut found = binned();
         if found.is_none() && self.collect(GLANCE)? {
@@ -138,7 +162,7 @@ impl Cache {
         }
         let found = match found {
             Some(found) => found,
-            None => self.arena.allocate(size, self)?.ok_or_else(|| self.arena.out_of_memory(requested))?,
+            None => self.arena.allocate(size, self)?.ok_or_else(|| self.arena.out_of_memory(bytes))?,
         };
         if !self.state.lock().lend(size) {
             self.arena.usage.raise(self);
@@ -190,7 +214,7 @@ impl Cache {
     /// Moves the bins' blocks to the heap, and says whether there were any.
     pub(super) fn empty_into(&self, heap: &mut Heap) -> bool {
         let mut state = self.state.lock();
-        let blocks = state.bins.iter_mut().flat_map(Bins::drain).flat_map(|(_, bin)| bin).collect();
+        let blocks = state.all_bins().iter_mut().flat_map(drain).collect();
         drop(state);
         self.give(blocks, heap)
     }
@@ -201,6 +225,7 @@ impl Cache {
     /// from the bins would lie wherever the last step left them, so such a step goes without the bins for a while.
     pub(super) fn join_large_blocks(&self, size: usize, heap: &mut Heap) {
         let mut state = self.state.lock();
+        state.all_bins();
         let State { bins: [_, bins], detours, .. } = &mut *state;
         let binned: usize = bins.iter().map(|(size, bin)| size * bin.len()).sum();
         if binned >= WORTH_JOINING && bins.get(&size).is_none_or(Vec::is_empty) {
@@ -208,7 +233,7 @@ impl Cache {
         }
         let Some(left) = detours.checked_sub(1) else { return };
         *detours = left;
-        let blocks = bins.drain().flat_map(|(_, bin)| bin).collect();
+        let blocks = drain(bins).collect();
         drop(state);
         self.give(blocks, heap);
     }
@@ -222,7 +247,7 @@ impl Cache {
     /// For a cache that was taken off the list of stocked ones: whether it must go back on.
     pub(super) fn stays_stocked(&self) -> bool {
         let mut state = self.state.lock();
-        state.stocked = !state.pending.is_empty() || state.bins.iter().any(|bins| !bins.is_empty());
+        state.stocked = !state.pending.is_empty() || state.all_bins().iter().any(|bins| !bins.is_empty());
         state.stocked
     }
 
@@ -253,20 +278,15 @@ impl Cache {
 
 impl State {
     #[inline]
-    fn take_within_allowance(&mut self, size: usize) -> Option<(Block, u64)> {
-        if self.live_bytes + size as u64 > self.allowance {
-            return None;
-        }
-        self.take(size).inspect(|_| _ = self.lend(size))
-    }
-
-    #[inline]
     fn take(&mut self, size: usize) -> Option<(Block, u64)> {
         let large = size > SMALL;
         if large && self.detours > 0 {
             return None;
         }
-        self.bins[usize::from(large)].get_mut(&size)?.pop()
+        if let Some((_, binned)) = self.last.take_if(|(last, _)| last.get() == size) {
+            return Some(binned.with_size(size));
+        }
+        self.bins[usize::from(large)].get_mut(&size)?.pop().map(|binned| binned.with_size(size))
     }
 
     /// Says whether the live bytes are still within the allowance.
@@ -278,7 +298,18 @@ impl State {
     }
 
     #[inline]
-    fn bin(&mut self, block: Block, position: u64) {
-        self.bins[usize::from(block.size > SMALL)].entry(block.size).or_default().push((block, position));
+    fn bin(&mut self, Block { address, size, segment }: Block, position: u64) {
+        if self.last.is_some() {
+            self.all_bins();
+        }
+        self.last = NonZeroUsize::new(size).map(|size| (size, Binned { address, position, segment }));
+    }
+
+    /// The bins, with the last block among them.
+    fn all_bins(&mut self) -> &mut [Bins; 2] {
+        if let Some((size, binned)) = self.last.take() {
+            self.bins[usize::from(size.get() > SMALL)].entry(size.get()).or_default().push(binned);
+        }
+        &mut self.bins
     }
 }

@@ -14,10 +14,10 @@ use crate::order::Sequence;
 const UNIT: usize = 2 << 20;
 /// Under a lower limit, rounding to pages would take too much of it.
 const LEAST_PAGED: u64 = 8 << 20;
-/// Under a lower limit, large blocks are placed to touch few pages. From here on they are packed.
+/// Under a lower limit, pages are the smallest, and blocks are placed to touch few. From here on large blocks are packed.
 const LEAST_PACKED: u64 = 8 << 30;
 /// Mapping costs the same for a page of any size, so pages are as large as leaves the limit this many.
-const FEWEST_PAGES: u64 = 2048;
+const FEWEST_PAGES: u64 = 1024;
 /// A block is cut from a plain segment of at most this many times its size, since it keeps all of that from being freed.
 const SEGMENT_RATIO: usize = 4;
 const LARGEST_RANGE: u64 = 256 << 30;
@@ -56,7 +56,7 @@ impl Supply {
         }
         let paging = driver.filter(|_| wish != Some(false) && limit >= LEAST_PAGED).map(|driver| {
             let (smallest, largest) = driver.page_sizes().into_inner();
-            let share = 1u64 << (limit / FEWEST_PAGES).ilog2();
+            let share = if limit < LEAST_PACKED { 0 } else { 1u64 << (limit / FEWEST_PAGES).ilog2() };
             let small_page = smallest.max(UNIT);
             Paging { driver, small_page, large_page: (share.min(largest as u64) as usize).max(small_page) }
         });

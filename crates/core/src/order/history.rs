@@ -8,15 +8,18 @@ use super::progress::Latest;
 use super::sequence::{Sequence, Use, Uses, keep_latest};
 
 /// Writes need `&mut`, so they take no lock. Nor do reads on the stream that allocated the buffer.
+///
+/// In this order a new one is written with no overlapping stores, which would stall the move that follows.
+#[repr(C)]
 pub(super) struct History {
+    /// Whether anything has been put into the buffer since it was allocated.
+    pub(super) has_contents: bool,
     pub(super) home: &'static Sequence,
     pub(super) write: Option<Use>,
     home_read: Latest,
     other_reads: Mutex<Uses>,
     pub(super) crossing: Crossing,
     pub(super) sources: Sources,
-    /// Whether anything has been put into the buffer since it was allocated.
-    pub(super) has_contents: bool,
 }
 
 impl History {
@@ -27,7 +30,7 @@ impl History {
             home,
             write: (position > 0).then(|| home.at(position)),
             home_read: Latest::default(),
-            other_reads: Mutex::default(),
+            other_reads: Mutex::new(Uses::new_const()),
             crossing: Crossing::default(),
             sources: Sources::default(),
             has_contents: false,

@@ -83,7 +83,6 @@ impl Captured {
     }
 
     /// Before the first replay: fails if that would destroy what the program has put there for it.
-    #[expect(dead_code)]
     pub(crate) fn check_contents(&self) -> Result<()> {
         if self.reads_reused && self.tracker.has_contents() { Err(Error::invalid(NOT_KEPT)) } else { Ok(()) }
     }

@@ -42,6 +42,11 @@ impl Drop for DeferredQueue {
 }
 
 impl DeferredQueue {
+    /// The last position of each of a device's queues.
+    pub(crate) fn tails(open: &OpenDevice) -> Vec<Use> {
+        SEQUENCES.at(open.device.id()).lock().iter().map(|(sequence, _)| sequence.tail()).collect()
+    }
+
     pub(crate) fn new(stream: Stream) -> Self {
         let state = Box::leak(Box::default());
         let sequence = Box::leak(Box::new(Sequence::new(stream.open(), stream.raw(), Some(state))));
