@@ -30,6 +30,7 @@ fn a_grant_with_no_card_is_a_warning_alone_and_an_error_in_a_job() {
     selects(Sim::none(), "SLURM_STEP_GPUS=0,1", "cpu:0", &[said]);
     selects(Sim::none(), "SLURM_STEP_GPUS=0,1 RANK=0 WORLD_SIZE=2", said, &[]);
     selects(Sim::none(), "ACCELERATE_TORCH_DEVICE=cuda:0 RANK=0 WORLD_SIZE=2", "granted 1 card", &[]);
+    selects(Sim::none(), "ANYACCEL_CPU_DEVICES=4 ANYACCEL_ASSIGNED_IDS=2 RANK=0 WORLD_SIZE=2", "cpu:2", &[]);
     for on_purpose in ["ANYACCEL_DEVICE=cpu", "CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES=-1"] {
         selects(Sim::none(), &format!("SLURM_STEP_GPUS=0,1 RANK=0 WORLD_SIZE=2 {on_purpose}"), "cpu:0", &[]);
     }

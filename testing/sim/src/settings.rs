@@ -32,6 +32,8 @@ pub struct Settings {
     pub failing_card: Option<usize>,
     /// The folder through which communicators join processes.
     pub network: Option<PathBuf>,
+    /// One byte is wrong in all that this process receives from others.
+    pub lossy_network: bool,
     /// Each Gaudi card's module id.
     pub modules: Vec<u32>,
     /// The modules that another process holds.
@@ -71,6 +73,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     mig: read("MIG").unwrap_or(false),
     failing_card: read("FAILING_CARD"),
     network: read("NETWORK"),
+    lossy_network: read("LOSSY_NETWORK").unwrap_or(false),
     modules: list("MODULES").unwrap_or_else(|| (0..read("GAUDI_CARDS").unwrap_or(0)).collect()),
     busy_modules: list("BUSY_MODULES").unwrap_or_default(),
     gaudi_kills: env::var("TERMINATE_SYNAPSE_UPON_DFA").as_deref() != Ok("0"),

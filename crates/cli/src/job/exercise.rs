@@ -4,22 +4,12 @@ use std::time::Instant;
 
 use anyaccel::{Buffer, Communicator, Event, Reduction, Result, Wait};
 
-use super::Outcome;
-
 /// The elements of one rank's part.
 const PART: u32 = 257;
 const ROUNDS: usize = 5;
 
-/// In GB/s.
-#[derive(Default)]
-pub struct Speeds {
-    /// For each rank, from the one before it.
-    pub receive: Vec<f32>,
-    /// What each rank sends and receives in a ring, which is how NCCL's own tests count.
-    pub all_reduce: Option<f64>,
-}
-
-pub fn verify(world: &Communicator) -> Outcome<()> {
+/// Runs every operation, also after a wrong result, since the other ranks go on.
+pub fn first_wrong_result(world: &Communicator) -> Result<Option<String>> {
     let (rank, size, device) = (world.rank().get(), world.size(), world.device());
     let (next, previous, last) = ((rank + 1) % size, (rank + size - 1) % size, size - 1);
     // Element `at` of a rank's input, and its sum over all ranks. Both stay far from overflowing.
@@ -31,17 +21,16 @@ pub fn verify(world: &Communicator) -> Outcome<()> {
     let (part, whole) = (input(PART)?, input(PART * size)?);
 
     type Operation<'a> = &'a dyn Fn(&mut Buffer<u32>) -> Result<Event>;
-    let check =
-        |name: &str, len: u32, operation: Operation<'_>, expected: &dyn Fn(u32) -> u32| -> Outcome<()> {
-            let mut output = input(len)?;
-            operation(&mut output)?;
-            match (0..).zip(output.to_vec(None)?).find(|&(at, found)| found != expected(at)) {
-                Some((at, found)) => {
-                    Err(format!("{name} gave {found} for element {at}, not {}", expected(at)).into())
-                }
-                None => Ok(()),
-            }
-        };
+    let mut wrong = None;
+    let mut check = |name: &str, len: u32, operation: Operation<'_>, expected: &dyn Fn(u32) -> u32| {
+        let mut output = input(len)?;
+        operation(&mut output)?;
+        if let Some((at, found)) = (0..).zip(output.to_vec(None)?).find(|&(at, found)| found != expected(at))
+        {
+            wrong.get_or_insert(format!("{name} gave {found} for element {at}, not {}", expected(at)));
+        }
+        Result::<()>::Ok(())
+    };
     check("all_reduce", PART, &|data| world.all_reduce(data, Reduction::Sum), &sum)?;
     check("broadcast", PART, &|data| world.broadcast(data, last), &|at| value(last, at))?;
     let reduced = |at| if rank == 0 { sum(at) } else { value(rank, at) };
@@ -57,14 +46,12 @@ pub fn verify(world: &Communicator) -> Outcome<()> {
         };
         check("receive", PART, &pass, &|at| value(previous, at))?;
     }
-    Ok(())
+    Ok(wrong)
 }
 
-pub fn measure(world: &Communicator, bytes: usize) -> Result<Speeds> {
+/// The GB/s from the rank before this one.
+pub fn receive_speed(world: &Communicator, bytes: usize) -> Result<f64> {
     let (rank, size, device) = (world.rank().get(), world.size(), world.device());
-    if size == 1 {
-        return Ok(Speeds::default());
-    }
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     let (mut data, mut receive) = (Buffer::<f32>::zeroed(bytes / 4, device)?, 0.0);
     // Neighbours take turns, so that a slow link shows at its own end and holds up no other.
@@ -80,18 +67,17 @@ pub fn measure(world: &Communicator, bytes: usize) -> Result<Speeds> {
             },
         )?;
         if turn == turn_of(previous) {
-            receive = speed as f32;
+            receive = speed;
         }
     }
-    let reduced =
-        bandwidth(bytes, || world.barrier(), || world.all_reduce(&mut data, Reduction::Sum)?.wait())?;
-    let mut all = Buffer::zeroed(size as usize, device)?;
-    world.all_gather(&Buffer::from_slice(&[receive], device)?, &mut all)?;
-    let speeds = Speeds {
-        receive: all.to_vec(None)?,
-        all_reduce: Some(reduced * 2.0 * f64::from(size - 1) / f64::from(size)),
-    };
-    world.barrier().map(|()| speeds)
+    Ok(receive)
+}
+
+/// The GB/s that each rank of a ring would send and receive, which is how NCCL's own tests count.
+pub fn all_reduce_speed(world: &Communicator, bytes: usize) -> Result<f64> {
+    let (mut data, size) = (Buffer::<f32>::zeroed(bytes / 4, world.device())?, f64::from(world.size()));
+    let speed = bandwidth(bytes, || world.barrier(), || world.all_reduce(&mut data, Reduction::Sum)?.wait())?;
+    Ok(speed * 2.0 * (size - 1.0) / size)
 }
 
 /// The GB/s of the fastest round of `work`, each after `prepare`.

@@ -33,9 +33,9 @@ pub fn check(open: impl FnOnce() -> Outcome<Device>, bytes: usize, json: bool, r
         Err(cause) => return report.fail(format!("on {}: {cause}", member::host())),
     };
     let (rank, size) = job.as_ref().map_or((0, 1), |job| (job.rank.get(), job.world_size));
-    let (own, device) = Member::examine(rank, size, open, bytes);
+    let (mut own, device) = Member::examine(rank, size, open, bytes);
     let mut findings = Findings::new(job.map(|job| job.name), size);
-    if let Err(error) = work_together(&own, device, bytes, &mut findings) {
+    if let Err(error) = work_together(&mut own, device, bytes, &mut findings) {
         let cause = findings.first_problem().or_else(|| own.failure());
         let cause = cause.unwrap_or_else(|| format!("{own}: {}", findings.with_hosts(&error.to_string())));
         report.fail(&cause);
@@ -49,18 +49,35 @@ pub fn check(open: impl FnOnce() -> Outcome<Device>, bytes: usize, json: bool, r
     }
 }
 
-fn work_together(own: &Member, device: Option<Device>, bytes: usize, findings: &mut Findings) -> Outcome<()> {
+fn work_together(
+    own: &mut Member,
+    device: Option<Device>,
+    bytes: usize,
+    findings: &mut Findings,
+) -> Outcome<()> {
     let chosen = Settings::current().ok().map(|settings| settings.collective_timeout);
     let deadline =
         chosen.filter(|&chosen| chosen != Settings::default().collective_timeout).unwrap_or(DEADLINE);
-    Launcher::roll_call(serde_json::to_string(own)?, deadline, |notes| {
-        let members =
-            (0..).zip(notes).map(|(rank, note)| note.map_or(Ok(Member::absent(rank)), serde_json::from_str));
-        findings.ranks = members.collect::<Result<_, _>>().map_err(|_| "every rank must run this check")?;
-        findings.first_problem().map_or(Ok(()), Err)
-    })?;
+    call_roll(own, deadline, findings)?;
     let world = Communicator::options().timeout(deadline).join(device.ok_or("there is no device")?)?;
-    let speeds = exercise::verify(&world).and_then(|()| Ok(exercise::measure(&world, bytes)?));
-    findings.add(speeds.inspect_err(|_| world.abort())?);
-    Ok(())
+    own.problem = exercise::first_wrong_result(&world)?;
+    if world.size() > 1 {
+        own.receive = Some(exercise::receive_speed(&world, bytes)?);
+        findings.all_reduce = Some(exercise::all_reduce_speed(&world, bytes)?);
+    }
+    // Not through the communicator, which may just have been found to give wrong data.
+    call_roll(own, deadline, findings)
+}
+
+/// Gives rank 0 every rank's row, and fails on all ranks if one has a problem.
+fn call_roll(own: &Member, deadline: Duration, findings: &mut Findings) -> Outcome<()> {
+    Ok(Launcher::roll_call(serde_json::to_string(own)?, deadline, |notes| {
+        findings.ranks.extend((findings.ranks.len()..notes.len()).map(|rank| Member::absent(rank as u32)));
+        for (member, note) in findings.ranks.iter_mut().zip(notes) {
+            if let Some(note) = note {
+                *member = serde_json::from_str(note).map_err(|_| "every rank must run this check")?;
+            }
+        }
+        findings.first_problem().map_or(Ok(()), Err)
+    })?)
 }

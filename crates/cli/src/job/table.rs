@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::exercise::Speeds;
 use super::member::Member;
 use crate::output::Report;
 
@@ -17,7 +16,7 @@ pub struct Findings {
     error: Option<String>,
     launcher: Option<&'static str>,
     world_size: u32,
-    all_reduce: Option<f64>,
+    pub all_reduce: Option<f64>,
     /// Empty on all ranks but 0.
     pub ranks: Vec<Member>,
 }
@@ -25,13 +24,6 @@ pub struct Findings {
 impl Findings {
     pub fn new(launcher: Option<&'static str>, world_size: u32) -> Self {
         Self { passed: true, error: None, launcher, world_size, all_reduce: None, ranks: Vec::new() }
-    }
-
-    pub fn add(&mut self, speeds: Speeds) {
-        self.all_reduce = speeds.all_reduce;
-        for (member, speed) in self.ranks.iter_mut().zip(speeds.receive) {
-            member.receive = Some(speed.into());
-        }
     }
 
     pub fn fail(&mut self, cause: String) {

@@ -82,7 +82,7 @@ impl Job {
         }
         if self.shares_cards {
             // NCCL lets ranks share a card only if it takes them for different machines.
-            command.env("NCCL_HOSTID", format!("{id}-{rank}"));
+            command.env("NCCL_HOSTID", format!("{id}-{rank}")).env("ANYACCEL_SHARE_DEVICES", "1");
             let network = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
             command.envs(network.into_iter().filter(|(name, _)| !is_set(name)));
         }

@@ -42,6 +42,7 @@ fn a_sound_job_passes_with_one_row_for_each_rank() {
         &check(Sim::none(), 2, "true", "").out,
         &["\n1     node1", "Passed under torchrun: world size 2"],
     );
+    // Two ranks on one card.
     assert_says(&check(Sim::cuda(), 2, "true", "").out, &["NCCL 2.", "Passed"]);
     assert_says(&run(&Sim::cuda(), "check --job --mib 1").out, &["Passed as a world of one"]);
 }
@@ -64,6 +65,7 @@ fn a_job_that_could_not_train_fails_and_names_the_node() {
         ("export ANYACCEL_CUDA_LIBRARY=off", "cuda cannot be checked"),
         ("export ACCELSIM_MEMORY=1024", "out of memory"),
         ("export ANYACCEL_MEMORY_LIMIT=lots", "is not a size"),
+        ("export ACCELSIM_LOSSY_NETWORK=true", "all_reduce gave"),
         ("export ANYACCEL_DEVICE=cuda:0", "on the same device"),
         ("export ANYACCEL_DEVICE=cpu", "start all ranks alike"),
     ] {

@@ -32,8 +32,11 @@ impl Grant {
         };
         let ids = Self { count: settings.assigned_ids.len(), source: "ANYACCEL_ASSIGNED_IDS".into() };
         let mut found = Some(ids)
-            .filter(|ids| ids.count > 0)
-            .or_else(|| grant(RAY_DEVICE, |device| device.contains(':').then_some(1)))
+            // They may also choose among several devices of the CPU.
+            .filter(|ids| ids.count > 0 && settings.cpu_devices == 1)
+            .or_else(|| {
+                grant(RAY_DEVICE, |device| (device.contains(':') && !device.starts_with("cpu")).then_some(1))
+            })
             .or_else(|| grant("SLURM_STEP_GPUS", |list| Some(entries(list))))
             .or_else(|| grant("SLURM_GPUS_ON_NODE", |count| count.parse().ok()))
             // NVIDIA's images set `all`, whatever the container is given.

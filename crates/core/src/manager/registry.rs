@@ -133,7 +133,10 @@ pub fn choose<M: DeviceManager + Copy>(
             (Availability::Available, None) => {
                 let falls_back = is_cpu && selector.name() != name && !saw_a_card;
                 if let Some(grant) = falls_back.then(|| grant_of(managers)).flatten() {
-                    let reason = [format!("{grant}, but finds none")].into_iter().chain(reasons);
+                    let reason =
+                        [format!("{grant}, but finds none (to use the CPU, set ANYACCEL_DEVICE=cpu)")]
+                            .into_iter()
+                            .chain(reasons);
                     let error = Error::Unavailable {
                         backend: "an accelerator".into(),
                         reason: reason.collect::<Vec<_>>().join("; "),

@@ -67,7 +67,10 @@ impl Network {
                 });
                 let [sender, len, tag, place, channel, from, to, call @ ..] = header;
                 let seat = ([Channel::Join, Channel::All, Channel::Pair { from, to }][channel], place);
-                let data = read(&mut file, len);
+                let mut data = read(&mut file, len);
+                data.iter_mut()
+                    .take(usize::from(SETTINGS.lossy_network))
+                    .for_each(|byte| *byte = byte.wrapping_add(1));
                 match tag {
                     _ if sender == std::process::id() as usize => {}
                     0 => apply(Message::Connect(seat)),
