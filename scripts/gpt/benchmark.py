@@ -24,7 +24,7 @@ PLAIN, FLASH, COMPILED = "eager, plain attention", "eager, flash", "torch.compil
 # For each batch and context: the peers, each with the most that our time may be of its.
 TARGETS: dict[tuple[int, int], dict[str, float | None]] = {
     (16, 1024): {PLAIN: 0.5, FLASH: 1.1, COMPILED: None},
-    (4, 256): {PLAIN: 0.25, FLASH: 0.25, COMPILED: None},
+    (4, 256): {PLAIN: 0.25, FLASH: 0.25},
 }
 
 

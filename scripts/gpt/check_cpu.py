@@ -46,9 +46,9 @@ def other_shapes(gpt2: Path, scratch: Path) -> None:
     scales = {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
     ids = list(TEXT.read_bytes())
     for name, changes, context, dtype, warp in [
-        ("odd", odd | scales, 37, torch.float16, "64"),
+        ("odd", odd | scales, 37, torch.float16, "32"),
         ("untied", untied | {"layer_norm_epsilon": 0.01}, 20, torch.bfloat16, "32"),
-        ("long", {}, 531, torch.float32, "32"),
+        ("long", {"n_embd": 136, "n_layer": 1}, 531, torch.float32, "64"),
     ]:
         sizes = {"vocab_size": 259, "n_embd": 24, "n_head": 2, "n_layer": 2}
         config = transformers.GPT2Config(

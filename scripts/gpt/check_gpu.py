@@ -11,7 +11,7 @@ from pathlib import Path
 import peer
 import torch
 import transformers
-from program import ROOT, agree, evaluate, run, train
+from program import ROOT, agree, evaluate, train
 
 STEPS, BATCH, CONTEXT = 100, 8, 1024
 # Ranks that share a GPU exchange through sockets, which is slow.
@@ -33,7 +33,8 @@ def check(scratch: Path) -> None:
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
     model.save_pretrained(folder)
-    print(run("train", "--device", "cuda", "--save", scratch / "tiny").splitlines()[-1])
+    tiny = train("--device", "cuda", "--save", scratch / "tiny")
+    assert tiny[0] > 5.4 and tiny[-1] < 2.3, tiny
     shutil.copy(scratch / "tiny/tokenizer.json", folder)
 
     def ours(device: str, steps: int, *more: object, ranks: int = 1) -> list[float]:

@@ -113,8 +113,12 @@ impl<R: Real> Kernels<R> {
         Grid::linear(len / self.pack)
     }
 
-    fn warp_per_row(&self, rows: usize) -> Grid {
-        Grid::new([rows.div_ceil(4)], [self.warp, 4])
+    /// Short rows get a part of a warp, as a block of its own: on the CPU, even an idle lane takes time.
+    fn warp_per_row(&self, rows: usize, columns: usize) -> Grid {
+        match columns / self.pack {
+            packs @ ..16 => Grid::new([rows], [packs]),
+            _ => Grid::new([rows.div_ceil(4)], [self.warp, 4]),
+        }
     }
 
     /// Blocks of 16 packs by 16 rows, with the rows shared out among enough of them to fill the device.
@@ -154,7 +158,7 @@ impl<R: Real> Kernels<R> {
         let (mut moments, epsilon) = (Buffer::new(rows, self.device)?, self.config.layer_norm_epsilon);
         let arguments = (residual, branch, affine, &mut sum, &mut output, &mut moments, epsilon, rows);
         // SAFETY: `affine` has two rows of the model's width, and the other matrices have `rows`.
-        unsafe { self.named.add_norm.launch(self.warp_per_row(rows), arguments, None) }?;
+        unsafe { self.named.add_norm.launch(self.warp_per_row(rows, self.config.n_embd), arguments, None) }?;
         Ok(Normed { sum, output, moments })
     }
 
@@ -168,7 +172,8 @@ impl<R: Real> Kernels<R> {
         d_residual: &mut Buffer<f32>,
     ) -> Result<()> {
         let rows = moments.len();
-        let (by_column, by_row) = (self.down_columns(rows, affine.len()), self.warp_per_row(rows));
+        let by_column = self.down_columns(rows, affine.len());
+        let by_row = self.warp_per_row(rows, self.config.n_embd);
         // SAFETY: as in `add_norm`; each gradient is as long as its value.
         unsafe {
             self.named.affine_backward.launch(by_column, (sum, moments, &*d, d_affine, rows), None)?;
@@ -199,7 +204,7 @@ impl<R: Real> Kernels<R> {
         let rows = scores.len() / stride;
         let arguments = (scores, length as i32, stride as i32, rows);
         // SAFETY: there are `rows` rows of `stride`, which is `length` rounded up to packs.
-        unsafe { self.named.softmax.launch(self.warp_per_row(rows), arguments, None) }
+        unsafe { self.named.softmax.launch(self.warp_per_row(rows, stride), arguments, None) }
     }
 
     pub fn softmax_backward(
@@ -212,7 +217,7 @@ impl<R: Real> Kernels<R> {
         let rows = d.len() / stride;
         let arguments = (output, d, length as i32, stride as i32, rows);
         // SAFETY: as in `softmax`.
-        unsafe { self.named.softmax_backward.launch(self.warp_per_row(rows), arguments, None) }
+        unsafe { self.named.softmax_backward.launch(self.warp_per_row(rows, stride), arguments, None) }
     }
 
     /// Adds each row's loss, times `share`, to the first of the two `totals`, and turns the logits into their gradient.
@@ -224,7 +229,7 @@ impl<R: Real> Kernels<R> {
         share: f32,
     ) -> Result<()> {
         let (vocabulary, stride) = (self.config.vocab_size, self.config.padded_vocabulary());
-        let grid = Grid::new([targets.len()], [(stride / 48).next_multiple_of(self.warp).min(1024)]);
+        let grid = Grid::new([targets.len()], [(stride / 64).next_power_of_two().min(1024)]);
         let arguments = (logits, targets, totals, share, vocabulary as i32, stride as i32);
         // SAFETY: each target has a row of logits, and is within it.
         unsafe { self.named.cross_entropy.launch(grid, arguments, None) }
