@@ -17,8 +17,8 @@ use sides::{Anyaccel, Gemm, PyTorch, Result, Side};
 struct Arguments {
     /// The device to measure [default: the best one]
     device: Option<String>,
-    /// Turns that each side takes at each shape
-    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
+    /// Rounds for each shape, in each of which both sides take two turns
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 }
 
@@ -45,10 +45,11 @@ impl Method {
             side.time()?;
         }
         let mut rounds = Vec::new();
-        for round in 0..usize::from(self.rounds) {
+        for _ in 0..self.rounds {
             let mut times = [0.0; 2];
-            for side in [round % 2, 1 - round % 2] {
-                times[side] = sides[side].time()?;
+            // A processor is faster after a rest, so each side goes both first and second.
+            for side in [0, 1, 1, 0] {
+                times[side] += sides[side].time()? / 2.0;
             }
             rounds.push([times[0], times[1], times[1] / times[0]]);
         }

@@ -28,7 +28,8 @@ class Prepared:
             )
         )
         self.bias = uniform(n).zero_() if shape["has_bias"] else None
-        self.is_wide, self.repeats = shape["is_wide"], repeats
+        self.is_wide = shape["is_wide"]
+        self.repeats = repeats
         graphs = [self.capture(library) for library in ["cublas", "cublaslt"]]
         rounds = [[self.time(graph) for graph in graphs] for _ in range(3)]
         medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
@@ -54,12 +55,13 @@ class Prepared:
         return graph
 
     def time(self, graph: torch.cuda.CUDAGraph) -> float:
-        stream = torch.cuda.current_stream()
-        stream.synchronize()
-        start = time.perf_counter()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()
-        stream.synchronize()
-        return (time.perf_counter() - start) / self.repeats
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000 / self.repeats
 
 
 def call_time() -> float:

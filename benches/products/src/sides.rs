@@ -5,7 +5,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 
-use anyaccel::{Buffer, Device, DeviceManager, Graph, MatMulElement, Pod, Priority, Stream};
+use anyaccel::driver::Kind;
+use anyaccel::{Buffer, Device, DeviceManager, Graph, MatMulElement, Pod, Priority, Stream, Wait};
 
 use crate::shapes::Shape;
 
@@ -91,10 +92,16 @@ impl<T: MatMulElement + MatMulElement<f32>> Side for Anyaccel<T> {
 
     fn time(&mut self) -> Result<f64> {
         let (graph, repeats) = self.prepared.as_mut().ok_or("no shape is prepared")?;
-        let start = Instant::now();
-        graph.replay(&self.stream)?;
-        self.stream.synchronize()?;
-        Ok(start.elapsed().as_secs_f64() / *repeats as f64)
+        let stream = &self.stream;
+        if stream.device().manager().capabilities().kind != Kind::Cpu {
+            // It hides the switch from the peer's context, and the host's time.
+            graph.replay(stream)?;
+        }
+        let start = stream.record_timed()?;
+        graph.replay(stream)?;
+        let end = stream.record_timed()?;
+        end.wait()?;
+        Ok(end.elapsed_since(&start)?.as_secs_f64() / *repeats as f64)
     }
 }
 

@@ -22,6 +22,7 @@ static DIALECT: Dialect = Dialect {
     compute: [68, 77, 70],
     alignments: Some([5, 6, 7, 8]),
     exact_reduction: Some((3, 2)),
+    workspace,
     algorithm_words: 8,
     statuses: &[
         (1, "NOT_INITIALIZED"),
@@ -35,6 +36,18 @@ static DIALECT: Dialect = Dialect {
     ],
     handles_allocate: false,
 };
+
+/// The heuristic takes what it is offered, also where that is slower. These bounds were measured on an H200.
+fn workspace(outputs: usize) -> Option<u64> {
+    const MILLION: usize = 1 << 20;
+    match outputs.div_ceil(MILLION) {
+        // Too few tiles to fill a GPU, unless each sum is split.
+        ..=1 => None,
+        // Any workspace at all buys a counter of tiles, and clearing that takes 2 µs.
+        2..=32 => Some(0),
+        _ => Some(1 << 20),
+    }
+}
 
 function_table! {
     struct Versions {

@@ -27,6 +27,7 @@ static DIALECT: Dialect = Dialect {
     compute: [2, 6, 7],
     alignments: None,
     exact_reduction: None,
+    workspace: |_| None,
     algorithm_words: 3,
     statuses: &[
         (1, "NOT_INITIALIZED"),

@@ -118,6 +118,9 @@ fn doctor_shows_libraries_masks_and_overlap() {
         ["cuda: usable", ", version 1", "CUDA_VISIBLE_DEVICES=\"0-3\"", "warning", "range", "can overlap"];
     assert_says(&outcome.out, &parts);
     assert_says(&outcome.out, &["hip: not available", "tried ", "Selected: cuda:0"]);
+    assert_says(&outcome.out, &["CUBLASLT", "version 12.8.4"]);
+    let without = run(&Sim::hip().without_library("HIPBLASLT"), "doctor");
+    assert_says(&without.out, &["hip: usable", "matrix products need ROCm's hipBLASLt"]);
 
     let gaudi = run(&Sim::gaudi().modules(&[2, 5]).env("HABANA_VISIBLE_MODULES", "5"), "doctor");
     assert_says(&gaudi.out, &["shows module 5 as hpu:0; hides 2", "version 1.21.0"]);
@@ -191,6 +194,7 @@ fn bench_measures_what_a_backend_has_and_says_what_it_lacks() {
     let on_a_gaudi = results(Sim::gaudi());
     assert!(on_a_gaudi[0]["median"].as_f64().unwrap() > 0.0);
     assert_eq!(on_a_gaudi[6]["reason"], "hpu does not support kernel launches");
+    assert_eq!(on_a_gaudi[10]["reason"], "hpu does not support matrix products");
     assert_says(&run(&Sim::gaudi(), "bench --mib 1").out, &["hpu:0", "pinned upload", "GB/s"]);
     let refused = run(&Sim::none(), "bench cuda");
     assert!(

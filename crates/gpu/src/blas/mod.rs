@@ -17,7 +17,7 @@ use crate::calls::run;
 use crate::{Gpu, Outcome, Vendor};
 use library::Object;
 pub use library::{Dialect, Lt};
-use plan::{Plan, Shape};
+use plan::{MOST_WORKSPACE, Plan, Shape};
 
 /// A matrix of a batch is a layer of a grid.
 const MOST_BATCHES: usize = 65_535;
@@ -111,11 +111,14 @@ impl<V: Vendor> Handle<V> {
                 return Err(DriverError::new(Failure::Unsupported, format!("matrix products with {limits}")));
             }
         }
+        let mut modest = (self.lt.dialect.workspace)(gemm.batches * gemm.c.rows * gemm.c.columns);
         loop {
+            let offered = modest.unwrap_or(MOST_WORKSPACE);
             // SAFETY: the handle is of this library and device.
-            let plan = self.gpu.call_blas(self.lt, || unsafe { Plan::new(self.lt, self.raw, &gemm) })?;
-            // Rounding to tf32 is allowed, not required.
-            if plan.is_some() || !std::mem::take(&mut gemm.tf32) {
+            let plan =
+                self.gpu.call_blas(self.lt, || unsafe { Plan::new(self.lt, self.raw, &gemm, offered) })?;
+            // Try again with all of the workspace, and then without tf32, which is allowed but not required.
+            if plan.is_some() || (modest.take().is_none() && !std::mem::take(&mut gemm.tf32)) {
                 return Ok(plan);
             }
         }

@@ -13,7 +13,7 @@ use crate::Outcome;
 use crate::calls::run;
 
 /// What NVIDIA advises for its largest GPUs. A product takes only what its algorithm needs.
-const MOST_WORKSPACE: u64 = 32 << 20;
+pub(super) const MOST_WORKSPACE: u64 = 32 << 20;
 const MOST_ALIGNMENT: u64 = 256;
 
 // Both libraries number these alike.
@@ -36,24 +36,25 @@ pub(super) struct Shape {
     operands: [Matrix; 3],
     batches: usize,
     types: [DataType; 2],
-    has_bias: bool,
+    /// Its alignment, which cuBLASLt's heuristic reads from its address.
+    bias: Option<u64>,
     tf32: bool,
 }
 
 impl Shape {
     pub(super) fn of(gemm: &Gemm) -> Self {
+        let alignment = |address: u64| 1 << (address | MOST_ALIGNMENT).trailing_zeros();
         let aligned = |mut matrix: Matrix, element: DataType, other: u64| {
-            let bits = matrix.address | (matrix.stride * element.size()) as u64 | other | MOST_ALIGNMENT;
-            matrix.address = 1 << bits.trailing_zeros();
+            matrix.address = alignment(matrix.address | (matrix.stride * element.size()) as u64 | other);
             matrix
         };
-        // A bias is read as the output is, and has no alignment of its own to declare.
+        // A bias is read as the output is.
         let output = aligned(gemm.c, gemm.output, gemm.bias.unwrap_or(0));
         Self {
             operands: [aligned(gemm.b, gemm.input, 0), aligned(gemm.a, gemm.input, 0), output],
             batches: gemm.batches,
             types: [gemm.input, gemm.output],
-            has_bias: gemm.bias.is_some(),
+            bias: gemm.bias.map(alignment),
             tf32: gemm.tf32,
         }
     }
@@ -97,18 +98,19 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// `None` if the library has no algorithm for it.
+    /// `None` if the library has no algorithm for it that needs at most the `offered` bytes of workspace.
     ///
     /// # Safety
     /// `handle` is of `lt`, and its device is current.
-    pub(super) unsafe fn new(lt: &Lt, handle: Object, gemm: &Gemm) -> Outcome<Option<Self>> {
+    pub(super) unsafe fn new(lt: &Lt, handle: Object, gemm: &Gemm, offered: u64) -> Outcome<Option<Self>> {
         let (shape, product) = (Shape::of(gemm), describe(lt, gemm)?);
         let layouts = [
             layout(lt, &gemm.b, gemm.input, gemm.batches)?,
             layout(lt, &gemm.a, gemm.input, gemm.batches)?,
             layout(lt, &gemm.c, gemm.output, gemm.batches)?,
         ];
-        let (preference, [a, b, c]) = (preference(lt, &shape)?, layouts.each_ref().map(|layout| layout.raw));
+        let (preference, [a, b, c]) =
+            (preference(lt, &shape, offered)?, layouts.each_ref().map(|layout| layout.raw));
         let (mut choice, mut found) = ([0u64; 16], 0);
         let result = choice.as_mut_ptr().cast();
         // SAFETY: the descriptors are live, and there is room for the one result that is asked for.
@@ -204,11 +206,11 @@ fn layout(lt: &Lt, matrix: &Matrix, element: DataType, batches: usize) -> Outcom
     Ok(layout)
 }
 
-fn preference(lt: &Lt, shape: &Shape) -> Outcome<Descriptor> {
+fn preference(lt: &Lt, shape: &Shape, workspace: u64) -> Outcome<Descriptor> {
     // SAFETY: the pointer is to a local.
     let create = |raw: &mut Object| unsafe { run!(lt.create_preference, raw) };
     let preference = Descriptor::new(lt.set_preference, lt.destroy_preference, create)?;
-    preference.set(PREFERENCE_WORKSPACE, MOST_WORKSPACE)?;
+    preference.set(PREFERENCE_WORKSPACE, workspace)?;
     let [a, b, c] = shape.operands.map(|matrix| matrix.address as u32);
     for (attribute, bytes) in lt.dialect.alignments.into_iter().flatten().zip([a, b, c, c]) {
         preference.set(attribute, bytes)?;

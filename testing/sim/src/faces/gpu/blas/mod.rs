@@ -24,7 +24,9 @@ const MOST_CUDA_BATCHES: usize = 65_535;
 struct Algorithm {
     alignments: [u16; 4],
     workspace: usize,
-    rounds_sums: u64,
+    rounds_sums: bool,
+    /// That of the bias that the heuristic saw.
+    bias_alignment: u16,
 }
 
 /// Turns the engine's statuses into the library's.
@@ -161,7 +163,8 @@ exports! {
         let sums = d.batches * d.rows * d.columns * size_of::<f64>();
         let workspace = if terms >= MANY_TERMS && sums <= preference.workspace { sums } else { 0 };
         let alignments = preference.alignments.map(|bytes| bytes as u16);
-        out.set(Algorithm { alignments, workspace, rounds_sums: u64::from(preference.rounds_sums && workspace > 0) })?;
+        let bias_alignment = if vendor == Vendor::Cuda { 1 << (operation.bias | 16).trailing_zeros() } else { 1 };
+        out.set(Algorithm { alignments, workspace, rounds_sums: preference.rounds_sums && workspace > 0, bias_alignment })?;
         let after = if vendor == Vendor::Cuda { 64 } else { 24 };
         out.set_field(after, workspace).and(out.set_field(after + 8, 0i32)).and(found.set(1))
     }
@@ -175,8 +178,8 @@ exports! {
         let (algorithm, bias) = (algorithm.get()?, operation.has_bias.then_some(operation.bias));
         let operands = [(layouts[0], a), (layouts[1], b), (layouts[2], c), (layouts[3], d)];
         let steps = operands.map(|(layout, address)| address | (layout.stride * layout.element.size()));
-        let steps = [steps[0], steps[1], steps[2], steps[3] | bias.unwrap_or(0)];
-        if steps.iter().zip(algorithm.alignments).any(|(step, bytes)| !step.is_multiple_of(bytes.into())) {
+        let promises = steps.into_iter().zip(algorithm.alignments);
+        if promises.chain(bias.map(|bias| (bias, algorithm.bias_alignment))).any(|(step, bytes)| !step.is_multiple_of(bytes.into())) {
             return Err(refuse(Status::NOT_SUPPORTED, "an operand is less aligned than the heuristic was told"));
         }
         if bytes < algorithm.workspace || !workspace.is_multiple_of(256) {
@@ -184,7 +187,7 @@ exports! {
         }
         // SAFETY: the caller passed two numbers of the type of the sums.
         let [alpha, beta] = [alpha, beta].map(|factor| unsafe { operation.sums.read(factor) });
-        let sums = if algorithm.rounds_sums == 1 { layouts[3].element } else { operation.sums };
+        let sums = if algorithm.rounds_sums { layouts[3].element } else { operation.sums };
         let product = Product { operands, transposed: operation.transposed, alpha, beta, bias, tf32: operation.tf32, sums };
         queue(vendor, handle, product, [workspace, algorithm.workspace], stream)
     }
