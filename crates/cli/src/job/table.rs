@@ -154,7 +154,7 @@ mod tests {
             host: format!("n{}", rank / 2),
             name: Some("H100".into()),
             upload: Some(50.0),
-            receive: Some(if rank % 2 == 0 { 20.0 } else { 300.0 }),
+            receive: Some(if rank.is_multiple_of(2) { 20.0 } else { 300.0 }),
             ..Member::default()
         };
         (0..6).map(member).collect()
