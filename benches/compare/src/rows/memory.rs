@@ -44,7 +44,7 @@ pub fn measure(device: Device) -> Result {
         let trace = traces::random(seed.unwrap_or_default());
         Ok(run(&trace)?.peak_held / peak_live(&trace) as f64)
     };
-    Row::new("Memory held ÷ peak live bytes", "c10", 1.0).unit(Unit::Factor).pairs(
+    Row::new("Held ÷ peak live: random sizes", "c10, its defaults", 1.0).unit(Unit::Factor).pairs(
         5,
         || overhead(our_seeds.next(), &|trace| cost(trace, &streams)),
         || overhead(their_seeds.next(), &|trace| c10.cost(trace)),

@@ -83,7 +83,7 @@ impl<T: Pod> Buffer<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn in_block(len: usize, (block, position): (Block, u64), cache: &'static Cache) -> Self {
         Self::assemble(block.address, len, Tracker::new(cache.home, position), Memory::Block(block, cache))
     }

@@ -99,7 +99,7 @@ impl Cache {
     }
 
     /// What [`allocate`](Self::allocate) would give, if the bins have it and nobody else needs to know.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&self, bytes: usize) -> Option<(Block, u64)> {
         let (size, mut state) = (bytes.next_multiple_of(BLOCK_UNIT), self.state.lock());
         if self.observed || state.live_bytes + size as u64 > state.allowance {
@@ -111,7 +111,7 @@ impl Cache {
     }
 
     /// For a cache that is not observed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_at_home(&'static self, block: Block, position: u64) {
         self.count_free(block.size).bin(block, position);
     }
@@ -130,7 +130,7 @@ impl Cache {
         self.arena.show_in_trace();
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_free(&'static self, size: usize) -> SpinMutexGuard<'static, State> {
         let mut state = self.state.lock();
         state.live_bytes -= size as u64;
@@ -277,7 +277,7 @@ impl Cache {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, size: usize) -> Option<(Block, u64)> {
         let large = size > SMALL;
         if large && self.detours > 0 {
@@ -290,14 +290,14 @@ impl State {
     }
 
     /// Says whether the live bytes are still within the allowance.
-    #[inline]
+    #[inline(always)]
     fn lend(&mut self, size: usize) -> bool {
         self.live_bytes += size as u64;
         self.allocations += 1;
         self.live_bytes <= self.allowance
     }
 
-    #[inline]
+    #[inline(always)]
     fn bin(&mut self, Block { address, size, segment }: Block, position: u64) {
         if self.last.is_some() {
             self.all_bins();
