@@ -85,7 +85,7 @@ unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
     }
 
     unsafe fn function(&self, module: RawModule, name: &str) -> DriverResult<(RawFunction, LaunchLimits)> {
-        let missing = || DriverError::new(Failure::Call, format!("the code has no kernel {name:?}"));
+        let missing = || DriverError::new(Failure::NoKernel, format!("the code has no kernel {name:?}"));
         let (symbol, mut function) = (CString::new(name).map_err(|_| missing())?, null_mut());
         // SAFETY: the caller vouches for the module, and the function has just come from it.
         let found = self.enter(|calls| unsafe {

@@ -23,6 +23,8 @@ pub enum Failure {
     Compile,
     /// The vendor's library was started before this process was forked.
     Forked,
+    /// A module has no kernel with this symbol. Core then tries the name as a C++ one.
+    NoKernel,
 }
 
 /// A failed driver call. Core adds the device and turns it into an [`Error`](crate::Error).
@@ -47,7 +49,9 @@ impl DriverError {
         use crate::Error;
         let (place, (failure, message)) = (place.to_string(), *self.0);
         match failure {
-            Failure::Call | Failure::OutOfMemory => Error::Driver { device: place, message },
+            Failure::Call | Failure::OutOfMemory | Failure::NoKernel => {
+                Error::Driver { device: place, message }
+            }
             Failure::Fatal => Error::Fault { device: place, cause: message },
             Failure::Unsupported => Error::Unsupported { backend: place, what: message },
             Failure::Unavailable => Error::Unavailable { backend: place, reason: message },

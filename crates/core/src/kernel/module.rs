@@ -8,7 +8,7 @@ use super::cache::{self, digest};
 use super::includes::normalized;
 use super::program::{Program, Text, is_identifier};
 use crate::device::{Device, OpenDevice};
-use crate::driver::{Code, Compiler, KernelDriver, LaunchLimits, RawFunction, RawModule, Source};
+use crate::driver::{Code, Compiler, Failure, KernelDriver, LaunchLimits, RawFunction, RawModule, Source};
 use crate::process::{Lazy, Table};
 use crate::{Error, Result};
 
@@ -53,7 +53,7 @@ impl Loader {
             Text::Binary(_) if program.has_options() => {
                 return Err(Error::invalid("a binary program is compiled already, and takes no options"));
             }
-            Text::Binary(image) => return self.search(self.as_it_is(Code::Binary(image), image)?, name),
+            Text::Binary(image) => return self.search(self.as_it_is(Code::Binary(image), image)?, name)?,
         };
         let source = program.prepare(text, origin, self.open.device.manager())?;
         let compiler = if needs_code { self.open.call(|_| self.kernels.compiler())? } else { None };
@@ -62,7 +62,7 @@ impl Loader {
             None if needs_code && program.has_options() => {
                 Err(self.open.device.unsupported("programs with options"))
             }
-            None => self.search(self.as_it_is(Code::Source(&normalized(text)), &[])?, name),
+            None => self.search(self.as_it_is(Code::Source(&normalized(text)), &[])?, name)?,
         }
     }
 
@@ -71,9 +71,9 @@ impl Loader {
         let mut missing = None;
         if !name.contains('<') || source.names.iter().any(|known| same_name(known, name)) {
             let module = self.compiled(compiler, &source)?;
-            match self.search(module, name) {
-                Err(error @ Error::Driver { .. }) => missing = Some(error),
-                found => return self.claim(&source, module, name).and(found),
+            match self.search(module, name)? {
+                Ok(found) => return self.claim(&source, module, name).map(|()| found),
+                Err(error) => missing = Some(error),
             }
         }
         let alone = Source { names: vec![name.into()], ..source };
@@ -83,7 +83,7 @@ impl Loader {
             (module, _) => module?,
         };
         self.claim(&Source { names: source.names, ..alone }, module, name)?;
-        self.search(module, name)
+        self.search(module, name)?
     }
 
     /// Refuses kernels from two modules of one source if each would have its own copy of a variable.
@@ -137,21 +137,32 @@ impl Loader {
     }
 
     /// Takes `name` as one that was instantiated, as a symbol, or as the C++ name of just one kernel.
-    fn search(&self, module: &Module, name: &str) -> Result<Found> {
-        // SAFETY: the module is this device's, and is never unloaded.
-        let function =
-            |symbol: &str| self.open.call(|_| unsafe { self.kernels.function(module.raw, symbol) });
+    ///
+    /// The inner error says that the module has no such kernel.
+    fn search(&self, module: &Module, name: &str) -> Result<Result<Found>> {
+        let function = |symbol: &str| {
+            // SAFETY: the module is this device's, and is never unloaded.
+            self.open.call(|_| match unsafe { self.kernels.function(module.raw, symbol) } {
+                Err(error) if error.failure() == Failure::NoKernel => Ok(Err(self.open.report(error))),
+                found => found.map(Ok),
+            })
+        };
         let known = module.names.iter().find(|(known, _)| same_name(known, name));
-        function(known.map_or(name, |(_, symbol)| symbol)).or_else(|missing| {
-            let symbols = module.mangled.iter().filter(|symbol| is_mangled(symbol, name));
-            match symbols.filter_map(|symbol| function(symbol).ok()).collect::<Vec<_>>()[..] {
-                [only] => Ok(only),
-                [] => Err(missing),
-                _ => Err(Error::invalid(format!(
-                    "several kernels are called {name:?}; give each a name of its own"
-                ))),
-            }
-        })
+        let missing = match function(known.map_or(name, |(_, symbol)| symbol))? {
+            Ok(found) => return Ok(Ok(found)),
+            Err(missing) => missing,
+        };
+        let mut found = Vec::new();
+        for symbol in module.mangled.iter().filter(|symbol| is_mangled(symbol, name)) {
+            found.extend(function(symbol)?.ok());
+        }
+        match found[..] {
+            [] => Ok(Err(missing)),
+            [only] => Ok(Ok(only)),
+            _ => Err(Error::invalid(format!(
+                "several kernels are called {name:?}; give each a name of its own"
+            ))),
+        }
     }
 }
 

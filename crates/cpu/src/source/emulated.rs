@@ -21,8 +21,8 @@ pub(crate) fn load(image: &[u8]) -> DriverResult<RawModule> {
 pub(crate) unsafe fn function(module: RawModule, name: &str) -> DriverResult<(RawFunction, u32)> {
     // SAFETY: passed on to the caller.
     let kernel = unsafe { &*module.as_ptr::<Vec<Kernel>>() }.iter().find(|kernel| kernel.symbol() == name);
-    let kernel =
-        kernel.ok_or_else(|| DriverError::new(Failure::Call, format!("the code has no kernel {name:?}")))?;
+    let kernel = kernel
+        .ok_or_else(|| DriverError::new(Failure::NoKernel, format!("the code has no kernel {name:?}")))?;
     Ok((RawFunction::from_ptr(std::ptr::from_ref(kernel).cast_mut()), kernel.most_threads()))
 }
 
