@@ -38,6 +38,8 @@ pub(crate) struct Shared {
     /// The threads that a new fiber is to run.
     pub first: u32,
     pub end: u32,
+    /// While no thread pauses, it goes on with the next block along x, up to this one.
+    pub last_block: u32,
     pub pause: extern "C" fn(Reason, u32, u64, u64, u32),
     pub clock: extern "C" fn() -> i64,
     /// The lanes that met.

@@ -42,8 +42,19 @@ impl<'a> Block<'a> {
     pub unsafe fn new(run: &'a Run, entry: Entry, arguments: &'a [*const u8], lanes: u32) -> Self {
         let Shape { blocks: grid, threads: size, .. } = run.shape;
         let (index, words) = ([0; 3], [0; 64]);
-        let shared =
-            Shared { index, size, grid, first: 0, end: 0, pause, clock, present: 0, count: 0, words };
+        let shared = Shared {
+            index,
+            size,
+            grid,
+            first: 0,
+            end: 0,
+            last_block: 0,
+            pause,
+            clock,
+            present: 0,
+            count: 0,
+            words,
+        };
         let (shared, threads) = (Box::into_raw(Box::new(shared)), size.iter().product());
         let (fibers, waits, warps) = Default::default();
         Self { run, entry, arguments, shared, threads, lanes, fibers, waits, warps }
@@ -54,12 +65,18 @@ impl<'a> Block<'a> {
         unsafe { &mut *self.shared }
     }
 
-    /// Runs a block to its end. After an error, `self` is fit only to be dropped.
-    #[inline]
-    pub fn run(&mut self, index: [u32; 3]) -> Outcome {
-        self.shared().index = index;
+    /// Runs the block at `index` to its end, and perhaps the next ones along x, up to `last`. After an error,
+    /// `self` is fit only to be dropped.
+    pub fn run(&mut self, index: [u32; 3], last: u32) -> Outcome {
+        (self.shared().index, self.shared().last_block) = (index, last);
         let next = self.start(0, self.threads)?;
+        self.shared().last_block = self.index()[0];
         if self.warps.iter().all(|warp| warp.paused == 0) { Ok(()) } else { self.schedule(next) }
+    }
+
+    /// The block that ran last.
+    pub fn index(&mut self) -> [u32; 3] {
+        self.shared().index
     }
 
     /// Runs threads from `first` until one pauses or `end` is reached. Gives the next that has not started.

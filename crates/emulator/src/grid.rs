@@ -114,20 +114,20 @@ impl Run {
         let (arguments, [width, height, _]) = (self.call.arguments(), self.shape.blocks);
         // SAFETY: passed on to the caller.
         let mut block = unsafe { Block::new(self, self.call.entry, &arguments, self.call.lanes) };
-        while let Some(batch) = self.fault.get().is_none().then(&mut take).flatten() {
-            let row = batch.start / u64::from(width);
-            let index = [batch.start % u64::from(width), row % u64::from(height), row / u64::from(height)];
-            let [mut x, mut y, mut z] = index.map(|index| index as u32);
-            for _ in batch {
-                if let Err(cause) = block.run([x, y, z]) {
-                    self.fault.get_or_init(|| format!("{cause}, in block ({x}, {y}, {z})"));
-                    break;
-                }
-                (x, y, z) = match (x + 1 < width, y + 1 < height) {
-                    (true, _) => (x + 1, y, z),
-                    (false, true) => (0, y + 1, z),
-                    (false, false) => (0, 0, z + 1),
-                };
+        let (width, height, mut batch) = (u64::from(width), u64::from(height), 0..0);
+        while self.fault.get().is_none() {
+            if batch.is_empty() {
+                let Some(next) = take() else { break };
+                batch = next;
+            }
+            let (row, first) = (batch.start / width, batch.start % width);
+            let last = width.min(first + (batch.end - batch.start)) - 1;
+            let outcome =
+                block.run([first, row % height, row / height].map(|index| index as u32), last as u32);
+            let [x, y, z] = block.index();
+            batch.start += u64::from(x) - first + 1;
+            if let Err(cause) = outcome {
+                self.fault.get_or_init(|| format!("{cause}, in block ({x}, {y}, {z})"));
             }
         }
         self.leave();

@@ -7,7 +7,7 @@
 //! - `grid` shares a launch's blocks among the cores. A block stays on one core, so its shared memory is
 //!   thread-local storage.
 //! - `block` runs a block's threads in a plain loop. One that pauses, as at a barrier, keeps its `fiber`, and a
-//!   new one takes over the loop. So a kernel without barriers costs one fiber for each block.
+//!   new one takes over the loop. So a kernel without barriers costs one fiber for many blocks.
 #![cfg(all(unix, any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 mod abi;

@@ -1,6 +1,8 @@
 //! Compiled source, its kernels, and their launches.
 
 use std::error::Error;
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyaccel_core::driver::{DriverError, DriverResult, Failure};
@@ -10,6 +12,7 @@ use crate::abi::Entry;
 use crate::fiber::catch_crashes;
 use crate::grid::{self, Shape};
 use crate::image::{Image, Parameter, Signature};
+use crate::scratch::Scratch;
 
 /// What [`HostCompiler`](crate::HostCompiler) made. None of its code is loaded before the first launch, since
 /// loading runs its constructors. It then stays loaded.
@@ -43,37 +46,47 @@ impl Module {
     }
 }
 
-/// Loads a shared object from memory where that can be done, as a folder for temporary files may forbid running them.
+/// Loads a shared object from a temporary file, which a debugger can read, or else from memory.
 ///
 /// # Safety
 /// Its constructors may be run.
 unsafe fn open(object: &[u8]) -> Result<Library, Box<dyn Error>> {
-    #[cfg(target_os = "linux")]
-    {
-        use std::io::Write;
-        use std::os::fd::FromRawFd;
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"anyaccel-kernels".as_ptr(), libc::MFD_CLOEXEC) };
-        if descriptor >= 0 {
-            // SAFETY: the descriptor is new, and ours.
-            let mut file = unsafe { std::fs::File::from_raw_fd(descriptor) };
-            file.write_all(object)?;
-            // The loader knows a library by its path for good, and descriptors' numbers are used again. So
-            // each path spells a new number in `/` and `./`.
-            static OPENED: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
-            let number = OPENED.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-            let unique =
-                format!("{number:b}{:b}", (&raw const OPENED).addr()).replace('0', "/").replace('1', "./");
-            // SAFETY: passed on to the caller.
-            if let Ok(library) = unsafe { Library::new(format!("/proc/self/fd/{unique}{descriptor}")) } {
-                return Ok(library);
-            }
-        }
-    }
-    let folder = crate::scratch::Scratch::new()?;
-    let path = folder.write("kernels.so", object)?;
     // SAFETY: passed on to the caller.
-    unsafe { Library::new(path) }.map_err(|error| error.source().unwrap_or(&error).to_string().into())
+    let load = |path: PathBuf| {
+        unsafe { Library::new(path) }.map_err(|error| error.source().unwrap_or(&error).to_string())
+    };
+    let from_a_file = || {
+        let folder = Scratch::new()?;
+        Ok(load(folder.write("kernels.so", object)?)?)
+    };
+    // A folder for temporary files may forbid running them.
+    from_a_file().or_else(|error: Box<dyn Error>| {
+        in_memory(object).and_then(|(_open, path)| load(path).ok()).ok_or(error)
+    })
+}
+
+/// A file that is in no folder, and a path that leads to it while it is open.
+#[cfg(target_os = "linux")]
+fn in_memory(contents: &[u8]) -> Option<(File, PathBuf)> {
+    use std::io::Write;
+    use std::os::fd::FromRawFd;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(c"anyaccel-kernels".as_ptr(), libc::MFD_CLOEXEC) };
+    // SAFETY: the descriptor is new, and ours.
+    let mut file = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+    file.write_all(contents).ok()?;
+    // The loader knows a library by its path for good, and descriptors' numbers are used again. So each path
+    // spells, in `/` and `./`, a count and the counter's own address.
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let bits = format!("{:b}{:064b}", COUNT.fetch_add(1, Ordering::Relaxed), (&raw const COUNT).addr());
+    Some((file, format!("/proc/self/fd/{}{descriptor}", bits.replace('0', "/").replace('1', "./")).into()))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn in_memory(_: &[u8]) -> Option<(File, PathBuf)> {
+    None
 }
 
 /// One kernel of a module.

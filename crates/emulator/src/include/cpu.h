@@ -39,7 +39,7 @@ typedef unsigned long long Word;
 enum Reason : unsigned { block_barrier, warp_barrier, half_warp_barrier, grid_barrier, polling, trap };
 struct Shared {
     uint3 index, size, grid;
-    unsigned first, end;
+    unsigned first, end, last_block;
     void (*pause)(Reason, unsigned thread, Word lanes, Word word, unsigned tag);
     long long (*clock)();
     Word present, count, words[64];

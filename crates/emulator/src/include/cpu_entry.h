@@ -52,8 +52,11 @@ template <auto Kernel, class... Parameter> __attribute__((noinline, cold)) void 
 template <auto Kernel> struct Call {
     template <class... Parameter> Call(Shared& block, Parameter... arguments) {
         constexpr unsigned near = 0xfffff;
-        if (block.index.x <= near) run_threads<Kernel, near, Parameter...>(block, arguments...);
-        else run_far_threads<Kernel, Parameter...>(block, arguments...);
+        for (;; ++block.index.x) {
+            if (block.index.x <= near) run_threads<Kernel, near, Parameter...>(block, arguments...);
+            else run_far_threads<Kernel, Parameter...>(block, arguments...);
+            if (has_paused || block.index.x == block.last_block) return;
+        }
     }
 };
 
