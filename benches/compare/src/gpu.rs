@@ -17,7 +17,8 @@ pub fn open() -> Result<Device> {
 }
 
 pub fn describe() -> Result<String> {
-    let gpu = CudaManager::new().device(0)?.info()?.name;
+    let gpu =
+        CudaManager::new().device(0).and_then(Device::info).map_or("no NVIDIA GPU".into(), |info| info.name);
     let host = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let processor = host.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let cores = std::thread::available_parallelism()?;

@@ -67,6 +67,10 @@ pub fn run(arguments: &Arguments) -> Report {
     if names.is_empty() {
         report.fail("--arch names no architecture");
     }
+    if names.iter().any(|name| name.starts_with("gfx")) {
+        // ROCm from conda brings a newer C++ library than the system's, which NVRTC would load in its place.
+        anyaccel::HipManager::new().availability();
+    }
     for name in &names {
         if let Err(error) = arguments.compile(&program, name, &mut report) {
             let mut cause = Report::default();

@@ -12,6 +12,7 @@ use crate::measure::{Row, each};
 pub enum Probe {
     List,
     Start,
+    Kernel,
 }
 
 impl Probe {
@@ -19,6 +20,7 @@ impl Probe {
     pub fn print(self) -> Result {
         let seconds = match self {
             Self::List => each(1, || CudaManager::new().devices().map(drop))?,
+            Self::Kernel => super::kernels::first_kernel()?,
             Self::Start => {
                 // SAFETY: it only loads the driver's library.
                 unsafe { cudarc::driver::sys::culib() };
@@ -30,13 +32,16 @@ impl Probe {
     }
 }
 
+/// The figure that a probe gives in a new process.
+pub fn trial(mut command: Command, probe: &str) -> Result<f64> {
+    let output = command.args(["--probe", probe]).output()?;
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).trim().into());
+    }
+    Ok(String::from_utf8(output.stdout)?.trim().parse()?)
+}
+
 pub fn measure() -> Result {
-    let trial = |probe| {
-        let output = Command::new(std::env::current_exe()?).args(["--probe", probe]).output()?;
-        if !output.status.success() {
-            return Err(String::from_utf8_lossy(&output.stderr).trim().into());
-        }
-        Ok(String::from_utf8(output.stdout)?.trim().parse()?)
-    };
+    let trial = |probe| trial(Command::new(std::env::current_exe()?), probe);
     Row::new("List the devices", "cuInit", 0.25).pairs(5, || trial("list"), || trial("start"))
 }

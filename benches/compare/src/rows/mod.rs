@@ -2,6 +2,7 @@
 
 mod copies;
 mod held;
+mod kernels;
 mod launches;
 mod listing;
 mod memory;
@@ -24,6 +25,10 @@ pub enum Group {
     Streams,
     /// Waits, launches, graphs and priority
     Launches,
+    /// A second start's first kernel
+    Starts,
+    /// GPU source on the CPU backend, which needs no GPU
+    Cpu,
     /// Allocation, and memory held
     Memory,
     /// Memory held, against PyTorch's expandable segments
@@ -61,6 +66,8 @@ impl Group {
         match self {
             Self::Streams => streams::measure(gpu::open()?),
             Self::Launches => launches::measure(gpu::open()?),
+            Self::Starts => kernels::starts(),
+            Self::Cpu => kernels::on_the_cpu(),
             Self::Memory => memory::measure(gpu::open()?),
             Self::Held => held::against_expandable_segments(gpu::open()?),
             Self::Segments => held::with_plain_segments(gpu::open()?),
