@@ -46,7 +46,9 @@ def measure(arguments: list[str]) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranks", help="a release build of the program `ranks`")
-    parser.add_argument("--runs", type=int, default=3, help="runs of each side")
+    parser.add_argument(
+        "--runs", type=int, default=5, help="runs, apart from gloo's one"
+    )
     options = parser.parse_args()
 
     runs: dict[tuple[str, int], list[Run]] = defaultdict(list)
@@ -61,10 +63,11 @@ def main() -> None:
             "mpi": [[*bound, peer], [*bound, *copying, peer]],
             "gloo": [[*bound, *gloo], [*free, *gloo]],
         }
-        for _ in range(options.runs):
+        for turn in range(options.runs):
             for side, settings in sides.items():
                 for index, arguments in enumerate(settings):
-                    runs[side, index].append(measure(arguments))
+                    if side != "gloo" or turn == 0:
+                        runs[side, index].append(measure(arguments))
 
     def times(side: str, size: int) -> list[float]:
         """The median of the runs, for each of a side's settings and ways to call it."""

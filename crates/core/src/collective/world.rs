@@ -209,13 +209,10 @@ impl World {
         let sequences = positions.iter().map(|&(member, _)| self.locals[member].queue.stream().sequence());
         let spans: Vec<_> = sequences.filter_map(|sequence| Span::work(sequence, name).ok()?).collect();
         // Ranks are in the order of their members, which differs from one communicator to another.
-        let mut streams: Vec<_> = positions.iter().map(|&(member, _)| self.locals[member].stream()).collect();
+        let several = positions.iter().filter(|_| positions.len() > 1);
+        let mut streams: Vec<_> = several.map(|&(member, _)| self.locals[member].stream()).collect();
         streams.sort_unstable_by_key(|stream| stream.sequence().id);
-        let together: Vec<_> = streams
-            .iter()
-            .filter(|_| streams.len() > 1)
-            .filter_map(|stream| stream.lock_launches())
-            .collect();
+        let together: Vec<_> = streams.iter().filter_map(|stream| stream.lock_launches()).collect();
         // SAFETY: the calls' extents lie in buffers that are ordered at these positions, and so stay allocated
         // until the work has run. The schedule's lock keeps other launches out.
         let launched = unsafe { compose::launch(&*self.connection, &self.locals, self.size, calls) };

@@ -56,7 +56,30 @@ impl From<Range<u64>> for Extent {
 
 /// By address, the deferred work that the contents came from. Work that has succeeded is forgotten over time.
 #[derive(Clone, Default)]
-pub(super) struct Sources(Option<Box<RangeMap<u64, Uses>>>);
+pub(super) struct Sources(Option<Box<Ranges>>);
+
+#[derive(Clone)]
+enum Ranges {
+    /// A buffer that is used whole, step after step, needs no map.
+    One(Range<u64>, Uses),
+    Many(RangeMap<u64, Uses>),
+}
+
+impl Ranges {
+    /// Visits the sources of each piece of `range` that has any.
+    fn visit(&self, range: &Range<u64>, mut visit: impl FnMut(Range<u64>, &Uses)) {
+        let mut clip = |at: &Range<u64>, known| {
+            let common = at.start.max(range.start)..at.end.min(range.end);
+            if !common.is_empty() {
+                visit(common, known);
+            }
+        };
+        match self {
+            Self::One(at, known) => clip(at, known),
+            Self::Many(map) => map.overlapping(range).for_each(|(at, known)| clip(at, known)),
+        }
+    }
+}
 
 impl Sources {
     #[inline]
@@ -67,32 +90,41 @@ impl Sources {
     /// Adds the sources of `extent` that have failed or may yet fail.
     #[inline]
     pub(super) fn add_to(&self, sources: &mut Uses, extent: Extent) {
-        let (Some(map), Some(range)) = (&self.0, extent.range()) else { return };
-        for &source in map.overlapping(range).flat_map(|(_, known)| known) {
-            if !source.has_succeeded() {
-                keep_latest(sources, source);
-            }
-        }
+        let (Some(ranges), Some(range)) = (&self.0, extent.range()) else { return };
+        ranges.visit(&range, |_, known| {
+            known
+                .iter()
+                .filter(|source| !source.has_succeeded())
+                .for_each(|&source| keep_latest(sources, source));
+        });
     }
 
     /// Notes that `extent` now holds what was computed from `sources`.
     #[inline]
     pub(super) fn set(&mut self, extent: Extent, sources: &Uses) {
-        if !(self.is_empty() && sources.is_empty()) {
-            self.replace(extent, sources);
+        if let Some(range) = extent.range().filter(|_| !(self.is_empty() && sources.is_empty())) {
+            self.replace(range, sources);
         }
     }
 
-    fn replace(&mut self, extent: Extent, sources: &Uses) {
-        let map = self.0.get_or_insert_default();
-        match extent.range() {
-            Some(range) if sources.is_empty() => map.remove(range),
-            Some(range) => map.insert(range, sources.clone()),
-            None => {}
+    fn replace(&mut self, range: Range<u64>, sources: &Uses) {
+        let have_succeeded = |known: &Uses| known.iter().all(Use::has_succeeded);
+        let ranges = &mut **self.0.get_or_insert_with(|| Box::new(Ranges::One(0..0, Uses::new())));
+        if let Ranges::One(at, known) = ranges {
+            if (range.start <= at.start && at.end <= range.end) || have_succeeded(known) {
+                (*at, *known) = (range, Uses::from_slice(sources));
+                self.0.take_if(|_| have_succeeded(sources));
+                return;
+            }
+            *ranges = Ranges::Many([(at.clone(), std::mem::take(known))].into_iter().collect());
         }
-        while let Some((range, _)) =
-            map.first_range_value().filter(|(_, known)| known.iter().all(Use::has_succeeded))
-        {
+        let Ranges::Many(map) = ranges else { return };
+        if sources.is_empty() {
+            map.remove(range)
+        } else {
+            map.insert(range, sources.clone())
+        }
+        while let Some((range, _)) = map.first_range_value().filter(|(_, known)| have_succeeded(known)) {
             map.remove(range.clone());
         }
         if map.is_empty() {
@@ -102,11 +134,9 @@ impl Sources {
 
     /// The sources of `extent` alone.
     pub(super) fn within(&self, extent: Extent) -> Self {
-        let (Some(map), Some(range)) = (&self.0, extent.range()) else { return Self(None) };
-        let part: RangeMap<_, _> = map
-            .overlapping(&range)
-            .map(|(at, known)| (at.start.max(range.start)..at.end.min(range.end), known.clone()))
-            .collect();
-        Self((!part.is_empty()).then(|| Box::new(part)))
+        let (Some(ranges), Some(range)) = (&self.0, extent.range()) else { return Self(None) };
+        let mut part = RangeMap::new();
+        ranges.visit(&range, |at, known| part.insert(at, known.clone()));
+        Self((!part.is_empty()).then(|| Box::new(Ranges::Many(part))))
     }
 }

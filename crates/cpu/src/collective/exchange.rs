@@ -10,6 +10,7 @@ use anyaccel_core::driver::Call;
 use super::arithmetic;
 use super::label::Label;
 use super::link::{Chunk, Lane, Link, Outcome};
+use super::prefetch::prefetch;
 use super::step::{self, Own, Span, Step};
 
 /// How long a rank with a core of its own looks for news before it sleeps.
@@ -22,7 +23,7 @@ pub(super) struct Endpoint {
     rank: u32,
     names: Arc<[u32]>,
     link: Box<dyn Link>,
-    /// For each rank, the calls that this one has finished with it.
+    /// For each rank, the steps that this one has finished with it.
     turns: Vec<u64>,
     /// The parts of the chunk that is being reduced.
     parts: Vec<*const u8>,
@@ -35,25 +36,22 @@ unsafe impl Send for Endpoint {}
 pub(super) struct Exchange {
     /// Steps that share a lane to a peer take turns, and others progress together. Each list's next is its last.
     lists: Vec<Vec<Step>>,
-    /// The peer of each call, or none for a collective.
-    peers: Vec<Option<u32>>,
 }
 
 impl Exchange {
     pub(super) fn new(calls: &[Call], place: (u32, u32)) -> Outcome<Self> {
-        let (mut lists, mut peers) = (Vec::<Vec<Step>>::new(), Vec::new());
+        let mut lists = Vec::<Vec<Step>>::with_capacity(1);
         let channel = |step: &Step| (step.lane, step.trades[0].peer);
         for call in calls {
             let mut steps = Vec::with_capacity(2);
             step::plan(call, Label::of(call, calls.len() == 1), place, &mut steps)?;
-            peers.push((steps[0].lane != Lane::Collective).then_some(call.other));
             match lists.iter_mut().find(|list| channel(&list[0]) == channel(&steps[0])) {
                 Some(list) => list.append(&mut steps),
                 None => lists.push(steps),
             }
         }
         lists.iter_mut().for_each(|list| list.reverse());
-        Ok(Self { lists, peers })
+        Ok(Self { lists })
     }
 }
 
@@ -90,11 +88,6 @@ impl Endpoint {
             }
             exchange.lists.retain(|list| !list.is_empty());
             if exchange.lists.is_empty() && self.link.flush()? {
-                for peer in exchange.peers.drain(..) {
-                    let all = 0..self.turns.len();
-                    let turns = &mut self.turns[peer.map_or(all, |peer| peer as usize..peer as usize + 1)];
-                    turns.iter_mut().for_each(|turn| *turn += 1);
-                }
                 return Ok(true);
             }
             if moved {
@@ -126,6 +119,7 @@ impl Endpoint {
                 if let Own::Copied { from, to } = step.own {
                     copy(pointer(from.address as usize), Span { address: to, ..from });
                 }
+                step.trades.iter().for_each(|trade| self.turns[trade.peer as usize] += 1);
                 list.pop();
             }
             Ok(moved)
@@ -213,6 +207,7 @@ impl Endpoint {
             let (peer, sent) = (self.names[peer as usize], chunk.header.len);
             Err(format!("rank {peer} sent {sent} bytes of {call} where {len} were due"))
         } else {
+            prefetch::<false>(chunk.data, len);
             Ok(chunk.data)
         }
     }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 #[repr(C)]
 pub(super) struct Label {
     count: u64,
-    /// How many calls the two ranks had finished together before this launch.
+    /// How many steps the two ranks had finished together before this one.
     pub(super) turn: u64,
     other: u32,
     operation: u8,

@@ -10,6 +10,7 @@ mod exchange;
 mod label;
 mod link;
 mod mpi;
+mod prefetch;
 mod shared;
 mod step;
 

@@ -7,6 +7,7 @@ use super::segment::{ABSENT, JOINED, LEFT, SLOTS, Segment};
 use super::system;
 use crate::collective::label::Label;
 use crate::collective::link::{Chunk, Header, Lane, Link, Outcome};
+use crate::collective::prefetch::prefetch;
 
 pub(super) struct Rings {
     segment: Arc<Segment>,
@@ -86,6 +87,8 @@ impl Link for Rings {
         slot.sent.store(counts.sent, Ordering::Release);
         self.counts[to as usize][lane as usize] = counts;
         self.wake(to);
+        // The next chunk is likely to be as long. Its slot comes back to this core while the answer is awaited.
+        prefetch::<true>(self.segment.ring(self.rank, to, lane, counts.sent).1.data, data.len());
         Ok(true)
     }
 
