@@ -10,7 +10,8 @@ ROUNDS = 7
 
 
 def median(data: torch.Tensor, waits: bool) -> float:
-    calls = min(max((16 << 20) // data.nbytes, 1), 200)
+    # Fewer than the others make, as each takes far longer.
+    calls = min(max((4 << 20) // data.nbytes, 1), 10)
     times = []
     for _ in range(ROUNDS + 1):
         dist.barrier()
