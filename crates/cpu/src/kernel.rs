@@ -89,8 +89,8 @@ unsafe impl KernelDriver for Kernels {
     unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
         let work = match launch.host_body() {
             Some(body) => Work::Kernel(body),
-            // SAFETY: the function came from `source::function`, and the caller vouches for its code.
             None if launch.function.0 != NO_CODE => {
+                // SAFETY: the function came from `source::function`, and the caller vouches for its code.
                 Work::Source(unsafe { source::bind(launch, self.cores) }?)
             }
             None => return Err(DriverError::new(Failure::Unsupported, "kernels without a Rust body")),

@@ -51,8 +51,8 @@ impl Module {
 /// # Safety
 /// Its constructors may be run.
 unsafe fn open(object: &[u8]) -> Result<Library, Box<dyn Error>> {
-    // SAFETY: passed on to the caller.
     let load = |path: PathBuf| {
+        // SAFETY: passed on to the caller.
         unsafe { Library::new(path) }.map_err(|error| error.source().unwrap_or(&error).to_string())
     };
     let from_a_file = || {
