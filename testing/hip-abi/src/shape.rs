@@ -23,7 +23,7 @@ shapes! {
     u8: u8, i8;
     u16: u16;
     u32: u32, i32, rocm_5::hipError_t, rocm_5::hipDeviceAttribute_t, rocm_5::hipFunction_attribute,
-        rocm_5::hipMemcpyKind, rocm_5::hipStreamCaptureMode;
+        rocm_5::hipMemcpyKind, rocm_5::hipStreamCaptureMode, rocm_5::hipStreamCaptureStatus;
     u64: u64, usize;
     f32: f32;
     [u8; 16]: [u8; 16], rocm_5::hipUUID, rocm_7::hipUUID;
