@@ -71,16 +71,23 @@ def other_shapes(gpt2: Path, scratch: Path) -> None:
 
 
 def tiny(gpt2: Path, scratch: Path) -> None:
-    finals = []
+    starts = []
     for warp in ["32", "64"]:
         began = time.monotonic()
-        output = run("train", "--save", scratch / warp, ANYACCEL_CPU_WARP_SIZE=warp)
+        output = run(
+            "train",
+            "--log-every=1",
+            "--save",
+            scratch / warp,
+            ANYACCEL_CPU_WARP_SIZE=warp,
+        )
         losses = losses_in(output)
         print(f"warps of {warp}: {losses[-1]} in {time.monotonic() - began:.0f} s")
         assert output.endswith(f"\nfinal loss {losses[-1]:.4f}\n"), output
         assert 5.4 < losses[0] < 5.7 and losses[-1] < 2.3, losses
-        finals.append(losses[-1])
-    agree("warps of 32 and 64", finals[:1], finals[1:], 0.01, relative=True)
+        # Training magnifies the rounding of atomic sums, so any two runs part in the end.
+        starts.append(losses[:100])
+    agree("warps of 32 and 64", starts[0], starts[1], 1e-3)
 
     text = scratch / "every letter.txt"
     text.write_bytes("".join(map(chr, range(14, 0x800))).encode())
@@ -88,8 +95,9 @@ def tiny(gpt2: Path, scratch: Path) -> None:
     sampled = run("sample", "--model", scratch / "32", "The ", "--tokens", 80)
     assert sampled.startswith("The ") and len(sampled) > 70, sampled
 
-    narrow = train("--steps", 20, *SMALL, "--precision", "bf16")
-    agree("bf16 and f32", narrow, train("--steps", 20, *SMALL), 0.01, relative=True)
+    # At a large model's rate, a step is far less than bf16 can show in a gain.
+    slowly = ["--steps", 40, *SMALL, "--learning-rate", 2e-4]
+    agree("bf16 and f32", train(*slowly, "--precision", "bf16"), train(*slowly), 1e-3)
 
 
 def resuming(gpt2: Path, scratch: Path) -> None:

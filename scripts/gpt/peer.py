@@ -64,7 +64,7 @@ def train(
     rate: float | None = None,
 ) -> list[float]:
     """Each step's loss. On a GPU it computes in bf16."""
-    optimizer = adamw(model, rate or 0.15 / model.config.n_embd)
+    optimizer = adamw(model, rate or 0.15 / max(model.config.n_embd, 150))
     warm_up = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda n: min(n + 1, 20) / 20
     )

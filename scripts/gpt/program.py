@@ -77,4 +77,5 @@ def agree(
     worst = f"{max(gaps):.3%}" if relative else f"{max(gaps):.5f}"
     sys.stdout.write(f"{what}: {ours[-1]:.4f} and {theirs[-1]:.4f}, within {worst}\n")
     sys.stdout.flush()
-    assert all(gap <= most for gap in gaps), f"{what}: {ours} against {theirs}"
+    apart = [(n, ours[n], theirs[n]) for n, gap in enumerate(gaps) if not gap <= most]
+    assert not apart, f"{what}: these differ (index, ours, theirs): {apart}"

@@ -66,7 +66,7 @@ __global__ void embed_backward(const unsigned* ids, const float* d_output, float
 struct Moments { float mean, inverse_deviation; };
 
 // Adds a branch to the residual stream, and normalizes the sum.
-__global__ void add_norm(const float* residual, const Real* branch, const Real* affine, float* sum, Real* output,
+__global__ void add_norm(const float* residual, const Real* branch, const float* affine, float* sum, Real* output,
                          Moments* moments, float epsilon, size_t rows) {
     size_t row = own_row(), start = row * WIDTH;
     if (row >= rows) return;
@@ -89,7 +89,7 @@ __global__ void add_norm(const float* residual, const Real* branch, const Real* 
 }
 
 // Adds to the residual stream's gradient. That is also the branch's, which replaces the output's in `d`.
-__global__ void add_norm_backward(const float* sum, const Moments* moments, const Real* affine, Real* d,
+__global__ void add_norm_backward(const float* sum, const Moments* moments, const float* affine, Real* d,
                                   float* d_residual, size_t rows) {
     size_t row = own_row(), start = row * WIDTH;
     if (row >= rows) return;

@@ -152,7 +152,12 @@ impl<R: Real> Kernels<R> {
         unsafe { self.named.embed_backward.launch(Grid::linear(d.len()), arguments, None) }
     }
 
-    pub fn add_norm(&self, residual: &Buffer<f32>, branch: &Buffer<R>, affine: View<R>) -> Result<Normed<R>> {
+    pub fn add_norm(
+        &self,
+        residual: &Buffer<f32>,
+        branch: &Buffer<R>,
+        affine: View<f32>,
+    ) -> Result<Normed<R>> {
         let (len, rows) = (branch.len(), branch.len() / self.config.n_embd);
         let (mut sum, mut output) = (Buffer::new(len, self.device)?, Buffer::new(len, self.device)?);
         let (mut moments, epsilon) = (Buffer::new(rows, self.device)?, self.config.layer_norm_epsilon);
@@ -166,7 +171,7 @@ impl<R: Real> Kernels<R> {
     pub fn add_norm_backward(
         &self,
         Normed { sum, moments, .. }: &Normed<R>,
-        affine: View<R>,
+        affine: View<f32>,
         d: &mut Buffer<R>,
         d_affine: ViewMut<f32>,
         d_residual: &mut Buffer<f32>,

@@ -14,6 +14,8 @@ pub struct Model<'a, R> {
     pub kernels: Kernels<R>,
     /// By bucket, each padded so that every rank's shard of it is whole packs.
     pub weights: Vec<Buffer<R>>,
+    /// The first bucket again, for the norms. In bf16 a gain near 1 would not move in dozens of steps.
+    pub exact_vectors: Buffer<f32>,
 }
 
 /// What a block's backward pass needs of its forward pass.
@@ -36,13 +38,12 @@ impl<'a, R: Real> Model<'a, R> {
         ranks: usize,
         device: Device,
     ) -> Result<Self> {
-        let upload = |values: &Vec<f32>| {
-            let mut rounded: Vec<R> = values.iter().map(|&value| R::round(value)).collect();
-            rounded.resize(values.len().next_multiple_of(ranks * PACK), R::zeroed());
-            Buffer::from_slice(&rounded, device)
-        };
-        let kernels = Kernels::new(&layout.config, context, device)?;
-        Ok(Self { layout, kernels, weights: weights.iter().map(upload).collect::<Result<_>>()? })
+        Ok(Self {
+            layout,
+            kernels: Kernels::new(&layout.config, context, device)?,
+            weights: weights.iter().map(|values| upload(values, ranks, device)).collect::<Result<_>>()?,
+            exact_vectors: upload(&weights[VECTORS], ranks, device)?,
+        })
     }
 
     /// The logits of the token after each of the last `count` of one sequence's.
@@ -92,7 +93,7 @@ impl<'a, R: Real> Model<'a, R> {
             |normed: &Normed<R>, norm, d: &mut Buffer<R>, gradients: &mut [Buffer<f32>]| {
                 self.kernels.add_norm_backward(
                     normed,
-                    self.weight(norm)?,
+                    self.affine(norm)?,
                     d,
                     part(gradients, norm)?,
                     &mut d_residual,
@@ -125,17 +126,17 @@ impl<'a, R: Real> Model<'a, R> {
     ) -> Result<Normed<R>> {
         let (kernels, Layout { blocks, norms, .. }) = (&self.kernels, self.layout);
         let (of_position, of_token) = kernels.embed(ids, self.weights[TABLES].slice(..)?, batch)?;
-        let mut input = kernels.add_norm(&of_position, &of_token, self.weight(norms[0])?)?;
+        let mut input = kernels.add_norm(&of_position, &of_token, self.affine(norms[0])?)?;
         for (layer, block) in blocks.iter().enumerate() {
             let qkv = self.linear(&block.qkv, &input.output)?;
             let (probabilities, attended) = self.attention(layer, ids, batch).forward(&qkv)?;
             let branch = self.linear(&block.merge, &attended)?;
-            let middle = kernels.add_norm(&input.sum, &branch, self.weight(block.middle_norm)?)?;
+            let middle = kernels.add_norm(&input.sum, &branch, self.affine(block.middle_norm)?)?;
 
             let hidden = self.linear(&block.up, &middle.output)?;
             let activated = kernels.activate(&hidden)?;
             let branch = self.linear(&block.down, &activated)?;
-            let output = kernels.add_norm(&middle.sum, &branch, self.weight(norms[layer + 1])?)?;
+            let output = kernels.add_norm(&middle.sum, &branch, self.affine(norms[layer + 1])?)?;
 
             keep(Activations { input, qkv, probabilities, attended, middle, hidden, activated });
             input = output;
@@ -201,6 +202,16 @@ impl<'a, R: Real> Model<'a, R> {
     fn weight(&self, slot: Slot) -> Result<View<'_, R>> {
         self.weights[slot.bucket].slice(slot.range())
     }
+
+    fn affine(&self, norm: Slot) -> Result<View<'_, f32>> {
+        self.exact_vectors.slice(norm.range())
+    }
+}
+
+fn upload<R: Real>(values: &[f32], ranks: usize, device: Device) -> Result<Buffer<R>> {
+    let mut rounded: Vec<R> = values.iter().map(|&value| R::round(value)).collect();
+    rounded.resize(values.len().next_multiple_of(ranks * PACK), R::zeroed());
+    Buffer::from_slice(&rounded, device)
 }
 
 fn part(gradients: &mut [Buffer<f32>], slot: Slot) -> Result<ViewMut<'_, f32>> {

@@ -105,6 +105,9 @@ impl<'a> Optimizer<'a> {
             if world.size() > 1 {
                 world.all_gather_in_place(weights)?;
             }
+            if bucket == VECTORS {
+                world.all_gather(&self.shards[VECTORS][0], &mut model.exact_vectors)?;
+            }
         }
         Ok(())
     }

@@ -39,7 +39,7 @@ pub struct Options {
     /// Fixes a new model's weights, and the batches [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// The rate after 20 steps of warming up [default: 0.15 / the model's width]
+    /// The rate after 20 steps of warming up [default: 0.15 / the model's width, at most 0.001]
     #[arg(long, value_name = "RATE")]
     learning_rate: Option<f64>,
     /// Write the model and the optimizer's state to this folder at the end
@@ -128,7 +128,7 @@ impl Options {
         let learning_rate = self
             .learning_rate
             .or(earlier.map(|run| run.learning_rate))
-            .unwrap_or(0.15 / config.n_embd as f64);
+            .unwrap_or(0.15 / config.n_embd.max(150) as f64);
         ensure!(
             (0.0..=1.0).contains(&learning_rate),
             "--learning-rate must be from 0 to 1, not {learning_rate}"
