@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import peer
 import torch
@@ -45,6 +46,7 @@ def other_shapes(gpt2: Path, scratch: Path) -> None:
     untied = {"tie_word_embeddings": False, "activation_function": "gelu"}
     scales = {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
     ids = list(TEXT.read_bytes())
+    changes: Any
     for name, changes, context, dtype, warp in [
         ("odd", odd | scales, 37, torch.float16, "32"),
         ("untied", untied | {"layer_norm_epsilon": 0.01}, 20, torch.bfloat16, "32"),

@@ -26,6 +26,9 @@ impl Heads {
     }
 }
 
+type Input<'a, R> = (&'a Buffer<R>, Heads);
+type Output<'a, R> = (&'a mut Buffer<R>, Heads);
+
 pub struct Attention<'a, R> {
     kernels: &'a Kernels<R>,
     /// The heads of all sequences.
@@ -83,7 +86,7 @@ impl<'a, R: Real> Attention<'a, R> {
     }
 
     /// `a · bᵀ`, for each row of `a` and the rows of `b` up to the end of its band.
-    fn compare(&self, a: (&Buffer<R>, Heads), b: (&Buffer<R>, Heads), scale: f64) -> Result<Buffer<R>> {
+    fn compare(&self, a: Input<R>, b: Input<R>, scale: f64) -> Result<Buffer<R>> {
         let mut scores = Buffer::new(self.count * self.scores.head_stride, a.0.device())?;
         for band in self.bands() {
             let product = MatMul::new(band.len(), band.end, self.head_width).transpose_b().alpha(scale);
@@ -98,13 +101,7 @@ impl<'a, R: Real> Attention<'a, R> {
     }
 
     /// `c = scores · b`, in which each row is a sum over the positions up to its own.
-    fn mix_earlier(
-        &self,
-        scores: &Buffer<R>,
-        b: (&Buffer<R>, Heads),
-        c: (&mut Buffer<R>, Heads),
-        scale: f64,
-    ) -> Result<()> {
+    fn mix_earlier(&self, scores: &Buffer<R>, b: Input<R>, c: Output<R>, scale: f64) -> Result<()> {
         self.bands().try_for_each(|band| {
             let product = MatMul::new(band.len(), self.head_width, band.end).alpha(scale);
             self.run(product, (scores, self.scores.from(band.start, 0)), b, (c.0, c.1.from(band.start, 0)))
@@ -112,13 +109,7 @@ impl<'a, R: Real> Attention<'a, R> {
     }
 
     /// `c = scoresᵀ · b`, in which each row is a sum over the positions from its own on.
-    fn mix_later(
-        &self,
-        scores: &Buffer<R>,
-        b: (&Buffer<R>, Heads),
-        c: (&mut Buffer<R>, Heads),
-        scale: f64,
-    ) -> Result<()> {
+    fn mix_later(&self, scores: &Buffer<R>, b: Input<R>, c: Output<R>, scale: f64) -> Result<()> {
         self.bands().try_for_each(|Range { start, end }| {
             let product =
                 MatMul::new(end - start, self.head_width, self.length - start).transpose_a().alpha(scale);
@@ -131,13 +122,7 @@ impl<'a, R: Real> Attention<'a, R> {
         (0..self.length).step_by(BAND).map(|start| start..self.length.min(start + BAND))
     }
 
-    fn run(
-        &self,
-        product: MatMul,
-        a: (&Buffer<R>, Heads),
-        b: (&Buffer<R>, Heads),
-        c: (&mut Buffer<R>, Heads),
-    ) -> Result<()> {
+    fn run(&self, product: MatMul, a: Input<R>, b: Input<R>, c: Output<R>) -> Result<()> {
         let all = [a.1, b.1, c.1];
         product
             .leading_dimensions(all.map(|heads| heads.row_stride))
