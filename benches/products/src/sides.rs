@@ -114,7 +114,7 @@ pub struct PyTorch {
 impl PyTorch {
     pub fn start() -> Result<Self> {
         let mut python = Command::new("python3");
-        python.args(["-c", include_str!("peer.py")]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        python.args(["-c", include_str!("torch_products.py")]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = python.spawn().map_err(|cause| format!("cannot start python3: {cause}"))?;
         Ok(Self { answers: BufReader::new(process.stdout.take().ok_or("python3 has no output")?), process })
     }

@@ -23,7 +23,7 @@ pub fn mix(dst: &mut [u32], src: &[u32], _len: u32, _pause: u32) {
 #[derive(Clone)]
 pub enum Machine {
     Real,
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
     Simulated(anyaccel_harness::Control),
 }
 
@@ -70,7 +70,7 @@ impl Site {
     pub fn stall(&self, stream: &Stream) -> Result<Box<dyn Send>> {
         Ok(match &self.machine {
             _ if self.device.manager().name() == "cpu" => Box::new(Gate::close(stream)),
-            #[cfg(target_os = "linux")]
+            #[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
             Machine::Simulated(sim) => Box::new(sim.hold_on(self.device.index() as usize, stream.raw().0)),
             Machine::Real => {
                 let (mut dst, src) = (Buffer::new(1, stream)?, Buffer::new(1, stream)?);
