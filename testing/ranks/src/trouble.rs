@@ -51,19 +51,27 @@ pub fn stall_and_rebuild(world: Communicator) -> Result<()> {
 /// Rank 0 broadcasts, on a second communicator, a sum that the last rank never joins and then aborts.
 /// Each rank fails with what it gets from reading the broadcast.
 pub fn pass_on(first: &Communicator) -> Result<()> {
-    let [second, control] = [(); 2].map(|()| Communicator::join(first.device()));
-    let (second, control, is_last) = (second?, control?, first.rank().get() == first.size() - 1);
-    for world in [first, &second, &control] {
-        count_ranks(world, 1024)?;
-    }
+    let (second, is_last) = (Communicator::join(first.device())?, first.rank().get() == first.size() - 1);
+    let mut name = Buffer::from_slice(&[std::process::id()], first.device())?;
+    first.broadcast(&mut name, 0)?;
+    let name = name.to_vec(None)?[0];
+    // Each engine connects for an operation when it first has one, which blocks the host.
+    count_ranks(first, 1024)?;
     second.broadcast(&mut Buffer::<f32>::zeroed(1024, first.device())?, 0)?.wait()?;
     let mut data = Buffer::from_slice(&[1f32; 1024], first.device())?;
     if !is_last {
         first.all_reduce(&mut data, Reduction::Sum)?;
     }
     second.broadcast(&mut data, 0)?;
-    control.barrier()?;
+    // Through files, as on a GPU a third communicator's work may queue behind the work that is stuck.
+    let issued = |rank: u32| std::env::temp_dir().join(format!("anyaccel-passed-on-{name}-{rank}"));
+    std::fs::write(issued(first.rank().get()), "").map_err(Error::host)?;
     if is_last {
+        for rank in 0..first.size() {
+            while std::fs::remove_file(issued(rank)).is_err() && second.check().is_ok() {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
         first.abort();
     }
     let found = data.to_vec(None)?;
