@@ -79,24 +79,23 @@ impl Manager {
     }
 }
 
+/// The built-in managers have no methods of their own, so they share one path, which keeps it short enough to inline.
 macro_rules! variant {
     ($this:ident, backend()) => {
         $this.shared()
     };
     ($this:ident, $method:ident($($argument:ident),*)) => {
-        match $this {
-            #[cfg(feature = "cuda")]
-            Manager::Cuda(manager) => manager.$method($($argument),*),
-            #[cfg(feature = "hip")]
-            Manager::Hip(manager) => manager.$method($($argument),*),
-            #[cfg(feature = "hpu")]
-            Manager::Hpu(manager) => manager.$method($($argument),*),
-            Manager::Cpu(manager) => manager.$method($($argument),*),
-            Manager::Registered(backend) => {
-                Registration::with_manager_of(*backend, move |manager| manager.$method($($argument),*))
-            }
+        if let Manager::Registered(backend) = $this {
+            registered(*backend, move |manager| manager.$method($($argument),*))
+        } else {
+            DeviceManager::$method(&$this.shared(), $($argument),*)
         }
     };
+}
+
+#[cold]
+fn registered<R>(backend: Backend, call: impl Fn(&dyn DeviceManager) -> R) -> R {
+    Registration::with_manager_of(backend, call)
 }
 
 #[deny(clippy::missing_trait_methods)]
