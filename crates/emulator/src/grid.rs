@@ -52,7 +52,8 @@ pub(crate) unsafe fn run(call: &Call, cores: usize) -> Outcome {
         shape: call.shape,
         call: call.clone(),
         blocks,
-        batch: (blocks / (16 * cores)).clamp(1, 1024),
+        // Small batches only serve to keep several cores equally busy.
+        batch: (if cores == 1 { blocks } else { blocks / (16 * cores) }).clamp(1, 1024),
         next: AtomicU64::new(0),
         fault: OnceLock::new(),
         cores: Mutex::default(),
