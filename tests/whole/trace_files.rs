@@ -99,7 +99,13 @@ fn children_forked_before_the_start_keep_each_others_traces() {
 #[test]
 fn a_child_forked_after_the_start_traces_its_own_backend_apart() {
     let program = || {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let own = threads();
         work("before");
+        // A child may start threads only if its parent had none of anyaccel's: they share the table of waiting threads.
+        while threads() > own {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
         join(fork(|| work_on(cpu(|settings| *settings = Settings::from_env().unwrap())[0], "child")));
         work("after");
     };
