@@ -26,8 +26,7 @@ SHARING = {
 
 def check(scratch: Path) -> None:
     folder, text, short = scratch / "model", scratch / "text", scratch / "short"
-    pages = sorted(ROOT.glob("docs/*.md"))
-    text.write_bytes(b"".join(page.read_bytes() for page in pages))
+    shutil.copy(ROOT / "LICENSE-APACHE", text)
     short.write_bytes(text.read_bytes()[:1500])
     torch.manual_seed(0)
     with torch.device("cuda"):
