@@ -41,16 +41,13 @@ fn cpu_conforms() {
 #[cfg(target_os = "linux")]
 #[anyaccel_harness::compiler_test]
 fn cpu_conforms_with_a_compiler_and_either_warp() {
-    for (warp_size, group) in [32, 64]
-        .into_iter()
-        .flat_map(|size| ["kernels::", "programs::", "headers::"].map(|group| (size, group)))
-    {
+    for warp_size in [32, 64] {
         let suite = on_the_cpu(|settings| {
             (settings.cpu_compiler, settings.cpu_warp_size, settings.cpu_threads) =
                 (None, warp_size, Some(3));
             (settings.cpu_devices, settings.kernel_cache_dir) = (2, Some(env!("CARGO_TARGET_TMPDIR").into()));
         });
-        conforms(suite.filter(group), &[]);
+        conforms(suite.filter("kernels::"), &[]);
     }
 }
 

@@ -40,13 +40,14 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
         ("owned", owned::CASES),
         ("devices", devices::CASES),
         ("kernels", kernels::CASES),
-        ("programs", programs::CASES),
-        ("headers", headers::CASES),
-        ("arguments", arguments::CASES),
+        // Backends' tests know by the first word what a case needs, so all that compute start with `kernels`.
+        ("kernels::programs", programs::CASES),
+        ("kernels::headers", headers::CASES),
+        ("kernels::arguments", arguments::CASES),
         ("lending", lending::CASES),
         ("prefetch", prefetch::CASES),
         ("graphs", graphs::CASES),
-        ("products", products::CASES),
+        ("kernels::products", products::CASES),
     ];
     groups.into_iter().flat_map(|(group, cases)| {
         cases.iter().map(move |&(name, check)| (format!("{group}::{name}"), check))
