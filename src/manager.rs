@@ -86,16 +86,18 @@ macro_rules! variant {
     };
     ($this:ident, $method:ident($($argument:ident),*)) => {
         if let Manager::Registered(backend) = $this {
-            registered(*backend, move |manager| manager.$method($($argument),*))
+            *registered(*backend, move |manager| manager.$method($($argument),*))
         } else {
             DeviceManager::$method(&$this.shared(), $($argument),*)
         }
     };
 }
 
+/// The result is boxed, or the other path would have to pass its own through memory as well.
 #[cold]
-fn registered<R>(backend: Backend, call: impl Fn(&dyn DeviceManager) -> R) -> R {
-    Registration::with_manager_of(backend, call)
+#[inline(never)]
+fn registered<R>(backend: Backend, call: impl Fn(&dyn DeviceManager) -> R) -> Box<R> {
+    Box::new(Registration::with_manager_of(backend, call))
 }
 
 #[deny(clippy::missing_trait_methods)]

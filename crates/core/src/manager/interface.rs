@@ -163,7 +163,7 @@ pub trait DeviceManager: Send + Sync {
     /// Makes `stream` and its device current until the guard is dropped. Does nothing on a backend without streams.
     #[inline]
     fn stream_context(&self, stream: &Stream) -> Result<Context> {
-        usable(self.backend(), stream).map(|()| Context::of_streams([stream].into_iter()))
+        usable(self.backend(), stream).map(|()| Context::of_stream(stream))
     }
 
     /// Makes each stream current on its own device until the guard is dropped. The current device stays.

@@ -103,22 +103,33 @@ impl Context {
     /// Makes each device current in turn, with its stream if one is given.
     #[inline]
     pub(crate) fn enter<'a>(steps: impl Iterator<Item = (Device, Option<&'a Stream>)>) -> Self {
-        let entered = with(|current| {
+        Self::with_frames(|current, context| {
+            steps.for_each(|(device, stream)| current.push(context, device, stream))
+        })
+    }
+
+    #[inline(always)]
+    fn with_frames(push: impl FnOnce(&mut Current, u64)) -> Self {
+        let (mut id, mut depth) = (0, 0);
+        if let Ok(current) = CURRENT.try_with(std::ptr::from_ref) {
+            // SAFETY: the thread's state outlives this call. Leaving the closure lets all of this be inlined.
+            let current = &mut *unsafe { &*current }.borrow_mut();
             current.contexts += 1;
-            let (context, depth) = (current.contexts, current.stack.len());
-            for (entered, stream) in steps {
-                let device = entry(&mut current.devices, entered.manager().id()).replace(entered);
-                current.stack.push(Frame { context, entered, device, stream: None });
-                // Frames are filled and emptied in place, which is faster than moving them whole.
-                if let (Some(stream), Some(frame)) = (stream, current.stack.last_mut()) {
-                    frame.stream =
-                        Some(entry(&mut current.streams, entered.id()).replace(Some(stream.clone())));
-                }
-            }
-            (context, depth)
-        });
-        let (id, depth) = entered.unwrap_or_default();
+            (id, depth) = (current.contexts, current.stack.len());
+            push(current, id);
+        }
         Self { id, depth, this_thread: PhantomData }
+    }
+
+    /// As [`of_streams`](Self::of_streams), for one.
+    #[inline(always)]
+    pub(crate) fn of_stream(stream: &Stream) -> Self {
+        let device = stream.device();
+        Self::with_frames(|current, context| {
+            if device.manager().abilities().streams {
+                current.push(context, device, Some(stream));
+            }
+        })
     }
 
     /// Streams of a backend without streams change nothing.
@@ -133,24 +144,49 @@ impl Drop for Context {
     #[inline]
     fn drop(&mut self) {
         with(|current| {
-            if current.stack.get(self.depth).is_none_or(|frame| frame.context != self.id) {
-                return;
-            }
-            for frame in current.stack[self.depth..].iter_mut().rev() {
-                if let Some(stream) = frame.stream.take() {
-                    entry(&mut current.streams, frame.entered.id()).replace(stream);
+            if current.stack.get(self.depth).is_some_and(|frame| frame.context == self.id) {
+                current.leave_top();
+                if current.stack.len() > self.depth {
+                    current.leave_down_to(self.depth);
                 }
-                *entry(&mut current.devices, frame.entered.manager().id()) = frame.device;
             }
-            current.stack.truncate(self.depth);
         });
+    }
+}
+
+impl Current {
+    #[inline(always)]
+    fn push(&mut self, context: u64, entered: Device, stream: Option<&Stream>) {
+        let device = entry(&mut self.devices, entered.manager().id()).replace(entered);
+        let stream =
+            stream.map(|stream| entry(&mut self.streams, entered.id()).replace(Some(stream.clone())));
+        self.stack.push(Frame { context, entered, device, stream });
+    }
+
+    /// Restores what the top frame found. Entering it made the slots.
+    #[inline(always)]
+    fn leave_top(&mut self) {
+        let Some(Frame { entered, device, stream, .. }) = self.stack.pop() else { return };
+        if let Some(slot) = self.devices.get_mut(entered.manager().id() as usize) {
+            *slot = device;
+        }
+        if let (Some(stream), Some(slot)) = (stream, self.streams.get_mut(entered.id() as usize)) {
+            slot.replace(stream);
+        }
+    }
+
+    #[cold]
+    fn leave_down_to(&mut self, depth: usize) {
+        while self.stack.len() > depth {
+            self.leave_top();
+        }
     }
 }
 
 impl Stream {
     /// Runs `work` with this stream and its device current.
     pub fn scope<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _context = Context::of_streams([self].into_iter());
+        let _context = Context::of_stream(self);
         work()
     }
 

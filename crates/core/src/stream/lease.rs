@@ -33,7 +33,7 @@ impl Lease {
     }
 
     /// Takes back handles that were added and never used. The caller still holds another.
-    #[inline]
+    #[cold]
     pub(crate) fn withdraw(&self, handles: u32) {
         self.saturate(self.0.fetch_sub(handles.into(), Ordering::Relaxed));
     }
@@ -59,7 +59,12 @@ impl Lease {
     #[inline]
     fn saturate(&self, word: u64) {
         if word & TOO_MANY != 0 {
-            self.0.store(word & !HANDLES | SATURATED, Ordering::Relaxed);
+            self.hold_count(word);
         }
+    }
+
+    #[cold]
+    fn hold_count(&self, word: u64) {
+        self.0.store(word & !HANDLES | SATURATED, Ordering::Relaxed);
     }
 }
