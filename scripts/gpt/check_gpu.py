@@ -14,6 +14,8 @@ import transformers
 from program import ROOT, agree, evaluate, train
 
 STEPS, BATCH, CONTEXT = 100, 8, 1024
+# At the default rate, PyTorch can differ from itself by the whole bound.
+RATE = 3e-5
 # Ranks that share a GPU exchange through sockets, which is slow.
 SHARED_STEPS = 25
 SHARING = {
@@ -38,6 +40,7 @@ def check(scratch: Path) -> None:
 
     def ours(device: str, steps: int, *more: object, ranks: int = 1) -> list[float]:
         sizes = ["--steps", steps, "--batch", BATCH, "--context", CONTEXT]
+        sizes += ["--learning-rate", RATE]
         arguments = [text, "--model", folder, "--device", device, *sizes, *more]
         return train(*arguments, ranks=ranks, **SHARING)
 
@@ -52,7 +55,9 @@ def check(scratch: Path) -> None:
         hip = pool.submit(ours, "hip", STEPS)
         two = pool.submit(ours, "cuda:0", SHARED_STEPS, ranks=2)
         saved = pool.submit(saved_model)
-        theirs = peer.train(model, list(text.read_bytes()), STEPS, BATCH, CONTEXT)
+        theirs = peer.train(
+            model, list(text.read_bytes()), STEPS, BATCH, CONTEXT, rate=RATE
+        )
 
         def matches_one_rank() -> None:
             agree("two ranks", two.result(), cuda.result()[:SHARED_STEPS], 0.01, True)
