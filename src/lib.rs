@@ -2,7 +2,8 @@
 //!
 //! A program asks which devices exist, takes the one meant for its rank, and overlaps copies, kernels and
 //! collectives on streams. Cargo features (`cuda`, `hip`, `hpu`) pick the backends in the build; the choice
-//! among them is made at run time, and nothing is linked. The feature `blas` adds matrix products (`MatMul`).
+//! among them is made at run time, and nothing is linked. The feature `blas` adds matrix products (`MatMul`),
+//! and `dlpack` passes buffers to and from PyTorch, CuPy and NumPy (`DlpackTensor`).
 //!
 //! ```
 //! use anyaccel::{Buffer, DeviceManager, Priority};

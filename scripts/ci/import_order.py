@@ -26,6 +26,7 @@ ORDER = [
     "graph",
     "manager",
     "collective",
+    "dlpack",
 ]
 
 TOKEN = re.compile(

@@ -15,6 +15,8 @@
 mod collective;
 mod config;
 mod device;
+#[cfg(feature = "dlpack")]
+mod dlpack;
 pub mod driver;
 mod error;
 mod graph;
@@ -35,6 +37,8 @@ pub use bytemuck::Pod;
 pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Mesh, Number};
 pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
+#[cfg(feature = "dlpack")]
+pub use dlpack::{DlpackFormat, DlpackTensor};
 pub use driver::{
     Availability, Capabilities, DeviceInfo, DeviceProcess, DeviceProperties, DeviceState, Link, MemoryInfo,
     PhysicalId, RawEvent, RawStream, Reduction, Throttle,
