@@ -64,6 +64,7 @@ pub mod __private {
     pub use inventory;
 
     pub use crate::__forward_manager as forward_manager;
+    pub use crate::collective::replicas::{BUCKET_BYTES, bucket_ranges, first_rank_to_differ};
     pub use crate::kernel::{PRELUDE, portable_headers, standard_headers};
     pub use crate::manager::{Registration, choose, find, grant_of, load_collectives};
     pub use crate::process::{Worker, poll_until};
