@@ -39,7 +39,7 @@ fn cpu_conforms() {
 }
 
 #[cfg(target_os = "linux")]
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn cpu_conforms_with_a_compiler_and_either_warp() {
     for warp_size in [32, 64] {
         let suite = on_the_cpu(|settings| {
@@ -89,13 +89,13 @@ mod simulated {
         Suite::new(&manager_for(backend).unwrap()).gate(hold)
     }
 
-    #[anyaccel_harness::compiler_test]
+    #[anyaccel_attributes::compiler_test]
     fn cuda_conforms_with_a_compiler() {
         let machine = Sim::cuda().devices(3).delays(1).env("LOCAL_RANK", "2");
         machine.run(|_| conforms(Suite::new(&manager_for("cuda").unwrap()), &[]));
     }
 
-    #[anyaccel_harness::compiler_test]
+    #[anyaccel_attributes::compiler_test]
     fn hip_conforms_with_a_compiler() {
         Sim::hip().devices(2).delays(2).run(|_| {
             conforms(Suite::new(&manager_for("hip").unwrap()), &["does not tell a kernel's parameters"])

@@ -142,7 +142,7 @@ fn sharded_and_tensor_parallel_training_reach_the_loss_of_one_rank_on_the_cpu() 
     cpu(4).env("ANYACCEL_CPU_DELAY_SEED", "5").run(|_| assert_every_mesh_reaches_the_loss_of_one_rank());
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn sharded_and_tensor_parallel_training_reach_the_loss_of_one_rank_on_gpus() {
     for machine in [Sim::cuda(), Sim::hip()] {
         machine.devices(4).delays(5).run(|_| assert_every_mesh_reaches_the_loss_of_one_rank());

@@ -1,7 +1,8 @@
 //! What an abort poisons, and how a program goes on afterwards.
 
 use anyaccel::{Graph, Layout, PinnedBuffer, Reduction, Wait};
-use anyaccel_harness::{Control, compiler_test};
+use anyaccel_attributes::compiler_test;
+use anyaccel_harness::Control;
 
 use super::*;
 

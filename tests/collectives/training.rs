@@ -45,7 +45,7 @@ fn one_thread_on_two_cpu_devices_reaches_the_loss_of_one() {
     cpu(2).env("ANYACCEL_CPU_DELAY_SEED", "3").run(|_| assert_two_devices_reach_the_loss_of_one());
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn one_thread_on_two_cuda_devices_reaches_the_loss_of_one_with_a_compiler() {
     Sim::cuda().devices(2).delays(3).run(|_| assert_two_devices_reach_the_loss_of_one());
 }

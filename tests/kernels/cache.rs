@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyaccel::{DeviceManager, Program};
-use anyaccel_harness::{Sim, Vendor, compiler_test};
+use anyaccel_attributes::compiler_test;
+use anyaccel_harness::{Sim, Vendor};
 
 use crate::word;
 

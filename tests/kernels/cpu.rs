@@ -1,7 +1,7 @@
 //! GPU source on the CPU backend. The kernels are in `cpu.cu`.
 
 use anyaccel::{Buffer, Error, Grid, Kernel, Program};
-use anyaccel_harness::compiler_test;
+use anyaccel_attributes::compiler_test;
 
 use crate::{cpu, word, words};
 

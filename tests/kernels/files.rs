@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyaccel::{Error, Program};
-use anyaccel_harness::compiler_test;
+use anyaccel_attributes::compiler_test;
 
 use crate::{cpu, word};
 

@@ -1,7 +1,7 @@
 //! The HIP runtime.
 
 use anyaccel::{Graph, Grid, Kernel, Program};
-use anyaccel_harness::compiler_test;
+use anyaccel_attributes::compiler_test;
 
 use super::*;
 

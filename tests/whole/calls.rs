@@ -51,7 +51,7 @@ fn the_pool_is_filled_one_stream_at_a_time_and_once() {
     });
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn a_steady_training_step_allocates_nothing_with_a_compiler() {
     Sim::cuda().run(|sim| {
         let (device, batch) = (assigned(), Trainer::batch());

@@ -62,7 +62,7 @@ fn after_a_fault_every_call_names_it_and_dropping_is_quiet() {
     Sim::cuda().run(|sim| everything_names_the_first_fault(assigned(), |_| sim.fault()));
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn an_illegal_address_is_such_a_fault_with_a_compiler() {
     Sim::cuda().run(|_| everything_names_the_first_fault(assigned(), write_through_null));
 }
@@ -168,7 +168,7 @@ fn failing_any_call_of_a_round_of_transfers_gives_an_error_or_the_right_result()
     }
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn failing_any_call_of_a_training_step_gives_an_error_or_the_right_result_with_a_compiler() {
     Sim::cuda().delays(1).run(|sim| {
         let (world, batch) = (anyaccel::Communicator::join(assigned()).unwrap(), Trainer::batch());

@@ -6,7 +6,9 @@
 mod chart;
 mod gpu;
 mod measure;
-#[path = "../../../examples/train/model.rs"]
+// `train` has links to the example's files, which `cargo package` follows. Git on Windows makes no links.
+#[cfg_attr(not(windows), path = "train/model.rs")]
+#[cfg_attr(windows, path = "../../../examples/train/model.rs")]
 #[allow(dead_code, reason = "the example uses the rest")]
 mod model;
 mod peers;

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyaccel::{Buffer, DeviceManager, Grid, Kernel, Program};
-use anyaccel_harness::{Sim, Vendor, compiler_test};
+use anyaccel_attributes::compiler_test;
+use anyaccel_harness::{Sim, Vendor};
 
 const SOURCE: &str = "namespace ops {\n__global__ void set(unsigned* out) { *out = VALUE; }\n}\n";
 

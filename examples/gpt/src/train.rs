@@ -81,7 +81,7 @@ pub fn run(options: &Options, device: Device) -> Result<()> {
     );
     let ids = match &options.file {
         Some(file) => description.tokenizer.encode_file(file)?,
-        None => description.tokenizer.encode(include_bytes!("../../train/text.txt"))?,
+        None => description.tokenizer.encode(include_bytes!("text.txt"))?,
     };
     let unmoved = |weights| ([weights, layout.zeros(), layout.zeros()], None);
     let (state, earlier) = match &options.model {

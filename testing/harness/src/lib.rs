@@ -15,7 +15,6 @@ mod files;
 mod hccl;
 mod sim;
 
-pub use anyaccel_attributes::compiler_test;
 pub use control::{Control, Gate, Live};
 pub use files::has_compiler;
 pub use hccl::HcclRank;

@@ -11,14 +11,14 @@
 //!
 //! # Safety
 //! Each exported function has the contract of the HIP function of its name.
+#![cfg(target_os = "linux")]
 #![allow(non_snake_case)]
 
 mod cuda;
 mod hipblaslt;
 mod hiprtc;
-#[path = "../../../crates/cuda/src/compiler.rs"]
+// This and `toolkit` are links to the CUDA backend's files.
 #[allow(dead_code, reason = "only the backend compiles without a device")]
 mod nvrtc;
 mod runtime;
-#[path = "../../../crates/cuda/src/toolkit.rs"]
 mod toolkit;

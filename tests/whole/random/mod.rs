@@ -88,7 +88,8 @@ fn random_programs_match_running_in_order_with_delays() {
 
 #[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
 mod simulated {
-    use anyaccel_harness::{Sim, compiler_test};
+    use anyaccel_attributes::compiler_test;
+    use anyaccel_harness::Sim;
 
     use super::*;
 

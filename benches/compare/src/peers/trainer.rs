@@ -26,7 +26,7 @@ struct Model {
 impl Model {
     fn new(context: &Arc<CudaContext>, random: &mut fastrand::Rng) -> Result<Self> {
         let stream = context.new_stream()?;
-        let module = context.load_module(compile(include_str!("../../../../examples/train/kernels.cu"))?)?;
+        let module = context.load_module(compile(include_str!("../train/kernels.cu"))?)?;
         let names = ["embed", "score", "blame", "output_gradients", "embedding_gradients", "update"];
         let zeros = |len| stream.alloc_zeros::<f32>(len);
         let mut layer = |len| -> Result<Layer> {

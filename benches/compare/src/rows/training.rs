@@ -10,7 +10,7 @@ use crate::model::{self, BATCH, Model, WINDOW};
 use crate::peers::raw;
 use crate::peers::trainer::Trainer;
 
-const TEXT: &[u8] = include_bytes!("../../../../examples/train/text.txt");
+const TEXT: &[u8] = include_bytes!("../train/text.txt");
 const STEPS: usize = 2000;
 const REPORT_EVERY: usize = 200;
 

@@ -83,7 +83,7 @@ fn bytes_of_any_length_and_address_move_as_words_in_every_operation() {
     });
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn an_average_is_a_sum_that_a_kernel_divides() {
     /// Rank 0 has `values` and the two others zeros, so that the sums are exact.
     fn thirds<T: Number + Default>(ranks: &[Communicator], values: &[T]) -> Vec<T> {

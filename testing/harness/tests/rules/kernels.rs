@@ -42,7 +42,7 @@ fn launch(sim: &Control, name: &str, blocks: u32, arguments: [usize; 2], stream:
     ok!(sim, "cuLaunchKernel", function, blocks, 1, 1, 64, 1, 1, 256, stream, pointers.as_ptr(), 0);
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn kernels_run_with_shared_memory_barriers_and_shuffles() {
     Sim::cuda().run(|sim| {
         let stream = open(sim, 0);
@@ -53,7 +53,7 @@ fn kernels_run_with_shared_memory_barriers_and_shuffles() {
     });
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn a_compile_error_names_its_line() {
     Sim::cuda().run(|sim| {
         let log = compile(sim, c"\nextern \"C\" __global__ void broken() { nonsense; }").unwrap_err();
@@ -61,7 +61,7 @@ fn a_compile_error_names_its_line() {
     });
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn a_spinning_kernel_holds_up_its_own_stream_only() {
     Sim::cuda().run(|sim| {
         let (held, free, flag) = (open(sim, 0), open(sim, 0), AtomicU32::new(0));
@@ -74,7 +74,7 @@ fn a_spinning_kernel_holds_up_its_own_stream_only() {
     });
 }
 
-#[anyaccel_harness::compiler_test]
+#[anyaccel_attributes::compiler_test]
 fn a_bad_address_or_a_trap_is_a_sticky_fault() {
     for (pointer, index) in [(Some(0), 0), (Some(0xdead_0000), 0), (None, 16), (None, 1 << 50), (None, 9)] {
         Sim::cuda().run(|sim| {
