@@ -1,0 +1,119 @@
+"""Feeds PyTorch batches of 64 MiB on a GPU: by the Rust loader, and by `pin_memory()` and a copy."""
+
+import functools
+import os
+import statistics
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from anyaccel_loader import Dataset
+
+SHAPE = (4096, 4096)
+BATCH_BYTES = 64 << 20
+# 1 GiB in all, which no processor's cache holds.
+BATCHES = 16
+ORDER = list(range(BATCHES)) * 6
+ROUNDS = 7
+
+Feed = Callable[[], Iterator[torch.Tensor]]
+
+
+def pin_ahead(data: torch.Tensor, workers: int) -> Iterator[torch.Tensor]:
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[torch.Tensor]] = deque()
+        for index in ORDER:
+            pending.append(pool.submit(data[index].pin_memory))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def pin_and_copy(
+    data: torch.Tensor, copies: torch.cuda.Stream, workers: int, threads: int
+) -> Iterator[torch.Tensor]:
+    """Pins in the loop, or ahead on `workers` threads. Each pinning uses `threads` more."""
+    torch.set_num_threads(threads)
+    in_the_loop = (data[index].pin_memory() for index in ORDER)
+    compute = torch.cuda.current_stream()
+    for pinned in pin_ahead(data, workers) if workers else in_the_loop:
+        with torch.cuda.stream(copies):
+            batch = pinned.to("cuda", non_blocking=True)
+        compute.wait_stream(copies)
+        batch.record_stream(compute)
+        yield batch
+
+
+def speed(feed: Feed, expected: list[int]) -> float:
+    """In GB/s, from starting the feed to the end of the last step, which sums its batch."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    sums = torch.stack([batch.sum(dtype=torch.int32) for batch in feed()]).tolist()
+    seconds = time.perf_counter() - start
+    if sums != expected:
+        raise SystemExit("a batch arrived with wrong values")
+    return len(ORDER) * BATCH_BYTES / seconds / 1e9
+
+
+def compare(data: torch.Tensor, dataset: Dataset) -> None:
+    sums = [int(batch.sum(dtype=torch.int32)) for batch in data]
+    measure = functools.partial(speed, expected=[sums[index] for index in ORDER])
+    cores, copies = len(os.sched_getaffinity(0)), torch.cuda.Stream()
+    print(f"{torch.cuda.get_device_name()}, {cores} cores, PyTorch {torch.__version__}")
+
+    peers: list[tuple[float, str, Feed]] = []
+    for workers, share in [
+        (0, 1),
+        (0, 2),
+        (0, 4),
+        (1, 1),
+        (1, 2),
+        (2, 2),
+        (2, 4),
+        (4, 4),
+        (8, 8),
+    ]:
+        threads = max(cores // share, 1)
+        name = f"pin_memory, {workers} workers, {threads} threads"
+        peer = functools.partial(pin_and_copy, data, copies, workers, threads)
+        peers.append((max(measure(peer) for _ in range(2)), name, peer))
+        print(f"  trying {name}: {peers[-1][0]:.1f} GB/s")
+    _, best, best_peer = max(peers, key=lambda tried: tried[0])
+
+    pinned = data[0].pin_memory()
+    bound = (pinned.to("cuda", non_blocking=True) for _ in ORDER)
+    print(f"  the link alone: {speed(lambda: bound, [sums[0]] * len(ORDER)):.1f} GB/s")
+
+    feeds: dict[str, Feed] = {
+        "Rust loader": lambda: map(
+            torch.from_dlpack, dataset.load(ORDER, device="cuda")
+        ),
+        best: best_peer,
+    }
+    # The first round warms up.
+    rounds = [[measure(feed) for feed in feeds.values()] for _ in range(ROUNDS + 1)][1:]
+    columns = [*zip(*rounds, strict=True), [ours / theirs for ours, theirs in rounds]]
+    names = [*(f"{name}, GB/s" for name in feeds), "ratio"]
+    for name, column in zip(names, columns, strict=True):
+        print(
+            f"{name}: {statistics.median(column):.2f} ({min(column):.2f} to {max(column):.2f})"
+        )
+
+
+def main() -> None:
+    data = np.random.default_rng(0).integers(
+        100, size=(BATCHES, *SHAPE), dtype=np.int32
+    )
+    with tempfile.NamedTemporaryFile() as file:
+        data.tofile(file.name)
+        os.fsync(file.fileno())
+        compare(torch.from_numpy(data), Dataset(file.name, "int32", SHAPE))
+
+
+if __name__ == "__main__":
+    main()

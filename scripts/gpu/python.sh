@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Checks the example Python extension on one NVIDIA GPU, from the folder $1 that scripts/gpu/build filled.
+# Needs PyTorch and CuPy.
+set -uo pipefail
+
+export PYTHONPATH=$(realpath "${1:?usage: python.sh FOLDER}")/python PYTHONUNBUFFERED=1 ANYACCEL_DEVICE=cuda
+cd "$(dirname "$0")/../../examples/python"
+failed=0
+
+# Streams that share a hardware queue run in order, which would hide a missing wait.
+CUDA_DEVICE_MAX_CONNECTIONS=32 timeout 120 python3 -X faulthandler -m unittest tests/test_gpu.py || failed=1
+timeout 60 python3 train.py ../train/text.txt |
+    awk '{ print } /^final loss/ { final = $3 } END { exit !(0 < final && final < 3.5) }' || failed=1
+timeout 120 python3 benchmark.py || failed=1
+exit $failed
