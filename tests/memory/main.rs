@@ -1,6 +1,7 @@
 //! How much memory is held, and when a request fails, on the CPU and on the simulated libraries.
 #![cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
 
+mod borrowed;
 mod graphs;
 mod held;
 mod limit;

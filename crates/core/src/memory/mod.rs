@@ -3,6 +3,7 @@
 mod arena;
 mod backlog;
 mod block;
+mod borrowed;
 mod budget;
 mod buffer;
 mod cache;

@@ -14,6 +14,7 @@ use super::sequence::{Sequence, Use, Uses, keep_latest};
 pub(super) struct History {
     /// Whether anything has been put into the buffer since it was allocated.
     pub(super) has_contents: bool,
+    pub(super) forbids_capture: bool,
     pub(super) home: &'static Sequence,
     pub(super) write: Option<Use>,
     home_read: Latest,
@@ -34,6 +35,7 @@ impl History {
             crossing: Crossing::default(),
             sources: Sources::default(),
             has_contents: false,
+            forbids_capture: false,
         }
     }
 
@@ -44,6 +46,7 @@ impl History {
             other_reads: Mutex::new(self.other_reads.lock().clone()),
             sources: self.sources.within(extent),
             has_contents: self.has_contents,
+            forbids_capture: self.forbids_capture,
             ..Self::new(self.home, 0)
         };
         copy.home_read.note(self.home_read.get());

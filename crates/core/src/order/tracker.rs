@@ -110,6 +110,15 @@ impl Tracker {
         self.shared.get()
     }
 
+    pub(crate) fn forbid_capture(&mut self) {
+        self.update(|history| history.forbids_capture = true);
+        self.parts.iter_mut().for_each(|part| part.tracker.forbid_capture());
+    }
+
+    pub(crate) fn forbids_capture(&self) -> bool {
+        self.inspect(|history| history.forbids_capture)
+    }
+
     /// In a forked child: makes sure that nothing is released, here or by a graph's state.
     #[cold]
     pub(crate) fn abandon<M>(&mut self, memory: M) {

@@ -27,6 +27,9 @@ thread_local! {
 /// By device, the capture streams that no capture is using, with their priorities.
 static IDLE_STREAMS: Table<Mutex<Vec<(i32, RawStream)>>> = Table::new();
 
+/// What cannot be captured of a buffer that forbids it.
+pub(crate) const BORROWED: &str = "work on memory that another library has lent";
+
 /// An operation in the capture: its capture stream, and the event behind it.
 pub(crate) type Node = (RawStream, RawEvent);
 
@@ -214,6 +217,9 @@ fn add<R>(
     accesses: &mut [Access<'_>],
     call: impl FnOnce(RawStream) -> Result<R>,
 ) -> Result<R> {
+    if accesses.iter().filter_map(Access::tracker).any(Tracker::forbids_capture) {
+        return Err(Error::NotCapturable { what: BORROWED });
+    }
     let raw = with(|capture| capture.before(stream, accesses))?;
     let mut result = call(raw);
     if matches!(work, Work::Foreign) {

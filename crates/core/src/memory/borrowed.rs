@@ -1,0 +1,38 @@
+//! Ending the use of memory that its owner has lent for a while.
+
+use bytemuck::Pod;
+
+use super::Buffer;
+use crate::Result;
+use crate::order::{Access, Dependencies, Extent, Use, exclusively};
+use crate::stream::{Stream, Work, capture};
+
+impl<T: Pod> Buffer<T> {
+    /// Makes it an error from now on to capture work on it. A [`Graph`](crate::Graph) could use
+    /// [adopted](Self::adopt) memory after it has been [handed back](Self::hand_back).
+    pub fn forbid_capture(&mut self) -> Result<()> {
+        capture::refuse(capture::BORROWED)?;
+        self.tracker.home().open.check()?;
+        self.tracker.forbid_capture();
+        Ok(())
+    }
+
+    /// Drops an [adopted](Self::adopt) buffer, and makes `stream`, its owner's, wait for all work on it so far.
+    ///
+    /// The owner could not be told of an abort. So the host blocks for unfinished collectives that use the buffer or
+    /// that its contents come from, and poisoned contents are an error. The stream waits even then.
+    pub fn hand_back(mut self, stream: &Stream) -> Result<()> {
+        self.device().own("the stream", stream.device())?;
+        capture::refuse(capture::BORROWED)?;
+        stream.open().check()?;
+        let extent = Extent::of::<T>(self.address, self.len);
+        let sources = self.tracker.origin(extent).1;
+        // It follows reads too, and is not refused for poison.
+        let all = &mut [Access::Replace(&mut self.tracker, extent)];
+        let uses = exclusively(all, |all| Ok(Dependencies::of(all, stream.sequence()).waits))?;
+        let mut collectives = uses.iter().filter(|at| at.sequence.deferred.is_some()).chain(&sources);
+        let ended = collectives.try_for_each(|at| at.wait());
+        let ordered = stream.submit(Work::Uncaptured("hand back"), all, |_| Ok(()));
+        sources.iter().try_for_each(Use::confirm).and(ended).and(ordered)
+    }
+}
