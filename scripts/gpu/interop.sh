@@ -15,9 +15,16 @@ same_loss() {
         END { exit wrong || count != 3 }'
 }
 
+# Gradients in bf16 are rounded before they are averaged, so these losses are only alike.
+sharded() {
+    { "$programs/sharded" && two_ranks "$programs/sharded"; } |
+        awk '{ print } /^final loss .* on Cuda/ { count++; wrong += !($3 < 0.01) } END { exit wrong || count != 2 }'
+}
+
 check "cuBLAS" "$programs/cublas"
 check "candle, one process" "$programs/training" --include-ignored --skip ranks_
 check "candle, two processes" two_ranks "$programs/training" --test-threads=1 ranks_
 check "the same loss with one process and with two" same_loss
+check "a custom operation and a sharded optimizer" sharded
 check "feeding" "$programs/feeding"
 exit $failed

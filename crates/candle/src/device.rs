@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyaccel::{DeviceManager, Stream};
-use candle_core::{Device, Result, bail};
+use candle_core::{Device, Result, Tensor, bail};
 
 use crate::OrCandle;
 
@@ -60,6 +60,18 @@ impl Pair {
                 device.location()
             ),
         }
+    }
+
+    /// Refuses a tensor of another device.
+    pub(crate) fn own(&self, tensor: &Tensor) -> Result<()> {
+        if !tensor.device().same_device(&self.candle) {
+            bail!(
+                "a tensor on {:?} is not on the device that `device_for` gives for {}; move it there",
+                tensor.device().location(),
+                self.stream.device()
+            )
+        }
+        Ok(())
     }
 
     #[cfg(feature = "cuda")]

@@ -1,5 +1,6 @@
-//! [candle](candle_core) on anyaccel: the device for this rank, tensors that are uploaded ahead of their use, and
-//! data-parallel training under any launcher. It runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
+//! [candle](candle_core) on anyaccel: the device for this rank, tensors that are uploaded ahead of their use,
+//! data-parallel training under any launcher, and [collectives](Collectives) and [kernels](with_buffers) on tensors.
+//! It runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
 //!
 //! ```
 //! use anyaccel_candle::DataParallel;
@@ -23,14 +24,26 @@
 //!
 //! Errors are candle's, so that `?` works in candle code.
 
+mod backward;
+mod buffers;
+mod collectives;
 mod device;
 mod memory;
 mod parallel;
 mod prefetch;
+mod storage;
 
+pub use backward::custom_op;
+pub use buffers::{Input, Output, with_buffers};
+pub use collectives::Collectives;
 pub use device::{assigned_device, device_for};
 pub use parallel::DataParallel;
 pub use prefetch::{Tensors, prefetch};
+
+/// Runs the code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/candle.md")]
+mod manual {}
 
 /// Turns anyaccel's errors into candle's.
 trait OrCandle<T> {

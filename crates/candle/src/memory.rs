@@ -1,13 +1,13 @@
 //! Memory that candle allocates and anyaccel writes.
 
-use std::cell::Cell;
 use std::marker::PhantomData;
 
 use anyaccel::{Buffer, Number};
-use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Shape, Tensor, WithDType, bail};
+use candle_core::{Result, Shape, Tensor, WithDType};
 
 use crate::OrCandle;
 use crate::device::Pair;
+use crate::storage::touch;
 
 /// Calls `$function::<T>` for the element type of `$dtype`, or gives `$other` if the two libraries do not share it.
 macro_rules! by_dtype {
@@ -84,51 +84,5 @@ impl<T: Element> Written<T> {
             touch(&self.tensor)?;
         }
         Ok(self.tensor)
-    }
-}
-
-/// The address of a tensor's storage. candle counts this as a write, at this point of its stream.
-fn touch(tensor: &Tensor) -> Result<u64> {
-    let address = Address(Cell::new(0));
-    tensor.inplace_op1(&address)?;
-    Ok(address.0.get())
-}
-
-struct Address(Cell<u64>);
-
-macro_rules! of_each_variant {
-    ($storage:expr, $kind:ident, |$elements:ident| $address:expr) => {
-        of_each_variant!($storage, $kind, $elements, $address, U8 U32 I16 I32 I64 BF16 F16 F32 F64)
-    };
-    ($storage:expr, $kind:ident, $elements:ident, $address:expr, $($variant:ident)*) => {
-        match $storage {
-            $($kind::$variant($elements) => $address,)*
-            _ => bail!("anyaccel has no buffers of this tensor's type"),
-        }
-    };
-}
-
-impl InplaceOp1 for Address {
-    fn name(&self) -> &'static str {
-        "anyaccel-address"
-    }
-
-    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
-        self.0
-            .set(of_each_variant!(storage, CpuStorage, |vector| vector.as_mut_ptr().expose_provenance())
-                as u64);
-        Ok(())
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> Result<()> {
-        use candle_core::cuda::CudaStorageSlice;
-        use candle_core::cuda::cudarc::driver::DevicePtrMut;
-
-        let stream = storage.device.cuda_stream();
-        self.0.set(of_each_variant!(&mut storage.slice, CudaStorageSlice, |slice| slice
-            .device_ptr_mut(&stream)
-            .0));
-        Ok(())
     }
 }

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::PoisonError;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use anyaccel::__private::{BUCKET_BYTES, bucket_ranges, first_rank_to_differ};
 use anyaccel::{Buffer, Communicator, Event, Reduction, Wait};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
@@ -13,8 +15,6 @@ use crate::OrCandle;
 use crate::device::Pair;
 use crate::memory::{Element, Fresh, by_dtype};
 
-const BUCKET_BYTES: usize = 25 << 20;
-
 /// Data-parallel training: every rank has a copy of the model and its own share of each batch.
 ///
 /// Creating it gives all ranks the variables of rank 0. [`average`](Self::average) then keeps them the same.
@@ -23,6 +23,9 @@ pub struct DataParallel {
     pair: Pair,
     /// Each has variables of one type, and none that is empty.
     buckets: Vec<Vec<Var>>,
+    bf16_gradients: bool,
+    /// Whether the ranks have compared that setting.
+    is_compared: AtomicBool,
 }
 
 impl DataParallel {
@@ -47,8 +50,7 @@ impl DataParallel {
             (first.dtype().as_str(), a).cmp(&(second.dtype().as_str(), b))
         });
 
-        let (mut buckets, mut filled) = (Vec::<Vec<Var>>::new(), 0);
-        let mut summary = DefaultHasher::new();
+        let (mut kept, mut summary) = (Vec::new(), DefaultHasher::new());
         for (name, variable) in named {
             if !variable.device().same_device(&pair.candle) {
                 communicator.abort();
@@ -57,28 +59,34 @@ impl DataParallel {
                     communicator.device()
                 );
             }
-            (name, variable.dims(), variable.dtype(), buckets.len()).hash(&mut summary);
-            let bytes = variable.elem_count() * variable.dtype().size_in_bytes();
-            filled += bytes;
-            match buckets.last_mut() {
-                _ if bytes == 0 => {}
-                Some(open) if filled <= bucket_bytes && open[0].dtype() == variable.dtype() => {
-                    open.push(variable)
-                }
-                _ => {
-                    buckets.push(vec![variable]);
-                    filled = bytes;
-                }
+            (name, variable.dims(), variable.dtype()).hash(&mut summary);
+            if variable.elem_count() > 0 {
+                kept.push(variable);
             }
         }
-        buckets.len().hash(&mut summary);
+        let sizes = kept.iter().map(|kept| (kept.dtype(), kept.elem_count() * kept.dtype().size_in_bytes()));
+        let ranges = bucket_ranges(sizes, bucket_bytes);
+        ranges.hash(&mut summary);
+        let buckets = ranges.into_iter().map(|range| kept[range].to_vec()).collect();
 
-        let parallel = Self { communicator, pair, buckets };
+        let parallel = Self { communicator, pair, buckets, bf16_gradients: false, is_compared: false.into() };
         if parallel.communicator.size() > 1 {
-            parallel.agree(summary.finish())?;
+            parallel.agree(
+                summary.finish(),
+                "their variables' names, shapes or types, or in their buckets; build the same model on every rank",
+            )?;
             parallel.or_abort(parallel.broadcast())?;
         }
         Ok(parallel)
+    }
+
+    /// Sets whether gradients of `f32` and `f64` travel as `bf16`. They keep their types, but their means are then
+    /// reduced in `bf16` and have its 8 bits of precision. A world of one sends nothing, and so rounds nothing.
+    ///
+    /// All ranks must choose alike, or the next [`average`](Self::average) is an error.
+    #[must_use]
+    pub fn bf16_gradients(self, bf16_gradients: bool) -> Self {
+        Self { bf16_gradients, is_compared: false.into(), ..self }
     }
 
     /// The communicator, for this rank's number, the number of ranks, and collectives of your own.
@@ -95,6 +103,10 @@ impl DataParallel {
     /// good one. After an error `gradients` is as it was, and the other ranks fail too.
     pub fn average(&self, gradients: &mut GradStore) -> Result<()> {
         if self.communicator.size() > 1 {
+            if !self.is_compared.load(Ordering::Relaxed) {
+                self.agree(self.bf16_gradients.into(), "`bf16_gradients`; set it alike on every rank")?;
+                self.is_compared.store(true, Ordering::Relaxed);
+            }
             for (variable, mean) in self.or_abort(self.means(gradients))? {
                 gradients.insert(variable, mean);
             }
@@ -111,17 +123,10 @@ impl DataParallel {
         outcome.inspect_err(|_| self.communicator.abort())
     }
 
-    fn agree(&self, summary: u64) -> Result<()> {
-        let (world, stream) = (&self.communicator, self.communicator.stream());
-        let mut all = Buffer::new(world.size() as usize, stream).or_candle()?;
-        world.all_gather(&Buffer::from_slice(&[summary], stream).or_candle()?, &mut all).or_candle()?;
-        let all = all.to_vec(stream).or_candle()?;
-        match all.iter().position(|other| *other != all[0]) {
+    fn agree(&self, summary: u64, subject: &str) -> Result<()> {
+        match self.or_abort(first_rank_to_differ(&self.communicator, summary).or_candle())? {
             None => Ok(()),
-            Some(rank) => bail!(
-                "ranks 0 and {rank} differ in their variables' names, shapes or types, or in their buckets; \
-                 build the same model on every rank"
-            ),
+            Some(rank) => bail!("ranks 0 and {rank} differ in {subject}"),
         }
     }
 
@@ -158,7 +163,10 @@ impl DataParallel {
     }
 
     fn start<'a>(&self, bucket: &'a [Var], part: Part<'_>, exchange: Exchange) -> Result<Finish<'a>> {
-        let dtype = bucket[0].dtype();
+        let dtype = match (bucket[0].dtype(), exchange) {
+            (DType::F32 | DType::F64, Exchange::Average) if self.bf16_gradients => DType::BF16,
+            (dtype, _) => dtype,
+        };
         by_dtype!(dtype, start(self, bucket, part, exchange), unsupported(dtype))
     }
 }
@@ -184,7 +192,7 @@ fn offsets(bucket: &[Var]) -> impl Iterator<Item = (usize, &Var)> {
         .scan(0, |next, variable| Some((std::mem::replace(next, *next + variable.elem_count()), variable)))
 }
 
-/// Packs a bucket and queues its collective.
+/// Packs a bucket as `T`, and queues its collective.
 fn start<'a, T: Element>(
     parallel: &DataParallel,
     bucket: &'a [Var],
@@ -196,14 +204,18 @@ fn start<'a, T: Element>(
     for (offset, variable) in offsets(bucket) {
         match part(variable) {
             Some(part)
-                if part.shape() == variable.shape() && part.device().same_device(variable.device()) =>
+                if (part.shape(), part.dtype()) == (variable.shape(), variable.dtype())
+                    && part.device().same_device(variable.device()) =>
             {
-                packed.set(offset, &part)?;
+                packed.set(offset, &part.detach().to_dtype(T::DTYPE)?)?;
             }
             Some(part) => bail!(
-                "a gradient of shape {:?} does not have the device and the shape, {:?}, of its variable",
+                "a gradient of shape {:?} and type {} does not have the device, the shape, {:?}, and the type, {}, \
+                 of its variable",
                 part.shape(),
-                variable.shape()
+                part.dtype().as_str(),
+                variable.shape(),
+                variable.dtype().as_str()
             ),
             None => {}
         }
@@ -218,7 +230,7 @@ fn start<'a, T: Element>(
     })?;
     Ok(Box::new(move || {
         end.iter().try_for_each(Wait::wait).or_candle()?;
-        let packed = written.finish()?;
+        let packed = written.finish()?.to_dtype(bucket[0].dtype())?;
         offsets(bucket)
             .map(|(offset, variable)| {
                 packed.narrow(0, offset, variable.elem_count())?.reshape(variable.shape())
@@ -232,6 +244,7 @@ impl fmt::Debug for DataParallel {
         f.debug_struct("DataParallel")
             .field("communicator", &self.communicator)
             .field("buckets", &self.buckets.len())
+            .field("bf16_gradients", &self.bf16_gradients)
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,15 @@
 //! These run on the assigned device. A test of several ranks starts them as threads on the CPU; under a launcher,
 //! where the tests must run one at a time, each process is one rank.
 
+mod buffers;
+mod collectives;
+#[path = "../../examples/sharded/gate.rs"]
+mod gate;
+#[path = "../../examples/sharded/optimizer.rs"]
+mod optimizer;
+mod sharded;
+
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyaccel::{Communicator, CommunicatorId, DeviceManager, Launcher};
@@ -10,21 +19,32 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::VarMap;
 
 fn on_two_ranks(test: impl Fn(u32, Communicator, &Device) -> Result<()> + Sync) {
+    on_ranks(2, test);
+}
+
+/// With `threads` ranks, or under a launcher with its two.
+fn on_ranks(threads: u32, test: impl Fn(u32, Communicator, &Device) -> Result<()> + Sync) {
     let options = Communicator::options().timeout(Duration::from_secs(60));
     let run = |world: Communicator| {
-        assert_eq!(world.size(), 2);
         let device = device_for(world.device()).unwrap();
         test(world.rank().get(), world, &device).unwrap();
     };
     if Launcher::detect().unwrap().is_some() {
-        return run(options.join(anyaccel::manager().unwrap().assigned_device().unwrap()).unwrap());
+        let world = options.join(assigned()).unwrap();
+        assert_eq!(world.size(), 2);
+        return run(world);
     }
     let cpu = anyaccel::CpuManager::new().device(0).unwrap();
-    let id = CommunicatorId::new(cpu).unwrap();
+    let (id, run, options) = (&CommunicatorId::new(cpu).unwrap(), &run, &options);
     std::thread::scope(|scope| {
-        scope.spawn(|| run(options.with_id(cpu, &id, 1, 2).unwrap()));
-        run(options.with_id(cpu, &id, 0, 2).unwrap());
+        for rank in 0..threads {
+            scope.spawn(move || run(options.with_id(cpu, id, rank, threads).unwrap()));
+        }
     });
+}
+
+fn assigned() -> anyaccel::Device {
+    anyaccel::manager().unwrap().assigned_device().unwrap()
 }
 
 fn add(variables: &VarMap, name: &str, value: Tensor) -> Result<Var> {
@@ -39,6 +59,18 @@ fn values(tensor: &Tensor) -> Result<Vec<f64>> {
 
 fn message<T>(outcome: Result<T>) -> String {
     outcome.err().expect("it should fail").to_string()
+}
+
+#[track_caller]
+fn assert_fails<T>(outcome: Result<T>, cause: &str) {
+    let message = message(outcome);
+    assert!(message.contains(cause), "{message}");
+}
+
+#[track_caller]
+fn assert_same(found: &Tensor, expected: &Tensor) {
+    assert_eq!((found.dims(), found.dtype()), (expected.dims(), expected.dtype()));
+    assert_eq!(values(found).unwrap(), values(expected).unwrap());
 }
 
 #[test]
@@ -183,6 +215,42 @@ fn ranks_all_fail_and_keep_their_gradients_when_one_has_a_wrong_shape() {
         let failure = message(parallel.average(&mut gradients));
         assert!(failure.contains(["aborted", "shape"][rank as usize]), "{failure}");
         assert_eq!(values(gradients.get(&variable).unwrap())?, vec![1.0; len]);
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_send_wide_gradients_as_bf16_and_their_first_weights_exactly() {
+    on_two_ranks(|rank, world, device| {
+        let (variables, mut gradients) = (VarMap::new(), GradStore::default());
+        // bf16 rounds the fraction away, and f16 does not.
+        let fine =
+            |whole: u32, dtype| Tensor::full(f64::from(whole) + 1.0 / 512.0, 9, device)?.to_dtype(dtype);
+        let mut all = Vec::new();
+        for (dtype, mean) in [(DType::F32, 2.0), (DType::F64, 2.0), (DType::F16, 2.0 + 1.0 / 512.0)] {
+            let variable = add(&variables, dtype.as_str(), fine(1 + rank, dtype)?)?;
+            // At an odd offset.
+            let gradient = Tensor::cat(&[fine(0, dtype)?, fine(1 + 2 * rank, dtype)?], 0)?.narrow(0, 9, 9)?;
+            gradients.insert(&variable, gradient);
+            all.push((variable, Tensor::full(mean, 9, device)?.to_dtype(dtype)?));
+        }
+        DataParallel::new(&variables, world, 100)?.bf16_gradients(true).average(&mut gradients)?;
+        for (variable, mean) in all {
+            assert_same(&variable, &fine(1, variable.dtype())?);
+            assert_same(gradients.get(&variable).unwrap(), &mean);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_differ_in_how_gradients_travel_are_refused() {
+    on_two_ranks(|rank, world, device| {
+        let variables = VarMap::new();
+        add(&variables, "weight", Tensor::zeros(2, DType::F32, device)?)?;
+        let parallel = DataParallel::new(&variables, world, 100)?;
+        let parallel = if rank == 1 { parallel.bf16_gradients(true) } else { parallel };
+        assert_fails(parallel.average(&mut GradStore::default()), "ranks 0 and 1 differ in `bf16_gradients`");
         Ok(())
     });
 }

@@ -1,0 +1,279 @@
+//! Collectives on tensors.
+
+use anyaccel::{Communicator, Rank, Reduction, Wait};
+use candle_core::shape::Dim;
+use candle_core::{DType, Result, Shape, Tensor, bail};
+
+use crate::buffers::with_buffers;
+use crate::device_for;
+use crate::memory::{Element, by_dtype};
+
+/// The operations of a [`Communicator`], as methods of a tensor on [its device](crate::device_for).
+///
+/// Each gives a new tensor and leaves its input, which may be any view, as it was. Each blocks until it has finished, so
+/// a failed collective is an error and never a wrong tensor, and each rank needs its own thread or process. All ranks
+/// make the same calls in the same order, with one type and, unless a method says otherwise, one shape.
+///
+/// A backward pass that reaches a result is an error. [`custom_op`](crate::custom_op) can give a collective a gradient.
+///
+/// ```
+/// use anyaccel::{Communicator, DeviceManager, Reduction};
+/// use anyaccel_candle::Collectives;
+///
+/// let world = Communicator::join(anyaccel::manager()?.assigned_device()?)?;
+/// let loss = candle_core::Tensor::new(0.5f32, &anyaccel_candle::device_for(world.device())?)?;
+/// assert_eq!(loss.all_reduce(&world, Reduction::Average)?.to_scalar::<f32>()?, 0.5);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub trait Collectives: sealed::Sealed {
+    /// The reduction of all ranks' tensors.
+    fn all_reduce(&self, world: &Communicator, reduction: Reduction) -> Result<Tensor>;
+
+    /// As [`all_reduce`](Self::all_reduce), for `root` alone.
+    fn reduce_to(
+        &self,
+        world: &Communicator,
+        reduction: Reduction,
+        root: impl Into<Rank>,
+    ) -> Result<Option<Tensor>>;
+
+    /// The tensor of `root`. Of the others', only the shape and the type are used.
+    fn broadcast_from(&self, world: &Communicator, root: impl Into<Rank>) -> Result<Tensor>;
+
+    /// All ranks' tensors, joined along `dim` in order of rank.
+    fn all_gather(&self, world: &Communicator, dim: impl Dim) -> Result<Tensor>;
+
+    /// As [`all_gather`](Self::all_gather), for `root` alone.
+    fn gather_to(&self, world: &Communicator, dim: impl Dim, root: impl Into<Rank>)
+    -> Result<Option<Tensor>>;
+
+    /// On rank `r`, part `r` of the reduction of all ranks' tensors, which is cut into equal parts along `dim`.
+    fn reduce_scatter(&self, world: &Communicator, dim: impl Dim, reduction: Reduction) -> Result<Tensor>;
+
+    /// On rank `r`, part `r` of the tensor of `root`, which is cut into equal parts along `dim`. Of the others', only the
+    /// shape and the type are used.
+    fn scatter_from(&self, world: &Communicator, dim: impl Dim, root: impl Into<Rank>) -> Result<Tensor>;
+
+    /// On rank `r`, part `r` of every rank's tensor, in order of rank. The parts are equal, and lie along `dim`.
+    fn all_to_all(&self, world: &Communicator, dim: impl Dim) -> Result<Tensor>;
+
+    /// As [`all_to_all`](Self::all_to_all), with the length along `dim` of the part that goes to each rank, and of the
+    /// part that comes from each.
+    fn all_to_all_uneven(
+        &self,
+        world: &Communicator,
+        dim: impl Dim,
+        input_lens: &[usize],
+        output_lens: &[usize],
+    ) -> Result<Tensor>;
+
+    /// Sends it to a rank's next [`receive_from`](Self::receive_from), and may block until that is called.
+    fn send_to(&self, world: &Communicator, to: impl Into<Rank>) -> Result<()>;
+
+    /// The tensor of a rank's next [`send_to`](Self::send_to), which has this shape and type.
+    fn receive_from(
+        shape: impl Into<Shape>,
+        dtype: DType,
+        world: &Communicator,
+        from: impl Into<Rank>,
+    ) -> Result<Tensor>;
+
+    /// Sends it, and at the same time receives a tensor of its shape and type, as ranks in a ring must.
+    fn send_and_receive(
+        &self,
+        world: &Communicator,
+        to: impl Into<Rank>,
+        from: impl Into<Rank>,
+    ) -> Result<Tensor>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for candle_core::Tensor {}
+}
+
+impl Collectives for Tensor {
+    fn all_reduce(&self, world: &Communicator, reduction: Reduction) -> Result<Tensor> {
+        Call::AllReduce(reduction).run(world, self, self.dims())
+    }
+
+    fn reduce_to(
+        &self,
+        world: &Communicator,
+        reduction: Reduction,
+        root: impl Into<Rank>,
+    ) -> Result<Option<Tensor>> {
+        let root = root.into();
+        let reduced = Call::Reduce(reduction, root).run(world, self, self.dims())?;
+        Ok((world.rank() == root).then_some(reduced))
+    }
+
+    fn broadcast_from(&self, world: &Communicator, root: impl Into<Rank>) -> Result<Tensor> {
+        let root = root.into();
+        Call::Broadcast(root).run(world, &only_on(root, world, self)?, self.dims())
+    }
+
+    fn all_gather(&self, world: &Communicator, dim: impl Dim) -> Result<Tensor> {
+        along(self, dim, |rows, len| {
+            Call::AllGather.run(world, rows, &with_rows(rows, len.saturating_mul(world.size() as usize)))
+        })
+    }
+
+    fn gather_to(
+        &self,
+        world: &Communicator,
+        dim: impl Dim,
+        root: impl Into<Rank>,
+    ) -> Result<Option<Tensor>> {
+        let root = root.into();
+        let parts = if world.rank() == root { world.size() as usize } else { 0 };
+        let gathered = along(self, dim, |rows, len| {
+            Call::Gather(root).run(world, rows, &with_rows(rows, len.saturating_mul(parts)))
+        })?;
+        Ok((parts > 0).then_some(gathered))
+    }
+
+    fn reduce_scatter(&self, world: &Communicator, dim: impl Dim, reduction: Reduction) -> Result<Tensor> {
+        along(self, dim, |rows, len| {
+            Call::ReduceScatter(reduction).run(world, rows, &with_rows(rows, share_of(len, world)?))
+        })
+    }
+
+    fn scatter_from(&self, world: &Communicator, dim: impl Dim, root: impl Into<Rank>) -> Result<Tensor> {
+        let root = root.into();
+        along(self, dim, |rows, len| {
+            let dims = with_rows(rows, share_of(len, world)?);
+            Call::Scatter(root).run(world, &only_on(root, world, rows)?, &dims)
+        })
+    }
+
+    fn all_to_all(&self, world: &Communicator, dim: impl Dim) -> Result<Tensor> {
+        along(self, dim, |rows, len| {
+            share_of(len, world).and_then(|_| Call::AllToAll.run(world, rows, rows.dims()))
+        })
+    }
+
+    fn all_to_all_uneven(
+        &self,
+        world: &Communicator,
+        dim: impl Dim,
+        input_lens: &[usize],
+        output_lens: &[usize],
+    ) -> Result<Tensor> {
+        let total = |lens: &[usize]| lens.iter().fold(0, |sum, &len| len.saturating_add(sum));
+        along(self, dim, |rows, len| {
+            if total(input_lens) != len {
+                bail!("the lengths {input_lens:?} do not add up to the dimension's, {len}")
+            }
+            let row: usize = rows.dims()[1..].iter().product();
+            let elements = |lens: &[usize]| Vec::from_iter(lens.iter().map(|len| len.saturating_mul(row)));
+            let dims = with_rows(rows, total(output_lens));
+            Call::Uneven(&elements(input_lens), &elements(output_lens)).run(world, rows, &dims)
+        })
+    }
+
+    fn send_to(&self, world: &Communicator, to: impl Into<Rank>) -> Result<()> {
+        Call::Pair { to: Some(to.into()), from: None }.run(world, self, &[0]).map(drop)
+    }
+
+    fn receive_from(
+        shape: impl Into<Shape>,
+        dtype: DType,
+        world: &Communicator,
+        from: impl Into<Rank>,
+    ) -> Result<Tensor> {
+        let nothing = Tensor::zeros(0, dtype, &device_for(world.device())?)?;
+        Call::Pair { to: None, from: Some(from.into()) }.run(world, &nothing, shape.into().dims())
+    }
+
+    fn send_and_receive(
+        &self,
+        world: &Communicator,
+        to: impl Into<Rank>,
+        from: impl Into<Rank>,
+    ) -> Result<Tensor> {
+        Call::Pair { to: Some(to.into()), from: Some(from.into()) }.run(world, self, self.dims())
+    }
+}
+
+/// Runs `exchange` with `dim` as the first dimension, whose length it gets too.
+fn along(
+    tensor: &Tensor,
+    dim: impl Dim,
+    exchange: impl FnOnce(&Tensor, usize) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let dim = dim.to_index(tensor.shape(), "collective")?;
+    exchange(&tensor.transpose(0, dim)?, tensor.dims()[dim])?.transpose(0, dim)?.contiguous()
+}
+
+/// The dimensions of `tensor`, with `len` as the first.
+fn with_rows(tensor: &Tensor, len: usize) -> Vec<usize> {
+    [&[len], &tensor.dims()[1..]].concat()
+}
+
+fn share_of(len: usize, world: &Communicator) -> Result<usize> {
+    let ranks = world.size() as usize;
+    if !len.is_multiple_of(ranks) {
+        bail!("cannot cut a dimension of {len} into equal parts for {ranks} ranks; pad it to a multiple")
+    }
+    Ok(len / ranks)
+}
+
+/// `tensor` on `root`, and an empty one elsewhere.
+fn only_on(root: Rank, world: &Communicator, tensor: &Tensor) -> Result<Tensor> {
+    if world.rank() == root { Ok(tensor.clone()) } else { Tensor::zeros(0, tensor.dtype(), tensor.device()) }
+}
+
+#[derive(Clone, Copy)]
+enum Call<'a> {
+    AllReduce(Reduction),
+    Reduce(Reduction, Rank),
+    Broadcast(Rank),
+    AllGather,
+    Gather(Rank),
+    ReduceScatter(Reduction),
+    Scatter(Rank),
+    AllToAll,
+    Uneven(&'a [usize], &'a [usize]),
+    Pair { to: Option<Rank>, from: Option<Rank> },
+}
+
+impl Call<'_> {
+    /// Gives the output, which has the dimensions `dims`.
+    fn run(self, world: &Communicator, input: &Tensor, dims: &[usize]) -> Result<Tensor> {
+        let dtype = input.dtype();
+        by_dtype!(
+            dtype,
+            run(self, world, input, dims),
+            bail!("tensors of type {} cannot be exchanged between ranks", dtype.as_str())
+        )
+    }
+}
+
+fn run<T: Element>(call: Call<'_>, world: &Communicator, input: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    let [output] = with_buffers(world.device(), [input], [(dims, T::DTYPE)], |[input], [output]| {
+        let (input, mut output) = (input.view::<T>()?, output.view_mut::<T>()?);
+        // These work in place, and other tensors may share the input's storage.
+        if matches!(call, Call::AllReduce(_) | Call::Reduce(..) | Call::Broadcast(_)) && !input.is_empty() {
+            output.copy_from(input, None)?;
+        }
+        let end = world.group(|group| match call {
+            Call::AllReduce(reduction) => group.all_reduce(output, reduction),
+            Call::Reduce(reduction, root) => group.reduce(output, reduction, root),
+            Call::Broadcast(root) => group.broadcast(output, root),
+            Call::AllGather => group.all_gather(input, output),
+            Call::Gather(root) => group.gather(input, output, root),
+            Call::ReduceScatter(reduction) => group.reduce_scatter(input, output, reduction),
+            Call::Scatter(root) => group.scatter(input, output, root),
+            Call::AllToAll => group.all_to_all(input, output),
+            Call::Uneven(sent, received) => group.all_to_all_uneven(input, sent, output, received),
+            Call::Pair { to, from } => {
+                to.map_or(Ok(()), |to| group.send(input, to))?;
+                from.map_or(Ok(()), |from| group.receive(output, from))
+            }
+        });
+        end?.wait()
+    })?;
+    Ok(output)
+}
