@@ -59,6 +59,8 @@ mod manual {
         timeline = "../docs/timeline.md",
         writing_a_backend = "../docs/writing-a-backend.md",
     }
+    #[cfg(feature = "dlpack")]
+    pages! { python = "../docs/python.md", }
     #[cfg(feature = "blas")]
     pages! { products = "../docs/products.md", }
 }
