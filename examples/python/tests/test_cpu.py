@@ -131,15 +131,19 @@ class Exchange(unittest.TestCase):
             del user
             self.assertTrue(freed.wait(20))
 
-    def test_python_exits_cleanly_while_deleters_wait_for_the_gil(self) -> None:
+    def test_python_lets_a_running_deleter_finish_before_it_exits(self) -> None:
         program = """
-import time, numpy, anyaccel_loader
+import os, threading, time, numpy, anyaccel_loader
+started = threading.Event()
 class Slow(numpy.ndarray):
-    def __del__(self, sleep=time.sleep):
-        sleep(0.002)
-arrays = [anyaccel_loader.from_dlpack(numpy.ones(9).view(Slow)) for _ in range(2000)]
-del arrays[1000:]
-last = Slow(1)
+    def __del__(self):
+        os.write(1, b"(")
+        started.set()
+        time.sleep(0.3)
+        os.write(1, b")")
+for _ in range(100):
+    anyaccel_loader.from_dlpack(numpy.ones(9).view(Slow))
+started.wait()
 """
         ended = subprocess.run(
             [sys.executable, "-c", program],
@@ -148,6 +152,7 @@ last = Slow(1)
             check=False,
         )
         self.assertEqual((ended.returncode, ended.stderr), (0, b""))
+        self.assertRegex(ended.stdout, rb"^(\(\)){1,50}$")
 
 
 class Loading(unittest.TestCase):
