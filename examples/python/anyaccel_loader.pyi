@@ -39,6 +39,7 @@ class Dataset:
         order: Sequence[int] | None = None,
         *,
         device: str | None = None,
+        workers: int | None = None,
         depth: int = 2,
     ) -> Loader: ...
 

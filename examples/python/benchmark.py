@@ -19,8 +19,14 @@ BATCH_BYTES = 64 << 20
 BATCHES = 16
 ORDER = list(range(BATCHES)) * 6
 ROUNDS = 7
+# Workers that pin ahead, and the number that the cores are divided by for each pinning.
+PEER_SETTINGS = [(0, 1), (0, 2), (1, 1), (2, 2), (4, 4), (8, 8), (16, 16)]
 
 Feed = Callable[[], Iterator[torch.Tensor]]
+
+
+def load(dataset: Dataset, workers: int | None) -> Iterator[torch.Tensor]:
+    return map(torch.from_dlpack, dataset.load(ORDER, device="cuda", workers=workers))
 
 
 def pin_ahead(data: torch.Tensor, workers: int) -> Iterator[torch.Tensor]:
@@ -66,35 +72,31 @@ def compare(data: torch.Tensor, dataset: Dataset) -> None:
     cores, copies = len(os.sched_getaffinity(0)), torch.cuda.Stream()
     print(f"{torch.cuda.get_device_name()}, {cores} cores, PyTorch {torch.__version__}")
 
-    peers: list[tuple[float, str, Feed]] = []
-    for workers, share in [
-        (0, 1),
-        (0, 2),
-        (0, 4),
-        (1, 1),
-        (1, 2),
-        (2, 2),
-        (2, 4),
-        (4, 4),
-        (8, 8),
-    ]:
+    def fastest(feeds: dict[str, Feed]) -> tuple[str, Feed]:
+        speeds = {
+            name: max(measure(feed) for _ in range(2)) for name, feed in feeds.items()
+        }
+        for name, tried in speeds.items():
+            print(f"  trying {name}: {tried:.1f} GB/s")
+        return max(feeds.items(), key=lambda named: speeds[named[0]])
+
+    loaders: dict[str, Feed] = {
+        f"Rust loader, {workers or 'default'} workers": functools.partial(
+            load, dataset, workers
+        )
+        for workers in (None, max(cores // 2, 1), min(cores, 64))
+    }
+    peers: dict[str, Feed] = {}
+    for workers, share in PEER_SETTINGS:
         threads = max(cores // share, 1)
         name = f"pin_memory, {workers} workers, {threads} threads"
-        peer = functools.partial(pin_and_copy, data, copies, workers, threads)
-        peers.append((max(measure(peer) for _ in range(2)), name, peer))
-        print(f"  trying {name}: {peers[-1][0]:.1f} GB/s")
-    _, best, best_peer = max(peers, key=lambda tried: tried[0])
+        peers[name] = functools.partial(pin_and_copy, data, copies, workers, threads)
+    feeds = dict([fastest(loaders), fastest(peers)])
 
     pinned = data[0].pin_memory()
     bound = (pinned.to("cuda", non_blocking=True) for _ in ORDER)
     print(f"  the link alone: {speed(lambda: bound, [sums[0]] * len(ORDER)):.1f} GB/s")
 
-    feeds: dict[str, Feed] = {
-        "Rust loader": lambda: map(
-            torch.from_dlpack, dataset.load(ORDER, device="cuda")
-        ),
-        best: best_peer,
-    }
     # The first round warms up.
     rounds = [[measure(feed) for feed in feeds.values()] for _ in range(ROUNDS + 1)][1:]
     columns = [*zip(*rounds, strict=True), [ours / theirs for ours, theirs in rounds]]

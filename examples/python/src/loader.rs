@@ -1,11 +1,12 @@
-//! Batches from a mapped file, uploaded ahead by a prefetcher.
+//! Batches from a mapped file, uploaded ahead by prefetchers.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyaccel::{Batch, Buffer, Prefetcher, Requirements, Stream};
+use anyaccel::{Batch, Buffer, PinnedBuffer, Prefetcher, Requirements, Stream};
 use memmap2::Mmap;
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyIndexError, PyValueError};
@@ -14,6 +15,9 @@ use pyo3::prelude::*;
 use crate::array::Array;
 use crate::dtype::Dtype;
 use crate::error::raise;
+
+const SLOT_BYTES: usize = 8 << 20;
+const MOST_WORKERS: usize = 64;
 
 /// A file of raw elements, seen as batches of one shape. What is left after the last whole batch is not used.
 ///
@@ -59,50 +63,80 @@ impl Dataset {
         self.0.file.len() / self.0.batch_bytes
     }
 
-    /// Starts uploading the batches with the numbers in `order`, or else all, and keeps `depth` of them ahead.
+    /// Starts uploading the batches with the numbers in `order`, or else all.
     ///
-    /// `device` is a name such as "cuda:0", and by default the device for this rank.
-    #[pyo3(signature = (order=None, *, device=None, depth=2))]
+    /// `device` is a name such as "cuda:0", and by default the device for this rank. `workers` threads take the batches in
+    /// turn, and each keeps `depth` of them ahead. By default there is one for every 4 MiB of a batch, up to 12, on at most
+    /// three quarters of the cores.
+    #[pyo3(signature = (order=None, *, device=None, workers=None, depth=2))]
     fn load(
         &self,
         py: Python<'_>,
         order: Option<Vec<usize>>,
         device: Option<&str>,
+        workers: Option<usize>,
         depth: usize,
     ) -> PyResult<Loader> {
-        let (source, len) = (self.0.clone(), self.__len__());
+        let len = self.__len__();
         let order = order.unwrap_or_else(|| (0..len).collect());
         if let Some(index) = order.iter().find(|&&index| index >= len) {
             return Err(PyIndexError::new_err(format!("there is no batch {index} among {len}")));
         }
-        let batches = order.into_iter().map(move |index| Mapped { source: source.clone(), index });
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = workers.unwrap_or((self.0.batch_bytes >> 22).min(cores * 3 / 4).clamp(1, 12));
+        if !(1..=MOST_WORKERS).contains(&workers) {
+            return Err(PyValueError::new_err(format!(
+                "workers must be from 1 to {MOST_WORKERS}, not {workers}"
+            )));
+        }
         let start = || {
             let device = anyaccel::select_device(device, Requirements::NONE)?;
-            Prefetcher::new(batches, depth, device)
+            let worker = |first: usize| {
+                let share: Vec<_> = order.iter().copied().skip(first).step_by(workers).collect();
+                let (source, slots) = (self.0.clone(), Arc::<Slots>::default());
+                let batch = move |index| Mapped { source: source.clone(), index, slots: slots.clone() };
+                Prefetcher::new(share.into_iter().map(batch), depth, device)
+            };
+            (0..workers).map(worker).collect::<anyaccel::Result<_>>()
         };
         Ok(Loader(Mutex::new(py.detach(start).map_err(raise)?)))
     }
 }
 
-/// A batch that is still in the file. It is uploaded from there.
+/// A worker's pinned memory, the longest unused first. It fills one slot while the device reads the other.
+type Slots = Mutex<VecDeque<PinnedBuffer<u8>>>;
+
+/// A batch that is still in the file.
 struct Mapped {
     source: Arc<Source>,
     index: usize,
+    slots: Arc<Slots>,
 }
 
 impl Batch for Mapped {
     type OnDevice = Array;
 
+    /// `Buffer::from_slice` would do, but the link would rest between batches. Here no worker waits for another.
     fn upload(self, stream: &Stream) -> anyaccel::Result<Array> {
         let Source { file, dtype, shape, batch_bytes } = &*self.source;
-        let bytes = Buffer::from_slice(&file[self.index * batch_bytes..][..*batch_bytes], stream)?;
+        let (mut bytes, mut slots) = (Buffer::new(*batch_bytes, stream)?, self.slots.lock());
+        while slots.len() < 2 {
+            slots.push_back(PinnedBuffer::new(SLOT_BYTES.min(*batch_bytes), stream.device())?);
+        }
+        let pieces = file[self.index * batch_bytes..][..*batch_bytes].chunks(SLOT_BYTES);
+        for (start, piece) in (0..).step_by(SLOT_BYTES).zip(pieces) {
+            // Decoding or augmenting would go here.
+            slots[0].write()?[..piece.len()].copy_from_slice(piece);
+            slots[0].slice(..piece.len())?.upload_to(bytes.slice_mut(start..start + piece.len())?, stream)?;
+            slots.rotate_left(1);
+        }
         Ok(Array::new(bytes, dtype, shape.clone()))
     }
 }
 
 /// An iterator of batches on the device. Its threads never take the GIL.
 #[pyclass(frozen, module = "anyaccel_loader")]
-pub struct Loader(Mutex<Prefetcher<Array>>);
+pub struct Loader(Mutex<VecDeque<Prefetcher<Array>>>);
 
 #[pymethods]
 impl Loader {
@@ -111,6 +145,10 @@ impl Loader {
     }
 
     fn __next__(&self, py: Python<'_>) -> PyResult<Option<Array>> {
-        py.detach(|| self.0.lock().next()).transpose().map_err(raise)
+        let next = || {
+            let mut workers = self.0.lock();
+            workers[0].next().inspect(|_| workers.rotate_left(1))
+        };
+        py.detach(next).transpose().map_err(raise)
     }
 }

@@ -174,6 +174,17 @@ class Loading(unittest.TestCase):
         expected = torch.arange(60).reshape(10, 2, 3)[order]
         self.assertEqual(torch.stack(tensors).tolist(), expected.tolist())
 
+    def test_workers_keep_the_order_of_batches_that_take_several_slots(self) -> None:
+        data = np.arange(15_000_000, dtype=np.int32).reshape(3, -1)
+        path, order = self.path.with_name("large"), [2, 0, 1, 1, 0]
+        data.tofile(path)
+        dataset = Dataset(path, "int32", data.shape[1:])
+        for workers in (1, 2, 7):
+            batches = dataset.load(order, device="cpu", workers=workers)
+            for batch, index in zip(batches, order, strict=True):
+                self.assertTrue(np.array_equal(np.from_dlpack(batch), data[index]))
+            self.assertEqual(list(batches), [])
+
     def test_a_deleted_tensors_memory_serves_later_batches(self) -> None:
         batches = self.dataset.load([0] * 500, device="cpu")
         addresses = {torch.from_dlpack(batch).data_ptr() for batch in batches}
@@ -190,5 +201,6 @@ class Loading(unittest.TestCase):
         for shape in [(65,), (0,), (1 << 62, 1 << 62)]:
             refused(ValueError, "no batch of", Dataset, path, "int32", shape)
         refused(IndexError, "no batch 10 among 10", load, [10])
+        refused(ValueError, "workers", load, device="cpu", workers=0)
         refused(ValueError, "depth", load, device="cpu", depth=0)
         refused(ValueError, "unknown backend", load, device="tpu")

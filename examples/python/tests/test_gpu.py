@@ -135,35 +135,35 @@ class Exchange(unittest.TestCase):
             "CuPy, default": Peer(cupy, cupy.cuda.Stream.null),
         }
 
-    def expect(
-        self, outcome: bool, check: Callable[..., bool], *arguments: Any
-    ) -> None:
+    def expect(self, check: Callable[..., bool], *arguments: Any) -> None:
         # Loading a kernel or growing a pool may wait for the device, which would hide a race.
         check(*arguments)
-        self.assertEqual(check(*arguments), outcome)
+        self.assertTrue(check(*arguments))
 
     def test_arrays_pass_between_busy_streams(self) -> None:
         per_thread = {"CuPy, per thread": Peer(cupy, cupy.cuda.Stream.ptds)}
         for source, producer in self.peers.items():
             for target, consumer in (self.peers | per_thread).items():
                 with self.subTest(source=source, target=target):
-                    self.expect(True, passes_through, producer, consumer)
+                    self.expect(passes_through, producer, consumer)
 
     def test_either_side_may_drop_first(self) -> None:
         for name, peer in self.peers.items():
             with self.subTest(name):
-                self.expect(True, survives_the_consumers_drop, peer)
-                self.expect(True, survives_the_producers_drop, peer, Peer(cupy))
+                self.expect(survives_the_consumers_drop, peer)
+                self.expect(survives_the_producers_drop, peer, Peer(cupy))
 
     def test_without_the_handshake_those_checks_see_wrong_values(self) -> None:
-        for library in (torch, cupy):
-            first, second = Peer(library), Peer(library)
-            with self.subTest("import", library=library.__name__):
-                self.expect(False, passes_through, first, second, Unordered, ordered)
-            with self.subTest("export", library=library.__name__):
-                self.expect(False, passes_through, first, second, ordered, Unordered)
-            with self.subTest("drop", library=library.__name__):
-                self.expect(False, survives_the_consumers_drop, first, Unordered)
+        checks: dict[str, Callable[[Peer, Peer], bool]] = {
+            "import": lambda one, other: passes_through(one, other, inward=Unordered),
+            "export": lambda one, other: passes_through(one, other, outward=Unordered),
+            "drop": lambda one, _: survives_the_consumers_drop(one, outward=Unordered),
+        }
+        for library, (name, check) in itertools.product((torch, cupy), checks.items()):
+            with self.subTest(name, library=library.__name__):
+                # Two streams may share a hardware queue, and so run in order by luck.
+                pairs = [(Peer(library), Peer(library)) for _ in range(3)]
+                self.assertFalse(all(check(*pair) for pair in pairs * 2))
 
     def test_the_producer_gets_its_memory_back(self) -> None:
         before = torch.cuda.memory_allocated()
