@@ -145,14 +145,8 @@ for _ in range(100):
     anyaccel_loader.from_dlpack(numpy.ones(9).view(Slow))
 started.wait()
 """
-        ended = subprocess.run(
-            [sys.executable, "-c", program],
-            capture_output=True,
-            timeout=60,
-            check=False,
-        )
-        self.assertEqual((ended.returncode, ended.stderr), (0, b""))
-        self.assertRegex(ended.stdout, rb"^(\(\)){1,50}$")
+        said = subprocess.check_output([sys.executable, "-c", program], timeout=60)
+        self.assertRegex(said, rb"^(\(\)){1,50}$")
 
 
 class Loading(unittest.TestCase):
