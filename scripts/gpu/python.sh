@@ -10,5 +10,5 @@ failed=0
 # Streams that share a hardware queue run in order, which would hide a missing wait.
 # The tests wrap streams in a way that CuPy 14 warns about.
 CUDA_DEVICE_MAX_CONNECTIONS=32 timeout 120 python3 -X faulthandler -W ignore::DeprecationWarning -m unittest tests/test_gpu.py || failed=1
-timeout 120 python3 benchmark.py || failed=1
+timeout 120 python3 feeding.py || failed=1
 exit $failed
