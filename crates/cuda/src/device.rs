@@ -86,6 +86,7 @@ unsafe impl Vendor for Cuda {
 
     const BLAS: &str = "cuBLASLt";
     const POOL_SIZE: usize = 32;
+    const NULL_STREAM_EXCLUDES: bool = true;
     const RELAXED_CAPTURE: Self::CaptureMode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     const MOST_BLOCKS: [Self::DeviceAttribute; 3] = [
         CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X,

@@ -12,6 +12,7 @@ use anyaccel_core::driver::{
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::calls::run;
+use crate::turns::{Turn, Turns};
 use crate::{Calls, Failed, Outcome, Vendor};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
@@ -20,7 +21,7 @@ const PINNED_PORTABLE_MAPPED: c_uint = 1 | 2;
 const NULL_STREAMS: [RawStream; 2] = [RawStream(0), LEGACY_STREAM];
 const LEGACY_STREAM: RawStream = RawStream(1);
 const PER_THREAD_STREAM: RawStream = RawStream(2);
-const DIRECT_COPY_LIMIT: usize = 4 << 20;
+const DIRECT_COPY_LIMIT: usize = 512 << 10;
 const MOST_PITCH: usize = i32::MAX as usize;
 
 /// One open GPU of either vendor.
@@ -30,6 +31,7 @@ pub struct Gpu<V: Vendor> {
     traits: DeviceTraits,
     /// Only where graphs race with launches.
     arguments: Option<Mutex<()>>,
+    turns: Turns,
     /// Loaded for the first product.
     pub(crate) blas: std::sync::OnceLock<(Option<crate::Lt>, anyaccel_core::driver::LibraryReport)>,
     /// Only with virtual memory.
@@ -48,6 +50,7 @@ impl<V: Vendor> Gpu<V> {
             calls,
             traits: DeviceTraits::default(),
             arguments,
+            turns: Turns::default(),
             blas: Default::default(),
             mappings: None,
         };
@@ -87,6 +90,18 @@ impl<V: Vendor> Gpu<V> {
     #[inline]
     pub(crate) fn lock_arguments(&self) -> Option<MutexGuard<'_, ()>> {
         self.arguments.as_ref().map(Mutex::lock)
+    }
+
+    /// To be held during each call that queues work on `stream`.
+    #[inline]
+    pub(crate) fn turn(&self, stream: RawStream) -> Option<Turn<'_>> {
+        (V::NULL_STREAM_EXCLUDES && NULL_STREAMS.contains(&stream)).then(|| self.turns.on_null_stream())
+    }
+
+    /// The same for the calls that a copy from or to the host makes.
+    #[inline]
+    fn turn_to_copy(&self, stream: RawStream) -> Option<Turn<'_>> {
+        self.turn(stream).or_else(|| self.turns.beside_null_stream())
     }
 
     /// Makes this device current in place of `found`.
@@ -199,16 +214,19 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> DriverResult {
+        let _turn = self.turn_to_copy(stream);
         // SAFETY: the caller vouches for both handles.
         self.enter(|calls| unsafe { run!(calls.record_event, event.as_ptr(), stream.as_ptr()) })
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> DriverResult {
+        let _turn = self.turn(stream);
         // SAFETY: the caller vouches for both handles.
         self.enter(|calls| unsafe { run!(calls.wait_event, stream.as_ptr(), event.as_ptr(), 0) })
     }
 
     unsafe fn order_streams(&self, first: RawStream, second: RawStream, event: RawEvent) -> DriverResult {
+        let _turn = self.turn(first).or_else(|| self.turn(second));
         // SAFETY: the caller vouches for all three handles.
         self.enter(|calls| unsafe {
             run!(calls.record_event, event.as_ptr(), first.as_ptr())?;
@@ -282,6 +300,7 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
         src: u64,
         bytes: usize,
     ) -> DriverResult {
+        let _turn = if kind == CopyKind::OnDevice { self.turn(stream) } else { self.turn_to_copy(stream) };
         let (host, stream) = (|address| with_exposed_provenance_mut(address as usize), stream.as_ptr());
         // SAFETY: the caller vouches for the stream and both ranges.
         self.enter(|calls| unsafe {
@@ -294,6 +313,7 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     unsafe fn upload_inline(&self, stream: RawStream, dst: u64, src: &[u8]) -> DriverResult<bool> {
+        let _turn = self.turn_to_copy(stream);
         // SAFETY: the caller vouches for the stream and `dst`, and the vendor that `src` is read at once.
         self.enter(|calls| unsafe {
             let inline = self.vendor.uploads_inline(src)?;
@@ -305,6 +325,7 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     unsafe fn copy_rows(&self, stream: RawStream, dst: u64, src: u64, rows: Rows) -> DriverResult {
+        let _turn = self.turn(stream);
         // SAFETY: the caller vouches for the stream and every row.
         self.enter(|calls| unsafe {
             if rows.dst_pitch.max(rows.src_pitch) <= MOST_PITCH {
@@ -322,6 +343,7 @@ unsafe impl<V: Vendor> DeviceDriver for Gpu<V> {
     }
 
     unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult {
+        let _turn = self.turn(stream);
         let (dst, stream) = (V::address(dst), stream.as_ptr());
         // SAFETY: the caller vouches for the stream and the range.
         self.enter(|calls| unsafe {

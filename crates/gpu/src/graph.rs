@@ -35,6 +35,7 @@ unsafe impl<V: Vendor> GraphDriver for Gpu<V> {
     }
 
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> DriverResult {
+        let _turn = self.turn(stream);
         let _arguments = self.lock_arguments();
         // SAFETY: the caller vouches for both handles.
         self.enter(|calls| unsafe { run!(calls.launch_executable, graph.as_ptr(), stream.as_ptr()) })

@@ -115,6 +115,7 @@ unsafe impl<V: Vendor> KernelDriver for Gpu<V> {
     }
 
     unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>) -> DriverResult {
+        let _turn = self.turn(stream);
         let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
         let (function, shared, stream) = (launch.function.as_ptr(), launch.shared_bytes, stream.as_ptr());
         let values = values_of(launch);

@@ -18,6 +18,7 @@ mod peer;
 mod pip;
 mod startup;
 mod status;
+mod turns;
 mod vendor;
 mod virtual_memory;
 

@@ -78,6 +78,8 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     /// Whether a call that waits for the device keeps other threads from its event or stream. Waits are then
     /// polled, and ordinary host memory, whose copies wait, is staged.
     const WAITS_HOLD_LOCKS: bool = false;
+    /// Whether a call on the null stream and one on another thread put each other to sleep.
+    const NULL_STREAM_EXCLUDES: bool = false;
     /// Whether a capture's side streams may wait for each other in a circle.
     const CIRCULAR_WAITS: bool = true;
     /// Whether every version takes the handle 1 for the null stream.

@@ -137,6 +137,7 @@ unsafe impl<V: Vendor> BlasHandle for Handle<V> {
     }
 
     unsafe fn multiply(&self, stream: RawStream, gemm: &Gemm, workspace: Range<u64>) -> DriverResult {
+        let _turn = self.gpu.turn(stream);
         self.each_part(gemm, |part, plan| {
             let _arguments = self.gpu.lock_arguments();
             // SAFETY: the plan is this part's, and the caller vouches for the rest.
