@@ -2,11 +2,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyaccel_core::__private::Worker;
 use anyaccel_core::driver::{DriverError, DriverResult, Failure, RawStream};
-use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 use crate::work::Work;
 
@@ -15,20 +16,25 @@ const DEPTH: u64 = 1 << 14;
 
 /// A device's first fault. Copies run under the read lock, so that none is running once a fault can be seen.
 #[derive(Default)]
-pub(crate) struct Health(RwLock<Option<DriverError>>);
+pub(crate) struct Health {
+    fault: RwLock<Option<DriverError>>,
+    has_fault: AtomicBool,
+}
 
 impl Health {
     pub(crate) fn check(&self) -> DriverResult {
-        self.begin_copy().map(drop)
+        if self.has_fault.load(Ordering::Acquire) { self.begin_copy().map(drop) } else { Ok(()) }
     }
 
     pub(crate) fn begin_copy(&self) -> DriverResult<RwLockReadGuard<'_, Option<DriverError>>> {
-        let fault = self.0.read();
+        let fault = self.fault.read();
         fault.clone().map_or(Ok(fault), Err)
     }
 
     fn fail(&self, error: DriverError) {
-        self.0.write().get_or_insert(error);
+        let mut fault = self.fault.write();
+        fault.get_or_insert(error);
+        self.has_fault.store(true, Ordering::Release);
     }
 }
 
@@ -38,16 +44,45 @@ pub(crate) type Recording = Arc<Mutex<Option<Vec<Work>>>>;
 pub(crate) struct Queue {
     pub(crate) health: &'static Health,
     worker: Worker,
-    counts: Mutex<Counts>,
-    progressed: Condvar,
+    /// Held while a job is added, so that jobs are counted in their order.
+    queued: Mutex<u64>,
+    done: Done,
     delays: Option<Mutex<fastrand::Rng>>,
     recording: Mutex<Option<Recording>>,
 }
 
+/// How many jobs have run. The thread that runs them wakes nobody before their count is reached.
 #[derive(Default)]
-struct Counts {
-    queued: u64,
-    done: u64,
+#[repr(align(128))]
+struct Done {
+    count: AtomicU64,
+    /// The least count that a thread sleeps for, or less.
+    awaited: AtomicU64,
+    sleep: Mutex<()>,
+    reached: Condvar,
+}
+
+impl Done {
+    fn get(&self) -> u64 {
+        self.count.load(Ordering::SeqCst)
+    }
+
+    fn add_one(&self) {
+        if self.count.fetch_add(1, Ordering::SeqCst) + 1 >= self.awaited.load(Ordering::SeqCst) {
+            let _sleep = self.sleep.lock();
+            self.awaited.store(u64::MAX, Ordering::SeqCst);
+            self.reached.notify_all();
+        }
+    }
+
+    fn wait_for(&self, jobs: u64) {
+        if self.get() < jobs {
+            self.reached.wait_while(&mut self.sleep.lock(), |()| {
+                self.awaited.fetch_min(jobs, Ordering::SeqCst);
+                self.get() < jobs
+            });
+        }
+    }
 }
 
 impl Queue {
@@ -55,8 +90,8 @@ impl Queue {
         RawStream::from_ptr(Box::leak(Box::new(Self {
             health,
             worker: Worker::new("anyaccel-cpu"),
-            counts: Mutex::default(),
-            progressed: Condvar::new(),
+            queued: Mutex::default(),
+            done: Done::default(),
             delays: delay_seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
             recording: Mutex::default(),
         })))
@@ -72,9 +107,11 @@ impl Queue {
     /// Queues a job. If it fails, that is the device's fault, and later jobs are skipped.
     pub(crate) fn run(&'static self, job: impl FnOnce() -> DriverResult + Send + 'static) -> DriverResult {
         self.health.check()?;
-        let mut counts = self.counts.lock();
-        self.progressed.wait_while(&mut counts, |counts| counts.queued - counts.done >= DEPTH);
-        let queued = self.worker.run(move || {
+        let mut queued = self.queued.lock();
+        while let Some(behind) = queued.checked_sub(DEPTH - 1).filter(|&behind| self.done.get() < behind) {
+            MutexGuard::unlocked(&mut queued, || self.done.wait_for(behind));
+        }
+        let added = self.worker.run(move || {
             self.delay();
             // Dropping a job can run users' code too, and the job must be counted whatever that does.
             let ran = catch_unwind(AssertUnwindSafe(|| self.health.check().and_then(|()| job())));
@@ -83,11 +120,10 @@ impl Queue {
             if let Err(fault) = ran.unwrap_or_else(panicked) {
                 self.health.fail(fault);
             }
-            self.counts.lock().done += 1;
-            self.progressed.notify_all();
+            self.done.add_one();
         });
-        queued.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
-        counts.queued += 1;
+        added.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
+        *queued += 1;
         Ok(())
     }
 
@@ -125,7 +161,7 @@ impl Queue {
     }
 
     pub(crate) fn queued(&self) -> u64 {
-        self.counts.lock().queued
+        *self.queued.lock()
     }
 
     /// Whether all of its jobs have run, so that work done on the caller's thread now is in order too.
@@ -134,12 +170,12 @@ impl Queue {
     }
 
     pub(crate) fn has_run(&self, jobs: u64) -> DriverResult<bool> {
-        let finished = self.counts.lock().done >= jobs;
+        let finished = self.done.get() >= jobs;
         self.health.check().map(|()| finished)
     }
 
     pub(crate) fn wait_for(&self, jobs: u64) -> DriverResult {
-        self.progressed.wait_while(&mut self.counts.lock(), |counts| counts.done < jobs);
+        self.done.wait_for(jobs);
         self.health.check()
     }
 }

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident)*) => {$(
         $(#[$doc])*
@@ -173,13 +175,10 @@ impl Launch<'_> {
 
     /// The kernel's Rust body with a copy of the arguments, for a backend whose memory the host can address.
     pub fn host_body(&self) -> Option<HostBody> {
-        let values = self.arguments().map(|argument| argument.bytes.to_vec());
-        Some(HostBody {
-            name: self.name.clone(),
-            body: self.body?.clone(),
-            values: values.collect(),
-            params: self.params.to_vec(),
-        })
+        let (name, body, params) = (self.name.clone(), self.body?.clone(), SmallVec::from_slice(self.params));
+        let mut values = SmallVec::new();
+        self.arguments().for_each(|argument| values.extend_from_slice(argument.bytes));
+        Some(HostBody { name, body, values, params })
     }
 }
 
@@ -188,8 +187,9 @@ impl Launch<'_> {
 pub struct HostBody {
     name: Arc<str>,
     body: Arc<ErasedBody>,
-    values: Vec<Vec<u8>>,
-    params: Vec<Param>,
+    /// One after another, with no padding.
+    values: SmallVec<[u8; 40]>,
+    params: SmallVec<[Param; 4]>,
 }
 
 impl std::fmt::Debug for HostBody {
@@ -204,7 +204,13 @@ impl HostBody {
     /// # Safety
     /// Call it at the launch's place in its stream, on a backend whose device addresses are host addresses.
     pub unsafe fn run(&self) -> super::DriverResult {
-        let values: Vec<_> = self.values.iter().map(|v| v.as_ptr().cast_mut().cast()).collect();
+        let mut next = self.values.as_ptr().cast_mut();
+        let address = |param: &Param| {
+            let value = next;
+            next = next.wrapping_add(param.size);
+            value.cast()
+        };
+        let values: SmallVec<[_; 8]> = self.params.iter().map(address).collect();
         let run = std::panic::AssertUnwindSafe(|| (self.body)(&values, &self.params));
         std::panic::catch_unwind(run).map_err(|payload| {
             let error = crate::Error::panicked(&format!("kernel {:?}", self.name), &*payload);

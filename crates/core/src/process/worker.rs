@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -12,6 +12,8 @@ use super::fork;
 use super::table::Table;
 use crate::{Error, Result};
 
+/// How long a thread gives more work to come before it sleeps. Waking it costs as much as queueing many jobs.
+const SPIN: Duration = Duration::from_micros(3);
 const LINGER: Duration = Duration::from_secs(2);
 /// Beyond this many idle threads in the process, one that runs out of work ends at once.
 const MOST_IDLE: usize = 64;
@@ -77,22 +79,33 @@ impl Drop for Handle {
 
 impl State {
     fn serve(&self) {
-        let mut jobs = self.jobs.lock();
-        while let Some(job) = jobs.waiting.pop_front().or_else(|| self.linger(&mut jobs)) {
-            // The panic hook has already reported a panic.
-            MutexGuard::unlocked(&mut jobs, || drop(catch_unwind(AssertUnwindSafe(job))));
+        let (mut jobs, mut taken) = (self.jobs.lock(), VecDeque::new());
+        while !jobs.waiting.is_empty() || self.linger(&mut jobs) {
+            std::mem::swap(&mut jobs.waiting, &mut taken);
+            MutexGuard::unlocked(&mut jobs, || {
+                // The panic hook has already reported a panic.
+                taken.drain(..).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))));
+            });
         }
         jobs.has_thread = false;
     }
 
-    fn linger(&self, jobs: &mut MutexGuard<'_, Jobs>) -> Option<Job> {
+    /// Says whether more work has come.
+    fn linger(&self, jobs: &mut MutexGuard<'_, Jobs>) -> bool {
         static IDLE: Table<AtomicUsize> = Table::new();
+        // Yielding instead would cost it its turn on a busy machine.
+        MutexGuard::unlocked(jobs, || {
+            let start = Instant::now();
+            while start.elapsed() < SPIN {
+                std::hint::spin_loop();
+            }
+        });
         let idle = IDLE.at(fork::generation());
         if idle.fetch_add(1, Ordering::Relaxed) < MOST_IDLE {
             self.arrived.wait_while_for(jobs, |jobs| jobs.waiting.is_empty() && !jobs.closed, LINGER);
         }
         idle.fetch_sub(1, Ordering::Relaxed);
-        jobs.waiting.pop_front()
+        !jobs.waiting.is_empty()
     }
 }
 
