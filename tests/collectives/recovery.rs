@@ -130,6 +130,8 @@ fn a_graph_replays_again_once_its_inputs_are_restored() {
                 history.slice_mut(4..)?.copy_from(&scratch, None)
             })
             .unwrap();
+            // Outputs that earlier replays left alone are poisoned too.
+            (0..3).for_each(|_| step.replay(None).unwrap());
             abort_a_sum(sim, &mut gradients, |_| step.replay(None).unwrap());
             assert_fails(history.to_vec(None), "aborted");
             assert_fails(step.replay(None), "aborted");

@@ -46,6 +46,36 @@ fn a_replay_waits_for_a_loan_of_what_it_writes() {
 }
 
 #[test]
+fn a_thread_that_reads_during_replays_sees_only_whole_ones() {
+    const LEN: usize = 32 << 10;
+    let device = cpu(|_| {})[0];
+    let (mut output, mut even, mut odd) = (
+        Buffer::<u8>::zeroed(LEN, device).unwrap(),
+        Buffer::zeroed(LEN, device).unwrap(),
+        Buffer::zeroed(LEN, device).unwrap(),
+    );
+    odd.fill(1, None).unwrap();
+    // Each replay swaps the two, and leaves 9 in the output only while it runs.
+    let mut graph = Graph::capture(device, || {
+        output.copy_from(&even, None)?;
+        even.copy_from(&odd, None)?;
+        odd.copy_from(&output, None)?;
+        output.fill(9, None)?;
+        output.copy_from(&even, None)
+    })
+    .unwrap();
+    std::thread::scope(|scope| {
+        let replays = scope.spawn(move || (0..1001).for_each(|_| graph.replay(None).unwrap()));
+        let reader = stream(device);
+        while !replays.is_finished() {
+            let seen = output.clone_to(&reader).unwrap().to_vec(&reader).unwrap();
+            assert!(seen == [0; LEN] || seen == [1; LEN]);
+        }
+    });
+    assert!(output.to_vec(&stream(device)).unwrap() == [1; LEN]);
+}
+
+#[test]
 fn of_two_loans_that_would_wait_for_each_other_one_gets_an_error() {
     let outcomes = in_time(|| {
         let (device, both_lent) = (cpu(|_| {})[0], &Barrier::new(2));

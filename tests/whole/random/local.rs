@@ -134,8 +134,11 @@ impl Program<'_> {
 
     fn replay(&mut self) -> Result<()> {
         let mut recording = self.recordings.swap_remove(self.random.usize(..self.recordings.len()));
-        let replayed = recording.graph.replay(self.site(recording.graph.device()).any(&mut self.random));
-        self.apply(recording.effect, replayed)?;
+        let stream = self.site(recording.graph.device()).any(&mut self.random);
+        // A replay that follows another visits fewer buffers.
+        for _ in 0..self.random.usize(1..=3) {
+            self.apply(recording.effect, recording.graph.replay(stream))?;
+        }
         if self.random.u8(..4) > 0 {
             self.recordings.push(recording);
         }

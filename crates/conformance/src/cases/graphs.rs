@@ -18,6 +18,8 @@ cases! {
     step_reuses_the_temporaries_that_it_drops,
     replay_waits_for_outside_work,
     outside_work_waits_for_a_replay,
+    outside_work_waits_for_the_last_of_many_replays,
+    graphs_that_share_buffers_wait_for_each_other,
     graph_keeps_its_buffers_alive,
     dropped_graph_finishes_its_replay,
     what_cannot_be_captured_is_refused_where_it_is_called,
@@ -173,6 +175,43 @@ fn outside_work_waits_for_a_replay(rig: &Rig) -> Verdict {
     stays_pending(&b).and(stays_pending(&c))?;
     gate.open()?;
     holds(&seen, 2)
+}
+
+fn outside_work_waits_for_the_last_of_many_replays(rig: &Rig) -> Verdict {
+    let (kernels, [a, b, c]) = (need_graphs(rig)?, rig.lanes()?);
+    let (mut input, mut count, mut seen) = (rig.filled(1, &a)?, rig.filled(0, &a)?, rig.filled(0, &b)?);
+    let mut output = rig.filled(0, &a)?;
+    let mut graph = Graph::capture(&a, || {
+        kernels.scale_and_add(&mut count, [1, 1], &a).and_then(|()| kernels.copy(&mut output, &input, &a))
+    })?;
+    (0..3).try_for_each(|_| graph.replay(&a))?;
+    a.synchronize()?;
+    let gate = rig.hold(&a)?;
+    graph.replay(&a)?;
+    rig.copy(&mut seen, &count, &b)?;
+    input.fill(3, &c)?;
+    stays_pending(&b).and(stays_pending(&c))?;
+    gate.open()?;
+    holds(&seen, 4).and(holds(&output, 1))?;
+    graph.replay(&a)?;
+    holds(&output, 3)
+}
+
+fn graphs_that_share_buffers_wait_for_each_other(rig: &Rig) -> Verdict {
+    let (kernels, [a, b, _]) = (need_graphs(rig)?, rig.lanes()?);
+    let (mut data, mut copy) = (rig.filled(0, &a)?, rig.filled(0, &b)?);
+    let mut reader = copying(rig, &mut copy, &data, &b)?;
+    let mut writer = Graph::capture(&a, || kernels.scale_and_add(&mut data, [1, 1], &a))?;
+    // So many that the change of streams is forgotten.
+    (0..40).try_for_each(|_| writer.replay(&a))?;
+    a.synchronize()?;
+    let gate = rig.hold(&a)?;
+    writer.replay(&a)?;
+    reader.replay(&b)?;
+    writer.replay(&a)?;
+    stays_pending(&b)?;
+    gate.open()?;
+    holds(&copy, 41).and(holds(&data, 42))
 }
 
 fn graph_keeps_its_buffers_alive(rig: &Rig) -> Verdict {

@@ -1,5 +1,6 @@
 //! Capturing a step once and replaying it with one call.
 
+mod buffers;
 mod collectives;
 mod executable;
 mod replay;

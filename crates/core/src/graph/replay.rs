@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::buffers::{Buffers, REPLAY};
 use super::collectives::{self, Collectives};
 use super::executable::Executable;
 use crate::Result;
 use crate::device::Device;
-use crate::order::{Access, Extent, Tracker};
+use crate::order::Access;
 use crate::stream::capture::{self, Captured};
 use crate::stream::{Place, Stream, Work};
 use crate::wait::drop_after;
@@ -33,9 +34,7 @@ use crate::wait::drop_after;
 pub struct Graph {
     executable: Arc<Executable>,
     collectives: Option<Box<dyn Collectives>>,
-    buffers: Vec<Captured>,
-    /// Orders the replays of the graph among themselves.
-    replays: Tracker,
+    buffers: Buffers,
 }
 
 impl Graph {
@@ -55,7 +54,7 @@ impl Graph {
             let (executable, mut collectives) =
                 (Arc::new(Executable::new(open, graphs, raw)), collectives::take());
             collectives.iter_mut().try_for_each(|collectives| collectives.bind(&executable))?;
-            Ok(Self { executable, collectives, buffers, replays: Tracker::new(stream.sequence(), 0) })
+            Ok(Self { executable, collectives, buffers: Buffers::new(buffers, stream) })
         })
     }
 
@@ -68,28 +67,19 @@ impl Graph {
     ///
     /// Collectives in it have their communicator's deadline. Once that is aborted or dropped, a replay is an error.
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
-        let executable = &*self.executable;
-        if !self.replays.has_contents() {
-            executable.open.check()?;
-            self.buffers.iter().try_for_each(Captured::check_contents)?;
+        let Self { executable, collectives, buffers } = self;
+        executable.open.check()?;
+        if !buffers.has_replayed() {
+            buffers.ranges().try_for_each(Captured::check_contents)?;
         }
-        let buffers = self.buffers.iter_mut().map(Captured::access);
-        let mut accesses: smallvec::SmallVec<[_; 16]> =
-            buffers.chain([Access::Replace(&mut self.replays, Extent::ALL)]).collect();
+        // SAFETY: the graph and its buffers are kept until this has run.
+        let launch = |raw| unsafe { executable.launch(raw) };
         Stream::or_current(stream.into(), executable.open.device, |stream| {
-            let launch = |accesses: &mut [Access<'_>]| {
-                // SAFETY: the graph and its buffers are kept until this has run.
-                stream.submit(Work::Uncaptured("graph replay"), accesses, |raw| unsafe {
-                    executable.launch(raw)
-                })
-            };
-            match &self.collectives {
-                None => launch(&mut accesses),
-                Some(collectives) => {
-                    capture::refuse("graph replay").and_then(|()| executable.open.check())?;
-                    collectives.replay(stream, &mut accesses, &launch)
-                }
-            }
+            capture::refuse(REPLAY)?;
+            let Some(collectives) = collectives else { return buffers.submit(stream, launch) };
+            let submit =
+                |accesses: &mut [Access<'_>]| stream.submit(Work::Uncaptured(REPLAY), accesses, launch);
+            collectives.replay(stream, &mut buffers.accesses(), &submit)
         })
     }
 }
@@ -97,14 +87,15 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         if self.executable.open.is_forked() {
-            return std::mem::forget((std::mem::take(&mut self.buffers), self.executable.clone()));
+            self.buffers.abandon();
+            return std::mem::forget(self.executable.clone());
         }
-        drop_after(&self.replays.unfinished(), self.executable.clone());
+        drop_after(&self.buffers.unfinished_replays(), self.executable.clone());
     }
 }
 
 impl std::fmt::Debug for Graph {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Graph over {} ranges of buffers on {}", self.buffers.len(), self.device())
+        write!(f, "Graph over {} ranges of buffers on {}", self.buffers.ranges().count(), self.device())
     }
 }

@@ -12,10 +12,10 @@ use super::heap::Heap;
 use super::holders::Holders;
 use super::supply::Supply;
 use super::usage::Usage;
-use super::waiting::{LAST_WAIT, SHORT_WAIT, outlast, poll, retry_until};
+use super::waiting::{LAST_WAIT, SHORT_WAIT, outlast, poll};
 use crate::device::OpenDevice;
 use crate::order::{Sequence, Use};
-use crate::process::Table;
+use crate::process::{Table, poll_before};
 use crate::stream::{DeferredQueue, capture};
 use crate::{Error, Result, trace};
 
@@ -59,6 +59,11 @@ impl Arena {
             holders: Holders::default(),
             backlog: Backlog::default(),
         })
+    }
+
+    /// A block from the room that the heap is known to have. It calls no driver.
+    pub(super) fn take_idle(&self, size: usize, home: &Sequence) -> Found {
+        (!self.starved.is_locked()).then(|| self.heap.lock().take(&self.supply.fit(size), home.id))?
     }
 
     /// Tries the cheapest source first: the heap, the stream's own bins, every stream's, and then the driver.
@@ -169,7 +174,7 @@ impl Arena {
         let awaited = heap.awaited(|block, _| heap.returnable(block, spared).next().is_some());
         drop(heap);
         let learned = !awaited.is_empty()
-            && retry_until(Instant::now() + EVENT_LATENCY, || {
+            && poll_before(Instant::now() + EVENT_LATENCY, || {
                 poll(awaited.iter().copied()).map(|()| awaited.iter().any(Use::is_known_done))
             })?;
         self.heap.lock().refresh();

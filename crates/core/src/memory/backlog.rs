@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::waiting::{SHORT_WAIT, poll, retry_until};
+use super::waiting::{SHORT_WAIT, poll};
 use crate::Result;
 use crate::order::{Use, Uses};
+use crate::process::poll_before;
 use crate::stream::capture;
 
 /// This much dropped memory may always await its work.
@@ -33,7 +34,7 @@ impl Backlog {
         if is_within(&dropped) || capture::is_active() {
             return Ok(false);
         }
-        let drained = retry_until(Instant::now() + SHORT_WAIT, || {
+        let drained = poll_before(Instant::now() + SHORT_WAIT, || -> Result<bool> {
             poll(dropped.iter().flat_map(|(_, uses)| uses.iter().copied()))?;
             dropped
                 .retain(|(_, uses)| !uses.iter().all(Use::is_known_done) && !uses.iter().any(Use::is_lost));

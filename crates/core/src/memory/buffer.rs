@@ -15,7 +15,7 @@ use super::owner::{Memory, Whole};
 use super::temporaries::Temporary;
 use super::{Returned, bytes_of};
 use crate::device::Device;
-use crate::order::{Access, Extent, Part, Tracker, Use, keep_latest};
+use crate::order::{Access, BoxedTracker, Extent, Part, Tracker, Use, keep_latest};
 use crate::stream::{Place, Stream, Work, capture};
 use crate::wait::Event;
 use crate::{Error, Result};
@@ -39,53 +39,64 @@ use crate::{Error, Result};
 pub struct Buffer<T> {
     pub(crate) address: u64,
     pub(crate) len: usize,
-    pub(crate) tracker: Tracker,
+    pub(crate) tracker: BoxedTracker,
     memory: Memory,
     elements: PhantomData<fn() -> T>,
 }
 
 impl<T: Pod> Buffer<T> {
     /// Allocates `len` elements from the stream's cache. They hold unspecified but initialized bytes.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn new<'a>(len: usize, place: impl Into<Place<'a>>) -> Result<Self> {
         Self::allocate(len, place.into(), Location::caller())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(len: usize, place: Place<'_>, caller: Caller) -> Result<Self> {
-        let bytes = bytes_of::<T>(len)?;
-        place.with(move |stream| {
-            stream.open().check()?;
-            if bytes > 0 && !capture::is_active() {
-                let cache = Cache::of(stream);
-                if let Some(found) = cache.take(bytes) {
-                    return Ok(Self::in_block(len, found, cache));
-                }
-            }
-            Self::allocate_uncached(len, stream, caller)
-        })
+        match Self::take_cached(len, place) {
+            Some((found, cache)) => Ok(Self::in_block(len, found, cache)),
+            // From a box it is not written straight into the result, so the usual case keeps its own in registers.
+            None => Self::allocate_uncached(len, place, caller).map(|buffer| *buffer),
+        }
     }
 
-    /// Apart from the usual case, which then passes nothing through memory.
+    /// The usual case.
+    #[inline(always)]
+    fn take_cached(len: usize, place: Place<'_>) -> Option<((Block, u64), &'static Cache)> {
+        let bytes = bytes_of::<T>(len).ok().filter(|&bytes| bytes > 0 && !capture::is_active())?;
+        let cache =
+            place.given().map_or_else(|| Cache::current(place.device()), |stream| Some(Cache::of(stream)))?;
+        cache.home.open.check().ok()?;
+        Some((cache.take(bytes)?, cache))
+    }
+
     #[cold]
     #[inline(never)]
-    fn allocate_uncached(len: usize, stream: &Stream, caller: Caller) -> Result<Self> {
+    fn allocate_uncached(len: usize, place: Place<'_>, caller: Caller) -> Result<Box<Self>> {
         let bytes = bytes_of::<T>(len)?;
-        if bytes == 0 {
-            Ok(Self::assemble(0, len, Tracker::new(stream.sequence(), 0), Memory::None))
-        } else if capture::is_active() {
-            let (address, tracker, memory) = Temporary::allocate(stream, bytes, caller)?;
-            Ok(Self::assemble(address, len, tracker, memory))
-        } else {
-            let cache = Cache::of(stream);
-            Ok(Self::in_block(len, cache.allocate(bytes, caller)?, cache))
-        }
+        place.with(|stream| {
+            stream.open().check()?;
+            Ok(Box::new(if bytes == 0 {
+                Self::assemble(0, len, BoxedTracker::new(stream.sequence(), 0), Memory::None)
+            } else if capture::is_active() {
+                let (address, tracker, memory) = Temporary::allocate(stream, bytes, caller)?;
+                Self::assemble(address, len, tracker, memory)
+            } else {
+                let cache = Cache::of(stream);
+                Self::in_block(len, cache.allocate(bytes, caller)?, cache)
+            }))
+        })
     }
 
     #[inline(always)]
     fn in_block(len: usize, (block, position): (Block, u64), cache: &'static Cache) -> Self {
-        Self::assemble(block.address, len, Tracker::new(cache.home, position), Memory::Block(block, cache))
+        Self::assemble(
+            block.address,
+            len,
+            BoxedTracker::new(cache.home, position),
+            Memory::Block(block, cache),
+        )
     }
 
     /// Borrows memory that other code allocated. Work queued on `stream` so far counts as its last write.
@@ -110,9 +121,9 @@ impl<T: Pod> Buffer<T> {
         Ok(Self::assemble(address, len, tracker, Memory::Foreign(Box::new(Mutex::new(owner)))))
     }
 
-    #[inline]
-    fn assemble(address: u64, len: usize, tracker: Tracker, memory: Memory) -> Self {
-        Self { address, len, tracker, memory, elements: PhantomData }
+    #[inline(always)]
+    fn assemble(address: u64, len: usize, tracker: impl Into<BoxedTracker>, memory: Memory) -> Self {
+        Self { address, len, tracker: tracker.into(), memory, elements: PhantomData }
     }
 
     /// Makes it a buffer of another type with the same bytes, as [`View::cast`](super::View::cast) does for a range.
@@ -123,7 +134,7 @@ impl<T: Pod> Buffer<T> {
         };
         let blank = Tracker::new(self.tracker.home(), 0);
         let (tracker, memory) =
-            (std::mem::replace(&mut self.tracker, blank), std::mem::take(&mut self.memory));
+            (std::mem::replace(&mut *self.tracker, blank), std::mem::take(&mut self.memory));
         Ok(Buffer::assemble(self.address, len, tracker, memory))
     }
 
@@ -187,7 +198,7 @@ impl<T: Pod> Buffer<T> {
             (first.address, first.tracker.home(), std::mem::take(&mut first.memory));
         let (mut len, mut joined) = (0, Vec::with_capacity(parts.len()));
         for mut part in parts {
-            let tracker = std::mem::replace(&mut part.tracker, Tracker::new(home, 0));
+            let tracker = std::mem::replace(&mut *part.tracker, Tracker::new(home, 0));
             if tracker.parts.is_empty() {
                 joined.push(Part { extent: Extent::of::<T>(part.address, part.len), tracker });
             } else {
@@ -242,7 +253,7 @@ impl<T> Buffer<T> {
 }
 
 impl<T> Drop for Buffer<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // Moving the block out of its variant would cost as much as all the rest.
         if let Memory::Block(Block { address, size, segment }, cache) = self.memory

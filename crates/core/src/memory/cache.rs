@@ -18,20 +18,24 @@ use super::heap::Heap;
 use super::holders::Caller;
 use super::waiting::{SHORT_WAIT, outlast, poll};
 use crate::Result;
+use crate::device::Device;
 use crate::order::{Sequence, Use, Uses};
 use crate::process::Table;
 use crate::stream::{NamedRange, Stream};
 
 pub(super) const BLOCK_UNIT: usize = 512;
 /// How many unfinished frees an ordinary allocation looks at.
-const GLANCE: usize = 8;
+const GLANCE: usize = 16;
+/// Asking the driver about a pending free costs half a launch. A block up to this size is rather taken from the
+/// heap, while that has room, so that one answer later serves many frees.
+const NOT_WORTH_ASKING: usize = 64 << 10;
 /// Fewer bytes of large blocks may stay in their bins when another size is asked for.
 const WORTH_JOINING: usize = 16 << 20;
 /// After this many large allocations that the bins could have served, they do so again.
 const DETOURS: u32 = 256;
 
 /// Some of a device's caches. A cache adds itself under its own lock, so none is locked under this one.
-pub(super) type Caches = SpinMutex<Vec<&'static Cache>, spin::Yield>;
+pub(super) type Caches = SpinMutex<SmallVec<[&'static Cache; 4]>, spin::Yield>;
 
 #[repr(align(128))]
 pub(crate) struct Cache {
@@ -98,6 +102,11 @@ impl Cache {
         })
     }
 
+    /// That of the device's current stream, unless the device has failed.
+    pub(super) fn current(device: Device) -> Option<&'static Self> {
+        Stream::or_current(None, device, |stream| Ok(Self::of(stream))).ok()
+    }
+
     /// What [`allocate`](Self::allocate) would give, if the bins have it and nobody else needs to know.
     #[inline(always)]
     pub(super) fn take(&self, bytes: usize) -> Option<(Block, u64)> {
@@ -127,7 +136,9 @@ impl Cache {
             _ => state.pending.push_back((block, uses)),
         }
         drop(state);
-        self.arena.show_in_trace();
+        if self.observed {
+            self.arena.show_in_trace();
+        }
     }
 
     #[inline(always)]
@@ -157,6 +168,12 @@ impl Cache {
         let size = bytes.next_multiple_of(BLOCK_UNIT);
         let binned = || self.state.lock().take(size);
         let mut found = binned();
+        if found.is_none() && self.bin_finished(1) {
+            found = binned();
+        }
+        if found.is_none() && size <= NOT_WORTH_ASKING {
+            found = self.arena.take_idle(size, self.home);
+        }
         if found.is_none() && self.collect(GLANCE)? {
             found = binned();
         }
@@ -188,17 +205,27 @@ impl Cache {
 
     /// Moves pending frees whose work has run into the bins, and says whether there were any.
     pub(super) fn collect(&self, frees: usize) -> Result<bool> {
-        poll(self.awaited(frees))?;
+        poll(self.awaited(frees)).map(|()| self.bin_finished(frees))
+    }
+
+    /// The same for those that are known to have run, up to the given number that are not.
+    fn bin_finished(&self, frees: usize) -> bool {
         let mut state = self.state.lock();
         let (before, mut unfinished) = (state.pending.len(), 0);
         while let (Some((_, uses)), true) = (state.pending.get(unfinished), unfinished < frees) {
-            if uses.iter().any(|at| !at.is_on(self.home) && !at.is_known_done()) {
+            let position = uses.iter().try_fold(0, |position, at| match at.is_on(self.home) {
+                true => Some(at.position),
+                false => at.is_known_done().then_some(position),
+            });
+            let Some(position) = position else {
                 unfinished += 1;
-            } else if let Some((block, uses)) = state.pending.remove(unfinished) {
-                state.bin(block, uses.iter().find(|at| at.is_on(self.home)).map_or(0, |at| at.position));
-            }
+                continue;
+            };
+            let finished =
+                if unfinished == 0 { state.pending.pop_front() } else { state.pending.remove(unfinished) };
+            finished.into_iter().for_each(|(block, _)| state.bin(block, position));
         }
-        Ok(state.pending.len() < before)
+        state.pending.len() < before
     }
 
     /// Blocks until at most `keep` frees are pending, apart from those that a held collective keeps so.

@@ -5,8 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::Result;
-use crate::order::{Use, Uses};
+use crate::order::{Use, Uses, keep_latest};
+use crate::process::poll_before;
+use crate::{Error, Result};
 
 /// How long to wait for what may never come, when the caller can do without it.
 pub(super) const SHORT_WAIT: Duration = Duration::from_millis(250);
@@ -18,10 +19,13 @@ fn unless_lost(at: Use, done: Result<bool>) -> Result<bool> {
     done.or_else(|error| if at.is_lost() { Ok(false) } else { Err(error) })
 }
 
-/// Learns which of `uses` have run, asking each sequence only up to its first that has not.
-pub(super) fn poll(uses: impl IntoIterator<Item = Use>) -> Result<()> {
+/// Learns which of `uses` have run. It asks each sequence about its last, which answers for all if it has run, and
+/// then only up to its first that has not.
+pub(super) fn poll(uses: impl IntoIterator<Item = Use, IntoIter: Clone>) -> Result<()> {
+    let (uses, mut last) = (uses.into_iter(), Uses::new());
+    uses.clone().filter(|at| !at.is_known_done()).for_each(|at| keep_latest(&mut last, at));
     let mut behind = Uses::new();
-    for at in uses {
+    for at in last.into_iter().chain(uses) {
         if !behind.iter().any(|known| known.is_on(at.sequence) && known.position <= at.position)
             && !unless_lost(at, at.is_done())?
         {
@@ -31,25 +35,12 @@ pub(super) fn poll(uses: impl IntoIterator<Item = Use>) -> Result<()> {
     Ok(())
 }
 
-/// Asks, less and less often, until `ready` or the deadline. Returns whether it became ready.
-pub(super) fn retry_until(deadline: Instant, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
-    let start = Instant::now();
-    while !ready()? {
-        let now = Instant::now();
-        if now >= deadline {
-            return Ok(false);
-        }
-        std::thread::sleep(((now - start) / 8).min(Duration::from_millis(1)));
-    }
-    Ok(true)
-}
-
 /// Blocks until `uses` have run, apart from those that are lost, or still held after `patience`.
 /// Returns whether all have run.
 pub(super) fn outlast(uses: impl IntoIterator<Item = Use>, patience: Duration) -> Result<bool> {
     let deadline = Instant::now() + patience;
     uses.into_iter().try_fold(true, |all, at| {
-        retry_until(deadline, || Ok(at.is_queued() || at.is_lost()))?;
+        poll_before(deadline, || Ok::<_, Error>(at.is_queued() || at.is_lost()))?;
         Ok(at.is_queued() && unless_lost(at, at.wait().map(|()| true))? && all)
     })
 }

@@ -79,11 +79,7 @@ impl Dependencies {
     #[inline]
     fn add(&mut self, access: &mut Access<'_>, sequence: &Sequence) {
         let (Self { waits, sources }, reads) = (self, access.reads());
-        let mut need = |at: Use| {
-            if !at.is_on(sequence) && !at.is_known_done() {
-                keep_latest(waits, at);
-            }
-        };
+        let need = |at| add_wait(waits, at, sequence);
         match access {
             Access::None => {}
             Access::Read(tracker, extent) => tracker.inspect(|history| {
@@ -91,13 +87,19 @@ impl Dependencies {
                 history.sources.add_to(sources, *extent);
             }),
             Access::Write(tracker, extent) | Access::Replace(tracker, extent) => tracker.update(|history| {
-                history.reads().for_each(&mut need);
-                history.write.map(need);
+                history.visit_uses(need);
                 if reads {
                     history.sources.add_to(sources, *extent);
                 }
             }),
         }
+    }
+}
+
+#[inline(always)]
+fn add_wait(waits: &mut Uses, at: Use, sequence: &Sequence) {
+    if !at.is_on(sequence) && !at.is_known_done() {
+        keep_latest(waits, at);
     }
 }
 
@@ -154,6 +156,34 @@ impl Access<'_> {
             Self::Read(tracker, _) => tracker.own.note_read_at_home(at.position),
             Self::Write(tracker, _) | Self::Replace(tracker, _) => tracker.own.note_write_at_home(Some(at)),
         }
+    }
+
+    /// Whether its buffer is neither captured nor joined, and has no sources. Work on such buffers takes no lock
+    /// and inherits nothing, so [`add_plain_waits`](Self::add_plain_waits) and [`note_plain`](Self::note_plain) do.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.tracker().is_none_or(Tracker::is_plain)
+    }
+
+    #[inline(always)]
+    pub(crate) fn add_plain_waits(&mut self, waits: &mut Uses, sequence: &Sequence) {
+        let need = |at| add_wait(waits, at, sequence);
+        match self {
+            Self::None => {}
+            Self::Read(tracker, _) => _ = tracker.own.write.map(need),
+            Self::Write(tracker, _) | Self::Replace(tracker, _) => tracker.own.visit_uses(need),
+        }
+    }
+
+    /// Returns whether an event should follow the operation.
+    #[inline(always)]
+    pub(crate) fn note_plain(&mut self, at: Use) -> bool {
+        match self {
+            Self::None => {}
+            Self::Read(tracker, _) => tracker.own.note_read(at),
+            Self::Write(tracker, _) | Self::Replace(tracker, _) => tracker.own.note_write(Some(at)),
+        }
+        self.tracker().is_some_and(|tracker| tracker.own.crossing.note_use(at.sequence))
     }
 
     /// Notes the operation, which is at `at`, or has already run if that is `None`. Its output inherits

@@ -1,6 +1,6 @@
 //! A buffer's last write, and its last read on each stream.
 
-use parking_lot::Mutex;
+use spin::mutex::SpinMutex;
 
 use super::crossing::Crossing;
 use super::poison::{Extent, Sources};
@@ -8,9 +8,6 @@ use super::progress::Latest;
 use super::sequence::{Sequence, Use, Uses, keep_latest};
 
 /// Writes need `&mut`, so they take no lock. Nor do reads on the stream that allocated the buffer.
-///
-/// In this order a new one is written with no overlapping stores, which would stall the move that follows.
-#[repr(C)]
 pub(super) struct History {
     /// Whether anything has been put into the buffer since it was allocated.
     pub(super) has_contents: bool,
@@ -18,7 +15,7 @@ pub(super) struct History {
     pub(super) home: &'static Sequence,
     pub(super) write: Option<Use>,
     home_read: Latest,
-    other_reads: Mutex<Uses>,
+    other_reads: SpinMutex<Uses, spin::Yield>,
     pub(super) crossing: Crossing,
     pub(super) sources: Sources,
 }
@@ -31,7 +28,7 @@ impl History {
             home,
             write: (position > 0).then(|| home.at(position)),
             home_read: Latest::default(),
-            other_reads: Mutex::new(Uses::new_const()),
+            other_reads: SpinMutex::new(Uses::new_const()),
             crossing: Crossing::default(),
             sources: Sources::default(),
             has_contents: false,
@@ -39,11 +36,22 @@ impl History {
         }
     }
 
+    /// Makes it as [`new`](Self::new), in place.
+    #[inline(always)]
+    pub(super) fn restart(&mut self, new_home: &'static Sequence, position: u64) {
+        let Self { has_contents, forbids_capture, home, write, home_read, other_reads, crossing, sources } =
+            self;
+        (*has_contents, *forbids_capture, *home) = (false, false, new_home);
+        (*write, *home_read) = ((position > 0).then(|| new_home.at(position)), Latest::default());
+        (*crossing, *sources) = Default::default();
+        other_reads.get_mut().clear();
+    }
+
     /// The same history, for the part of the buffer at `extent`.
     pub(super) fn of_part(&self, extent: Extent) -> Self {
         let copy = Self {
             write: self.write,
-            other_reads: Mutex::new(self.other_reads.lock().clone()),
+            other_reads: SpinMutex::new(self.other_reads.lock().clone()),
             sources: self.sources.within(extent),
             has_contents: self.has_contents,
             forbids_capture: self.forbids_capture,
@@ -66,22 +74,27 @@ impl History {
         self.is_read_only_at_home().then(|| written.max(self.home_read.get()))
     }
 
-    /// The last read on each stream.
-    #[inline]
-    pub(super) fn reads(&mut self) -> impl Iterator<Item = Use> {
-        [self.home.at(self.home_read.get())].into_iter().chain(self.other_reads.get_mut().iter().copied())
+    /// Visits the last read on each stream, and the last write.
+    #[inline(always)]
+    pub(super) fn visit_uses(&mut self, mut visit: impl FnMut(Use)) {
+        visit(self.home.at(self.home_read.get()));
+        self.other_reads.get_mut().iter().for_each(|&at| visit(at));
+        self.write.map(visit);
     }
 
     /// All uses that are not known to be done.
+    #[inline]
     pub(super) fn unfinished(&mut self) -> Uses {
         let mut uses = Uses::new();
-        for at in self.write.into_iter().chain(self.reads()).filter(|at| !at.is_known_done()) {
-            keep_latest(&mut uses, at);
-        }
+        self.visit_uses(|at| {
+            if !at.is_known_done() {
+                keep_latest(&mut uses, at);
+            }
+        });
         uses
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_read(&self, at: Use) {
         if at.is_on(self.home) {
             self.note_read_at_home(at.position);

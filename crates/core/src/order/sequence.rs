@@ -13,6 +13,7 @@ use super::progress::Progress;
 use super::spare::{Spares, destroy_event};
 use crate::device::OpenDevice;
 use crate::driver::{RawEvent, RawStream};
+use crate::process::poll_until;
 use crate::{Error, Result};
 
 /// After this many new fences, those that have completed are let go.
@@ -98,15 +99,20 @@ impl Sequence {
 
     fn remember(&self, fence: &Arc<Fence>) {
         let mut fences = self.fences.lock();
-        let place = fences.partition_point(|known| known.at.position <= fence.at.position);
-        fences.insert(place, fence.clone());
+        let is_earlier = |known: &Arc<Fence>| known.at.position <= fence.at.position;
+        if fences.back().is_none_or(is_earlier) {
+            fences.push_back(fence.clone());
+        } else {
+            let place = fences.partition_point(is_earlier);
+            fences.insert(place, fence.clone());
+        }
         let done = self.progress.done();
         while fences.len() > MOST_FENCES || fences.front().is_some_and(|first| first.at.position <= done) {
             fences.pop_front();
         }
         if fences.len() >= TRIM_EVERY && fences.len().is_multiple_of(TRIM_EVERY) && fences.len() < MOST_FENCES
         {
-            let probe = fences[TRIM_EVERY / 2].clone();
+            let probe = fences[TRIM_EVERY * 3 / 4].clone();
             drop(fences);
             // Only to learn what is done. A fault is kept by the device and reported by the next call.
             let _ = probe.query();
@@ -135,7 +141,12 @@ impl Sequence {
 
     fn earliest_fence(&self, position: u64) -> Option<Arc<Fence>> {
         let fences = self.fences.lock();
-        fences.get(fences.partition_point(|known| known.at.position < position)).cloned()
+        let is_earlier = |known: &Arc<Fence>| known.at.position < position;
+        // It is usually the last.
+        if fences.get(fences.len().wrapping_sub(2)).is_none_or(is_earlier) {
+            return fences.back().filter(|last| !is_earlier(last)).cloned();
+        }
+        fences.get(fences.partition_point(is_earlier)).cloned()
     }
 
     /// Whether all work on the raw stream has run, foreign work too.
@@ -169,10 +180,7 @@ impl Sequence {
         if self.record(false).and_then(|fence| fence.synchronize()).is_ok() {
             return Ok(());
         }
-        while !self.query().map_err(|_| first.clone())? {
-            std::thread::sleep(Duration::from_micros(100));
-        }
-        Ok(())
+        poll_until(|| self.query().map_err(|_| first.clone()))
     }
 
     /// Like [`drain`](Self::drain), for work on memory that is only borrowed: whatever it returns, the work has
@@ -224,6 +232,7 @@ pub(crate) struct Use {
 pub(crate) type Uses = SmallVec<[Use; 2]>;
 
 /// Adds `new`, or moves the use of its sequence forward.
+#[inline]
 pub(crate) fn keep_latest(uses: &mut Uses, new: Use) {
     match uses.iter_mut().find(|known| known.is_on(new.sequence)) {
         Some(known) => known.position = known.position.max(new.position),
@@ -297,8 +306,11 @@ impl Use {
     pub(crate) fn cover(self) -> Result<Option<Arc<Fence>>> {
         let Self { sequence, position } = self;
         self.wait_until_queued()?;
+        if let Some(fence) = sequence.earliest_fence(position) {
+            return Ok((!self.is_known_done()).then_some(fence));
+        }
         let retired = sequence.retired.read();
-        // Fences are let go once they are done, so look for one before looking at the count.
+        // Retiring adds a fence. They are let go once they are done, so look for one before looking at the count.
         let fence = sequence.earliest_fence(position);
         if self.is_known_done() {
             Ok(None)

@@ -6,7 +6,8 @@ use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::history::History;
 use super::poison::Extent;
-use super::sequence::Uses;
+use super::replay_log::Attachment;
+use super::sequence::{Sequence, Uses};
 
 /// What a captured buffer, its parts and its graphs have in common. Whichever goes last frees the memory.
 pub(crate) struct Shared {
@@ -17,6 +18,16 @@ pub(crate) struct Shared {
 pub(super) struct State {
     pub(super) history: History,
     pub(super) lent: Vec<Lent>,
+    attachment: Option<Attachment>,
+}
+
+impl State {
+    #[inline]
+    fn detach(&mut self) {
+        if let Some(attachment) = self.attachment.take() {
+            attachment.detach(&mut self.history);
+        }
+    }
 }
 
 /// A range on which foreign code is queueing work just now.
@@ -31,12 +42,29 @@ type DeferredFree = Box<dyn FnOnce(Uses) + Send>;
 
 impl Shared {
     pub(super) fn new(history: History) -> Self {
-        let state = ReentrantMutex::new(RefCell::new(State { history, lent: Vec::new() }));
+        let state = ReentrantMutex::new(RefCell::new(State { history, lent: Vec::new(), attachment: None }));
         Self { state, deferred_frees: Mutex::default() }
     }
 
     pub(super) fn lock(&self) -> ReentrantMutexGuard<'_, RefCell<State>> {
-        self.state.lock()
+        let state = self.state.lock();
+        state.borrow_mut().detach();
+        state
+    }
+
+    /// Has the graph that it is attached to, if any, visit it at the next replay.
+    pub(crate) fn detach(&self) {
+        drop(self.lock());
+    }
+
+    /// Attaches it to the graph whose replay on `sequence` has just noted it, unless it is lent or wants events.
+    /// The replay still holds the lock, and does not take it again.
+    pub(crate) fn attach(&self, sequence: &Sequence, attachment: impl FnOnce() -> Attachment) -> bool {
+        let state = self.lock();
+        let mut state = state.borrow_mut();
+        state.attachment =
+            (state.lent.is_empty() && state.history.crossing.is_settled_on(sequence)).then(attachment);
+        state.attachment.is_some()
     }
 
     pub(super) fn with_history<R>(&self, visit: impl FnOnce(&mut History) -> R) -> R {
@@ -51,7 +79,9 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let uses = self.state.get_mut().get_mut().history.unfinished();
+        let state = self.state.get_mut().get_mut();
+        state.detach();
+        let uses = state.history.unfinished();
         self.deferred_frees.get_mut().drain(..).for_each(|free| free(uses.clone()));
     }
 }

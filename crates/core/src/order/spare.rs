@@ -1,6 +1,7 @@
 //! Events that nothing uses any more.
 
 use parking_lot::Mutex;
+use spin::mutex::SpinMutex;
 
 use crate::device::OpenDevice;
 use crate::driver::RawEvent;
@@ -9,11 +10,11 @@ use crate::process::Table;
 const MOST_SPARES: usize = 1024;
 
 /// One sequence's events to record again: untimed, timed. `None` once the sequence has ended.
-pub(super) struct Spares(Mutex<Option<[Vec<RawEvent>; 2]>>);
+pub(super) struct Spares(SpinMutex<Option<[Vec<RawEvent>; 2]>, spin::Yield>);
 
 impl Spares {
     pub(super) fn new() -> Self {
-        Self(Mutex::new(Some(Default::default())))
+        Self(SpinMutex::new(Some(Default::default())))
     }
 
     pub(super) fn take(&self, timed: bool) -> Option<RawEvent> {

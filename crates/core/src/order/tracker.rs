@@ -119,6 +119,18 @@ impl Tracker {
         self.inspect(|history| history.forbids_capture)
     }
 
+    /// Whether its own history is in charge, and has no sources.
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        self.shared().is_none() && self.parts.is_empty() && self.own.sources.is_empty()
+    }
+
+    /// Whether it is no more than its own history.
+    #[inline(always)]
+    pub(super) fn is_bare(&self) -> bool {
+        self.shared().is_none() && self.parts.is_empty() && self.lent.is_none()
+    }
+
     /// In a forked child: makes sure that nothing is released, here or by a graph's state.
     #[cold]
     pub(crate) fn abandon<M>(&mut self, memory: M) {
@@ -157,6 +169,12 @@ impl Tracker {
     pub(crate) fn untouched_since(&mut self) -> Option<u64> {
         self.share_late_reads();
         self.update(|history| history.only_at_home().filter(|_| !history.has_contents))
+    }
+
+    /// Of a buffer that is not joined.
+    #[inline]
+    pub(crate) fn last_write(&self) -> Option<Use> {
+        self.inspect(|history| history.write)
     }
 
     /// The last write, and those of the collectives that `extent` was computed from that have not succeeded yet.

@@ -7,5 +7,6 @@ mod table;
 mod worker;
 
 pub use poll::poll_until;
+pub(crate) use poll::{pause_after, poll_before};
 pub(crate) use table::{Lazy, Table};
 pub use worker::Worker;

@@ -90,6 +90,10 @@ impl Captured {
         if self.reads_reused && self.tracker.has_contents() { Err(Error::invalid(NOT_KEPT)) } else { Ok(()) }
     }
 
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        self.tracker.share()
+    }
+
     #[inline]
     pub(crate) fn access(&mut self) -> Access<'_> {
         match (self.reads, self.writes) {
@@ -136,18 +140,26 @@ pub(crate) fn refuse(what: &'static str) -> Result<()> {
     if is_active() { Err(Error::NotCapturable { what }) } else { Ok(()) }
 }
 
+/// Runs `work` for real, even if this thread is capturing. It must use no buffer of the capture.
+pub(crate) fn aside<R>(work: impl FnOnce() -> R) -> R {
+    let was_active = ACTIVE.replace(false);
+    let result = work();
+    ACTIVE.set(was_active);
+    result
+}
+
 fn with<R>(visit: impl FnOnce(&mut Capture) -> Result<R>) -> Result<R> {
     CAPTURE.with_borrow_mut(|capture| {
         capture.as_mut().map_or_else(|| Err(Error::invalid("the capture has ended")), visit)
     })
 }
 
-/// Runs `step` with this thread's work recorded and not run.
+/// Runs `step` with this thread's work recorded and not run. With the graph come the ranges that it uses of each buffer.
 pub(crate) fn record(
     stream: &Stream,
     graphs: &dyn GraphDriver,
     step: impl FnOnce() -> Result<()>,
-) -> Result<(RawGraph, Vec<Captured>)> {
+) -> Result<(RawGraph, Vec<Vec<Captured>>)> {
     refuse("another capture")?;
     CAPTURE.try_with(|_| ()).map_err(|_| Error::invalid("a thread that is ending cannot capture"))?;
     let open = stream.open();
@@ -193,9 +205,9 @@ pub(crate) fn record(
     }
     stepped.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     joined?;
-    let ranges = capture.buffers.into_values().flat_map(Footprint::into_ranges);
-    let kept = (!capture.kept.is_empty()).then(|| Captured::keeping(stream, capture.kept));
-    Ok((ended?, ranges.chain(kept).collect()))
+    let buffers = capture.buffers.into_values().map(Footprint::into_ranges);
+    let kept = (!capture.kept.is_empty()).then(|| vec![Captured::keeping(stream, capture.kept)]);
+    Ok((ended?, buffers.chain(kept).collect()))
 }
 
 #[cold]

@@ -111,13 +111,14 @@ impl Context {
     #[inline(always)]
     fn with_frames(push: impl FnOnce(&mut Current, u64)) -> Self {
         let (mut id, mut depth) = (0, 0);
-        if let Ok(current) = CURRENT.try_with(std::ptr::from_ref) {
-            // SAFETY: the thread's state outlives this call. Leaving the closure lets all of this be inlined.
-            let current = &mut *unsafe { &*current }.borrow_mut();
-            current.contexts += 1;
-            (id, depth) = (current.contexts, current.stack.len());
-            push(current, id);
-        }
+        with(
+            #[inline(always)]
+            |current| {
+                current.contexts += 1;
+                (id, depth) = (current.contexts, current.stack.len());
+                push(current, id);
+            },
+        );
         Self { id, depth, this_thread: PhantomData }
     }
 
@@ -158,9 +159,12 @@ impl Current {
     #[inline(always)]
     fn push(&mut self, context: u64, entered: Device, stream: Option<&Stream>) {
         let device = entry(&mut self.devices, entered.manager().id()).replace(entered);
-        let stream =
-            stream.map(|stream| entry(&mut self.streams, entered.id()).replace(Some(stream.clone())));
-        self.stack.push(Frame { context, entered, device, stream });
+        // With the stream in it, the frame would be built on the stack and then copied, which stalls the processor.
+        self.stack.push(Frame { context, entered, device, stream: None });
+        if let (Some(stream), Some(frame)) = (stream, self.stack.last_mut()) {
+            let found = entry(&mut self.streams, entered.id()).replace(Some(stream.clone()));
+            frame.stream = Some(found);
+        }
     }
 
     /// Restores what the top frame found. Entering it made the slots.
@@ -225,12 +229,19 @@ impl Device {
 #[derive(Debug, Clone, Copy)]
 pub struct Place<'a>(Device, Option<&'a Stream>);
 
-impl Place<'_> {
+impl<'a> Place<'a> {
+    /// `None` for the device's current stream.
+    #[inline]
+    pub(crate) fn given(self) -> Option<&'a Stream> {
+        self.1
+    }
+
     #[inline]
     pub(crate) fn with<R>(self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
         Stream::or_current(self.1, self.0, work)
     }
 
+    #[inline]
     pub(crate) fn device(self) -> Device {
         self.0
     }

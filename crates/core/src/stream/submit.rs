@@ -22,17 +22,45 @@ impl Stream {
     ) -> Result<R> {
         self.open().check()?;
         let sequence = self.sequence();
-        let usual = matches!(work, Work::Device(_) | Work::Uncaptured(_))
-            && !capture::is_active()
-            && accesses.iter_mut().all(|access| access.is_local_to(sequence));
-        if !usual {
+        if !matches!(work, Work::Device(_) | Work::Uncaptured(_)) || capture::is_active() {
             return self.submit_in_order(work, accesses, call);
+        }
+        if !accesses.iter_mut().all(|access| access.is_local_to(sequence)) {
+            return self.submit_across(work, accesses, call);
         }
         let result = trace::span(sequence, work.name(), || call(self.raw()));
         // A call that failed may still have queued something, so it counts.
         let at = sequence.advance();
         accesses.iter_mut().for_each(|access| access.note_local(at));
         result
+    }
+
+    /// The next most usual case of [`submit`](Self::submit): plain buffers that other streams have used.
+    #[inline(never)]
+    fn submit_across<R>(
+        &self,
+        work: Work<'_>,
+        accesses: &mut [Access<'_>],
+        call: impl FnOnce(RawStream) -> Result<R>,
+    ) -> Result<R> {
+        if !accesses.iter().all(Access::is_plain) {
+            return self.submit_in_order(work, accesses, call);
+        }
+        let (sequence, mut waits) = (self.sequence(), Uses::new());
+        accesses.iter_mut().for_each(|access| access.add_plain_waits(&mut waits, sequence));
+        self.wait_for_all(&waits)?;
+        let result = trace::span(sequence, work.name(), || call(self.raw()));
+        let at = sequence.advance();
+        if accesses.iter_mut().fold(false, |record, access| access.note_plain(at) | record) {
+            self.mark();
+        }
+        result
+    }
+
+    /// Records an event for whoever may need the work so far. Without it, a later wait only covers more than it needs to.
+    #[inline]
+    fn mark(&self) {
+        let _ = self.sequence().record(false);
     }
 
     /// The general case of [`submit`](Self::submit), out of line so that the usual one stays short.
@@ -49,11 +77,23 @@ impl Stream {
         if matches!(work, Work::Foreign) {
             return self.submit_foreign(accesses, call);
         }
-        when_queued(accesses, self.sequence(), |accesses, Dependencies { waits, sources }| {
-            self.wait_for_all(&waits)?;
-            let result = trace::span(self.sequence(), work.name(), || call(self.raw()));
-            self.note(work, accesses, sources, result)
+        when_queued(accesses, self.sequence(), |accesses, dependencies| {
+            self.submit_behind(dependencies, work, accesses, call)
         })
+    }
+
+    /// What [`submit`](Self::submit) does within [`when_queued`].
+    #[inline]
+    pub(crate) fn submit_behind<R>(
+        &self,
+        Dependencies { waits, sources }: Dependencies,
+        work: Work<'_>,
+        accesses: &mut [Access<'_>],
+        call: impl FnOnce(RawStream) -> Result<R>,
+    ) -> Result<R> {
+        self.wait_for_all(&waits)?;
+        let result = trace::span(self.sequence(), work.name(), || call(self.raw()));
+        self.note(work, accesses, sources, result)
     }
 
     /// Runs users' code, which holds none of our locks.
@@ -105,8 +145,7 @@ impl Stream {
             // The host has the data now.
             sources.iter().try_for_each(Use::confirm)?;
         } else if record {
-            // Without it, a later wait only covers more than it needs to.
-            let _ = self.sequence().record(false);
+            self.mark();
         }
         result
     }

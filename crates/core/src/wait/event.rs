@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::completion::{Completion, Wait, awaitable};
 use super::pending::{Notify, Pending};
-use super::watcher::{self, Backoff};
+use super::watcher;
 use crate::device::Device;
 use crate::driver::RawEvent;
 use crate::order::{Fence, Use};
+use crate::process::poll_before;
 use crate::{Error, Result};
 
 /// A point in a stream's work. Wait for it through [`Wait`], or with `.await`.
@@ -101,12 +102,7 @@ impl Pending for Event {
             return self.at.check().map(|()| true);
         };
         // No driver has a wait with a deadline.
-        let backoff = Backoff::new();
-        while !self.poll()? {
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else { return Ok(false) };
-            std::thread::sleep(backoff.pause().min(left));
-        }
-        Ok(true)
+        poll_before(deadline, || self.poll())
     }
 
     fn notify(&self, notify: Notify) {

@@ -3,6 +3,7 @@
 mod completion;
 mod event;
 mod group;
+mod pace;
 mod pending;
 mod request;
 mod watcher;

@@ -5,28 +5,14 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::pace::Pace;
 use super::pending::{Notify, Pending};
 use crate::order::Use;
-use crate::process::Table;
-use crate::process::Worker;
-use crate::process::fork;
-
-/// Pauses that grow with the time already waited, so that they add about an eighth to it, and at most 1 ms.
-pub(crate) struct Backoff(Instant);
-
-impl Backoff {
-    pub(crate) fn new() -> Self {
-        Self(Instant::now())
-    }
-
-    pub(crate) fn pause(&self) -> Duration {
-        (self.0.elapsed() / 8).clamp(Duration::from_micros(20), Duration::from_millis(1))
-    }
-}
+use crate::process::{Table, Worker, fork};
 
 struct Watcher {
     watched: Mutex<Watched>,
@@ -45,6 +31,7 @@ struct Watched {
     polling: bool,
     /// How many events were left when those of dropped futures were last let go.
     survivors: usize,
+    pace: Pace,
 }
 
 fn watcher() -> &'static Watcher {
@@ -93,20 +80,24 @@ pub(super) fn watch(at: Use, event: Arc<dyn Pending>, notify: Notify) {
 
 impl Watcher {
     fn poll_until_empty(&self) {
-        let mut backoff = Backoff::new();
+        let mut start = Instant::now();
         loop {
             let arrivals = self.watched.lock().arrivals;
             let progressed = self.sweep();
             let mut watched = self.watched.lock();
+            if progressed {
+                watched.pace.note(start.elapsed());
+            }
             if watched.events.is_empty() {
                 watched.polling = false;
                 return;
             }
+            let pause = watched.pace.pause(start.elapsed());
             if progressed
                 || watched.arrivals != arrivals
-                || !self.arrived.wait_for(&mut watched, backoff.pause()).timed_out()
+                || !self.arrived.wait_for(&mut watched, pause).timed_out()
             {
-                backoff = Backoff::new();
+                start = Instant::now();
             }
         }
     }
