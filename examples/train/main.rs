@@ -9,7 +9,7 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyaccel::{Buffer, Communicator, DeviceManager, Graph, Prefetcher, Priority, Requirements};
+use anyaccel::{Buffer, Communicator, Graph, Prefetcher, Requirements};
 use clap::Parser;
 use indicatif::ProgressBar;
 use model::{BATCH, Model, WINDOW};
@@ -45,10 +45,6 @@ fn train(options: Options) -> Result<(), Box<dyn Error>> {
     progress.set_style(indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
     writeln!(out, "training on {device} ({})", device.info()?.name)?;
 
-    // On a GPU, the default stream and the prefetcher's thread would hold each other up in the driver.
-    let stream = device.manager().create_stream(device, Priority::NORMAL)?;
-    let _context = device.manager().stream_context(&stream)?;
-
     // The seed gives all ranks the same weights and batches.
     let mut random = fastrand::Rng::with_seed(options.seed);
     let mut model = Model::new(device, &mut random)?;
@@ -60,16 +56,16 @@ fn train(options: Options) -> Result<(), Box<dyn Error>> {
     let mut graph =
         (world.size() == 1).then(|| Graph::capture(device, || step(&mut model, &input))).transpose()?;
 
-    // The next batches upload on a second stream while the current one trains.
+    // A thread gets the next batches ready while the current one trains.
     let batches = (0..options.steps).map(move |_| model::sample(&text, &mut random)[share.clone()].to_vec());
-    let (mut loss, mut unreported) = (0.0, 0);
-    for (done, batch) in (1..).zip(Prefetcher::new(batches, 4, device)?) {
-        input.copy_from(&batch?, None)?;
+    let mut batches = Prefetcher::new(batches, 16, device)?;
+    let (mut done, mut loss, mut unreported) = (0, 0.0, 0);
+    while batches.next_into(&mut input, None)? {
         match &mut graph {
             Some(graph) => graph.replay(None)?,
             None => step(&mut model, &input)?,
         }
-        unreported += 1;
+        (done, unreported) = (done + 1, unreported + 1);
         if done == 1 || (options.steps - done).is_multiple_of(200) {
             loss = model.take_loss(&world)? / std::mem::take(&mut unreported) as f32;
             if done == 1 {

@@ -35,6 +35,10 @@ fn sum_over_ranks(buffer: &mut Buffer<f32>, world: &Communicator) -> Result<()> 
     Ok(())
 }
 
+pub fn first_weights(len: usize, random: &mut fastrand::Rng) -> Vec<f32> {
+    (0..len).map(|_| (random.f32() - 0.5) * 0.2).collect()
+}
+
 struct Layer {
     weights: Buffer<f32>,
     gradients: Buffer<f32>,
@@ -43,8 +47,7 @@ struct Layer {
 
 impl Layer {
     fn new(len: usize, device: Device, random: &mut fastrand::Rng) -> Result<Self> {
-        let weights: Vec<f32> = (0..len).map(|_| (random.f32() - 0.5) * 0.2).collect();
-        let weights = Buffer::from_slice(&weights, device)?;
+        let weights = Buffer::from_slice(&first_weights(len, random), device)?;
         Ok(Self { weights, gradients: Buffer::zeroed(len, device)?, squares: Buffer::zeroed(len, device)? })
     }
 }
@@ -133,7 +136,7 @@ fn add_scaled(sums: &mut [f32], values: &[f32], scale: f32) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value);
 }
 
-fn embed(batch: &[u8], weights: &[f32], hidden: &mut [f32]) {
+pub fn embed(batch: &[u8], weights: &[f32], hidden: &mut [f32]) {
     for (window, hidden) in batch.chunks(WINDOW).zip(hidden.chunks_mut(HIDDEN)) {
         for (unit, value) in hidden.iter_mut().enumerate() {
             *value = embeddings(window).map(|start| weights[start + unit]).sum::<f32>().tanh();
@@ -141,7 +144,7 @@ fn embed(batch: &[u8], weights: &[f32], hidden: &mut [f32]) {
     }
 }
 
-fn score(hidden: &[f32], weights: &[f32], odds: &mut [f32]) {
+pub fn score(hidden: &[f32], weights: &[f32], odds: &mut [f32]) {
     for (hidden, odds) in hidden.chunks(HIDDEN).zip(odds.chunks_mut(BYTES)) {
         for (weights, odds) in weights.chunks(HIDDEN).zip(odds) {
             *odds = hidden.iter().zip(weights).map(|(h, w)| h * w).sum::<f32>().clamp(-60.0, 60.0).exp();
@@ -149,7 +152,7 @@ fn score(hidden: &[f32], weights: &[f32], odds: &mut [f32]) {
     }
 }
 
-fn blame(batch: &[u8], odds: &[f32], errors: &mut [f32], losses: &mut [f32]) {
+pub fn blame(batch: &[u8], odds: &[f32], errors: &mut [f32], losses: &mut [f32]) {
     for (row, (odds, errors)) in odds.chunks(BYTES).zip(errors.chunks_mut(BYTES)).enumerate() {
         let (next, total) = (usize::from(batch[row * WINDOW + CONTEXT]), odds.iter().sum::<f32>());
         errors.iter_mut().zip(odds).for_each(|(error, odds)| *error = odds / total);
@@ -158,14 +161,20 @@ fn blame(batch: &[u8], odds: &[f32], errors: &mut [f32], losses: &mut [f32]) {
     }
 }
 
-fn output_gradients(hidden: &[f32], errors: &[f32], gradients: &mut [f32], rows: u32) {
+pub fn output_gradients(hidden: &[f32], errors: &[f32], gradients: &mut [f32], rows: u32) {
     for (byte, gradients) in gradients.chunks_mut(HIDDEN).enumerate() {
         (0..rows as usize)
             .for_each(|row| add_scaled(gradients, &hidden[row * HIDDEN..], errors[row * BYTES + byte]));
     }
 }
 
-fn embedding_gradients(batch: &[u8], hidden: &[f32], errors: &[f32], weights: &[f32], gradients: &mut [f32]) {
+pub fn embedding_gradients(
+    batch: &[u8],
+    hidden: &[f32],
+    errors: &[f32],
+    weights: &[f32],
+    gradients: &mut [f32],
+) {
     for ((window, hidden), errors) in
         batch.chunks(WINDOW).zip(hidden.chunks(HIDDEN)).zip(errors.chunks(BYTES))
     {
@@ -180,7 +189,7 @@ fn embedding_gradients(batch: &[u8], hidden: &[f32], errors: &[f32], weights: &[
 }
 
 /// Adagrad. It also clears the gradients for the next step.
-fn update(weights: &mut [f32], gradients: &mut [f32], squares: &mut [f32]) {
+pub fn update(weights: &mut [f32], gradients: &mut [f32], squares: &mut [f32]) {
     for ((weight, gradient), square) in weights.iter_mut().zip(gradients).zip(squares) {
         *square += *gradient * *gradient;
         *weight -= RATE * std::mem::take(gradient) / (*square + 1.0).sqrt();

@@ -38,6 +38,46 @@ fn a_stream_waits_once_for_what_it_reads_again_and_again() {
 }
 
 #[test]
+fn small_buffers_that_cross_streams_are_reused_with_few_questions_to_the_driver() {
+    Sim::cuda().run(|sim| {
+        let streams = [stream(assigned()), stream(assigned())];
+        let mut last = Buffer::from_slice(&[7u32; 8], &streams[0]).unwrap();
+        let reserved = assigned().memory_stats().unwrap().reserved_bytes;
+        for stream in streams.iter().cycle().take(640) {
+            last = last.clone_to(stream).unwrap();
+        }
+        assert_eq!(last.to_vec(None).unwrap(), [7; 8]);
+        assert!(sim.count("cuEventQuery") <= 640 / 8, "{:?}", sim.calls());
+        assert_eq!(assigned().memory_stats().unwrap().reserved_bytes, reserved);
+    });
+}
+
+#[test]
+fn a_small_batch_costs_its_taker_one_call_and_the_prefetchers_thread_none() {
+    Sim::cuda().run(|sim| {
+        let mut input = Buffer::from_slice(&[0u32; 160], assigned()).unwrap();
+        sim.reset_calls();
+        let mut batches = Prefetcher::new((1..=50).map(|n| vec![n; 160]), 4, assigned()).unwrap();
+        while batches.next_into(&mut input, None).unwrap() {}
+        assert_eq!((sim.count("cuMemcpy"), sim.count("cuEvent")), (50, 0), "{:?}", sim.calls());
+        assert_eq!(input.to_vec(None).unwrap(), [50; 160]);
+    });
+}
+
+#[test]
+fn a_small_batch_that_is_taken_within_a_capture_is_uploaded_then() {
+    Sim::cuda().run(|_| {
+        let mut batches = Prefetcher::new([vec![5u32; 4]], 1, assigned()).unwrap();
+        let mut output = Buffer::<u32>::zeroed(4, assigned()).unwrap();
+        let mut graph =
+            Graph::capture(assigned(), || output.copy_from(&batches.next().unwrap()?, None)).unwrap();
+        assert_eq!(output.to_vec(None).unwrap(), [0; 4]);
+        graph.replay(None).unwrap();
+        assert_eq!(output.to_vec(None).unwrap(), [5; 4]);
+    });
+}
+
+#[test]
 fn the_pool_is_filled_one_stream_at_a_time_and_once() {
     Sim::cuda().run(|sim| {
         let device = assigned();

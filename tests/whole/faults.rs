@@ -123,9 +123,7 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
         }
         let stats = settled();
         assert_eq!((stats.reserved_bytes, stats.pinned_bytes), (0, 0), "after failing {calls:?}");
-        // Only a staging slot keeps its event.
-        let slots = stats.staging_bytes as usize / (2 * MIB);
-        assert!(sim.live().events <= slots, "{:?} after failing {calls:?}", sim.live());
+        assert_eq!(sim.live().events, 0, "after failing {calls:?}");
         if calls.is_empty() {
             break;
         }
@@ -144,7 +142,7 @@ fn fail_each_call<T: PartialEq + std::fmt::Debug>(sim: &Control, code: i32, step
     );
     assert_eq!(live.pinned_bytes as u64, assigned().memory_stats().unwrap().staging_bytes);
     assert!(live.graphs + live.executables <= refused("cuGraph"), "{live:?}");
-    assert!(live.events <= live.pinned_bytes / (2 * MIB), "{live:?}");
+    assert_eq!(live.events, 0);
 }
 
 #[test]

@@ -17,7 +17,7 @@ mod train;
 
 use std::process::ExitCode;
 
-use anyaccel::{DeviceManager, Priority, Requirements};
+use anyaccel::Requirements;
 use clap::Parser;
 
 /// Trains and runs GPT-2 models on whichever device the machine has.
@@ -46,9 +46,6 @@ fn run(options: Options) -> anyhow::Result<()> {
         options.device.as_deref(),
         Requirements::KERNELS | Requirements::GRAPHS | Requirements::MATMUL,
     )?;
-    // On a GPU, the default stream and the prefetcher's thread would hold each other up in the driver.
-    let stream = device.manager().create_stream(device, Priority::NORMAL)?;
-    let _context = device.manager().stream_context(&stream)?;
     match &options.command {
         Command::Train(options) => train::run(options, device),
         Command::Eval(options) => infer::eval(options, device),

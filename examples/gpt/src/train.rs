@@ -173,8 +173,9 @@ fn train<R: Real>(
     let (first, last) = (run.step.saturating_add(1), run.step.saturating_add(options.steps.into()));
     let batches = (first..=last).map(move |step| draw(&ids, Run { step, ..run }, own.clone()));
     let mut progress = Progress::new(out, first..=last, tokens, options.log_every, device)?;
-    for (step, ids) in (first..=last).zip(Prefetcher::new(batches, 2, device)?) {
-        input.copy_from(&ids?, None)?;
+    let mut batches = Prefetcher::new(batches, 2, device)?;
+    for step in first..=last {
+        batches.next_into(&mut input, None)?;
         match &mut graph {
             Some(graph) => graph.replay(None)?,
             None => optimizer.find_gradients(&model, &input, own_batch, tokens)?,

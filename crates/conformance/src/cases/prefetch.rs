@@ -14,12 +14,15 @@ use crate::verdict::{Stop, Verdict, same};
 cases! {
     batches_arrive_in_order_and_ready_for_any_stream,
     batch_may_have_several_arrays,
+    small_batches_keep_their_order_among_large_ones,
+    batch_goes_into_an_input_or_stays_the_next,
     batch_is_not_read_before_its_upload,
     error_takes_the_place_of_its_batch,
     panic_of_the_source_is_the_last_item,
     dropping_early_stops_the_source,
     awaiting_never_blocks_and_cancelling_loses_nothing,
     memory_is_bounded_while_the_device_lags,
+    small_batches_are_bounded_too,
 }
 
 #[track_caller]
@@ -56,6 +59,35 @@ fn batch_may_have_several_arrays(rig: &Rig) -> Verdict {
         ensure!(empty.is_empty());
     }
     ensure!(batches.next().is_none());
+    Ok(())
+}
+
+fn small_batches_keep_their_order_among_large_ones(rig: &Rig) -> Verdict {
+    let (lens, stream) = ([1, 0, 9, 5, LEN, 7, LEN, 2], rig.stream()?);
+    let batch = |(n, len): (u32, usize)| (vec![n as u8; 3], [vec![n; len], vec![n + 1]]);
+    let mut batches = Prefetcher::new((0..).zip(lens).map(batch), 3, rig.device)?;
+    for (n, len) in (0..).zip(lens) {
+        let (bytes, [first, second]) = some(batches.next())?;
+        same(&first.to_vec(&stream)?, &vec![n; len])?;
+        same(&bytes.to_vec(None)?, &[n as u8; 3]).and(holds(&second, n + 1))?;
+    }
+    ensure!(batches.next().is_none());
+    Ok(())
+}
+
+fn batch_goes_into_an_input_or_stays_the_next(rig: &Rig) -> Verdict {
+    for len in [5, LEN] {
+        let source = [Ok(vec![1; len]), Err("bad record"), Ok(vec![2; len - 1]), Ok(vec![3; len])];
+        let (mut batches, mut input) =
+            (Prefetcher::new(source, 2, rig.device)?, Buffer::new(len, rig.device)?);
+        ensure!(batches.next_into(&mut input, None)?);
+        refused!(batches.next_into(&mut input, None), Host);
+        refused!(batches.next_into(&mut input, None), LengthMismatch);
+        holds(&input, 1).and(holds(&some(batches.next())?, 2))?;
+        ensure!(batches.next_into(&mut input, &rig.stream()?)?);
+        ensure!(!batches.next_into(&mut input, None)?);
+        holds(&input, 3)?;
+    }
     Ok(())
 }
 
@@ -145,6 +177,28 @@ fn memory_is_bounded_while_the_device_lags(rig: &Rig) -> Verdict {
         gate.open().and(joined(trainer))?;
         // The trainer keeps one.
         ensure!(held <= 2 * DEPTH + 3, "{held} batches were uploaded while none could be read");
+        Ok(())
+    })?;
+    holds(&seen, 23)
+}
+
+fn small_batches_are_bounded_too(rig: &Rig) -> Verdict {
+    const DEPTH: usize = 2;
+    let ([a, ..], taken) = (rig.lanes()?, AtomicUsize::new(0));
+    let mut seen = Buffer::from_slice(&[0; 4], &a)?;
+    let gate = rig.hold(&a)?;
+    let batches = Prefetcher::new((0..24).map(|n| vec![n; 4]), DEPTH, rig.device)?;
+    let mut batches = batches.inspect(|_| _ = taken.fetch_add(1, Ordering::SeqCst));
+    thread::scope(|threads| {
+        let trainer = threads.spawn(|| batches.try_for_each(|batch| rig.copy(&mut seen, &batch?, &a)));
+        thread::sleep(5 * CHANCE);
+        let held = taken.load(Ordering::SeqCst);
+        gate.open().and(joined(trainer))?;
+        // In a single queue, each batch takes over the memory of the last.
+        ensure!(
+            held <= 2 * DEPTH + 3 || !rig.has_streams()?,
+            "{held} batches were taken while none could be read"
+        );
         Ok(())
     })?;
     holds(&seen, 23)

@@ -74,7 +74,7 @@ pub struct DeviceTraits {
     /// Streams in the shared pool, for each priority.
     pub pool_size: usize,
     /// The largest copy for which the driver is given ordinary host memory. Larger ones are staged
-    /// through pinned memory, as are downloads above a quarter of it; 0 stages all.
+    /// through pinned memory, as are downloads and a prefetcher's uploads above a quarter of it; 0 stages all.
     pub direct_copy_limit: usize,
     /// Another handle that means the default stream. Adopting it gives that stream.
     pub default_stream_alias: Option<super::RawStream>,

@@ -39,6 +39,37 @@ pub trait Batch {
 
     /// Allocates buffers on `stream` and uploads into them. It may block.
     fn upload(self, stream: &Stream) -> Result<Self::OnDevice>;
+
+    /// For anyaccel's own batches: adds the arrays to `packed`, if they fit, and says how to upload them from there.
+    #[doc(hidden)]
+    fn pack_small(&self, _packed: &mut Packed) -> Option<Unpack<Self::OnDevice>> {
+        None
+    }
+}
+
+/// A copy of a small batch's arrays, one after another.
+pub struct Packed {
+    pub(super) bytes: Vec<u8>,
+    pub(super) limit: usize,
+}
+
+/// Uploads a batch from its packed bytes.
+pub type Unpack<D> = Box<dyn Fn(&[u8], &Stream) -> Result<D> + Send>;
+
+impl Packed {
+    fn add<T: Pod>(&mut self, array: &[T]) -> Option<Unpack<Buffer<T>>> {
+        let range = self.bytes.len()..self.bytes.len() + size_of_val(array);
+        if range.end > self.limit || size_of::<T>() == 0 {
+            return None;
+        }
+        self.bytes.extend_from_slice(bytemuck::cast_slice(array));
+        Some(Box::new(move |bytes, stream| Buffer::from_bytes(&bytes[range.clone()], stream)))
+    }
+}
+
+fn array_of<D, const N: usize>(parts: impl Iterator<Item = Result<D>>) -> Result<[D; N]> {
+    let parts: Vec<_> = parts.collect::<Result<_>>()?;
+    parts.try_into().map_err(|parts: Vec<_>| Error::LengthMismatch { expected: N, found: parts.len() })
 }
 
 macro_rules! slice_batches {
@@ -48,6 +79,10 @@ macro_rules! slice_batches {
 
             fn upload(self, stream: &Stream) -> Result<Buffer<T>> {
                 Buffer::from_slice(&self, stream)
+            }
+
+            fn pack_small(&self, packed: &mut Packed) -> Option<Unpack<Buffer<T>>> {
+                packed.add(self)
             }
         }
     )*};
@@ -70,16 +105,22 @@ impl<B: Batch, E: Into<Box<dyn std::error::Error + Send + Sync>>> Batch for Resu
     fn upload(self, stream: &Stream) -> Result<B::OnDevice> {
         self.map_err(Error::host)?.upload(stream)
     }
+
+    fn pack_small(&self, packed: &mut Packed) -> Option<Unpack<B::OnDevice>> {
+        self.as_ref().ok()?.pack_small(packed)
+    }
 }
 
 impl<B: Batch, const N: usize> Batch for [B; N] {
     type OnDevice = [B::OnDevice; N];
 
     fn upload(self, stream: &Stream) -> Result<Self::OnDevice> {
-        let uploaded: Vec<_> = self.into_iter().map(|part| part.upload(stream)).collect::<Result<_>>()?;
-        uploaded
-            .try_into()
-            .map_err(|uploaded: Vec<_>| Error::LengthMismatch { expected: N, found: uploaded.len() })
+        array_of(self.into_iter().map(|part| part.upload(stream)))
+    }
+
+    fn pack_small(&self, packed: &mut Packed) -> Option<Unpack<Self::OnDevice>> {
+        let parts: Vec<_> = self.iter().map(|part| part.pack_small(packed)).collect::<Option<_>>()?;
+        Some(Box::new(move |bytes, stream| array_of(parts.iter().map(|unpack| unpack(bytes, stream)))))
     }
 }
 
@@ -93,6 +134,13 @@ macro_rules! tuple_batches {
             fn upload(self, stream: &Stream) -> Result<Self::OnDevice> {
                 let ($first, $($rest,)*) = self;
                 Ok(($first.upload(stream)?, $($rest.upload(stream)?,)*))
+            }
+
+            #[allow(non_snake_case)]
+            fn pack_small(&self, packed: &mut Packed) -> Option<Unpack<Self::OnDevice>> {
+                let ($first, $($rest,)*) = self;
+                let ($first, $($rest,)*) = ($first.pack_small(packed)?, $($rest.pack_small(packed)?,)*);
+                Some(Box::new(move |bytes, stream| Ok(($first(bytes, stream)?, $($rest(bytes, stream)?,)*))))
             }
         }
         tuple_batches!($($rest)*);

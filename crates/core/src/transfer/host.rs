@@ -1,5 +1,7 @@
 //! Copies between a device and the host.
 
+use std::cell::Cell;
+
 use bytemuck::Pod;
 
 use super::staging::{self, HostCopy};
@@ -13,6 +15,11 @@ use crate::{Error, Result};
 const INLINE: usize = 64 << 10;
 const UPLOAD: &str = "upload";
 const DOWNLOAD: &str = "download";
+
+thread_local! {
+    /// Whether this thread copies beside one that launches. A driver keeps that one out while it copies ordinary memory.
+    pub(super) static IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(super) fn host_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len)
@@ -75,16 +82,15 @@ unsafe fn copy_borrowed(transfer: HostCopy, stream: &Stream) -> Result<()> {
         sequence.synchronize()?;
     }
     // A driver overlaps the two halves of an upload better than those of a download, so staging pays later.
-    let share = if transfer.kind == CopyKind::Upload { 1 } else { 4 };
-    if transfer.bytes > open.traits.direct_copy_limit / share {
-        // SAFETY: passed on to the caller.
-        return unsafe { staging::copy(transfer, sequence) };
+    let share = if transfer.kind == CopyKind::Upload && !IN_BACKGROUND.get() { 1 } else { 4 };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if transfer.bytes > open.traits.direct_copy_limit / share {
+            staging::copy(transfer, sequence)
+        } else {
+            transfer.run_directly(transfer.bytes, sequence)
+        }
     }
-    let (dst, src) = transfer.ends(transfer.host, 0);
-    // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
-    let queued =
-        open.call(|driver| unsafe { driver.copy(sequence.raw(), transfer.kind, dst, src, transfer.bytes) });
-    queued.and(sequence.drain_borrowed())
 }
 
 pub(super) fn upload_pinned<T: Pod>(
@@ -149,9 +155,8 @@ fn copy_pinned(
     if transfer.bytes == 0 {
         return stream.open().check();
     }
-    let (dst, src) = transfer.ends(transfer.host, 0);
-    stream.submit(Work::Transfer(what), &mut accesses, |raw| {
-        // SAFETY: both ranges are in buffers whose trackers keep them allocated and untouched until the copy has run.
-        stream.open().call(|driver| unsafe { driver.copy(raw, transfer.kind, dst, src, transfer.bytes) })
+    // SAFETY: both ranges are in buffers whose trackers keep them allocated and untouched until the copy has run.
+    stream.submit(Work::Transfer(what), &mut accesses, |_| unsafe {
+        transfer.queue(0..transfer.bytes, transfer.host, stream.sequence())
     })
 }

@@ -3,13 +3,15 @@
 mod batch;
 mod bytes;
 mod device;
+mod helpers;
 mod host;
-mod lanes;
 mod methods;
 mod owned;
 mod peer;
 mod prefetch;
+mod slots;
 mod staging;
+mod stores;
 mod strided;
 
 pub use batch::Batch;

@@ -1,27 +1,38 @@
-//! Large copies of ordinary memory, cut into chunks that several threads pass through pinned slots.
+//! Copies of ordinary memory, cut into pieces that pass through a ring of pinned slots.
+//!
+//! Several threads copy pieces on the host. The caller alone calls the driver, once for each run of pieces. Runs are
+//! short while the link waits for them, and grow to a whole slot once it is the slower side.
 
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
-use super::lanes::{Lane, Lanes, MOST_LANES, SLOT, SMALLEST_SLOT};
-use crate::device::{NumaNode, OpenDevice};
-use crate::driver::{CopyKind, RawEvent};
-use crate::memory::PinnedBlock;
-use crate::order::Sequence;
-use crate::process::Table;
-use crate::process::Worker;
-use crate::process::fork;
-use crate::{Error, Launcher, Result};
+use super::helpers;
+use super::slots::{SLOT, Slots};
+use super::stores::Stores;
+use crate::Result;
+use crate::driver::CopyKind;
+use crate::order::{Fence, Sequence};
+use crate::process::poll_until;
 
-const SMALLEST_CHUNK: usize = 512 << 10;
-/// Enough to fill a PCIe 5 link.
-const USUAL_THREADS: usize = 8;
-/// Waking a thread pays only for about this much.
-const BYTES_PER_THREAD: usize = 1 << 20;
+const PIECE: usize = 128 << 10;
+/// What the contract lets a driver expect when nothing can be pinned.
+const UNPINNED_CHUNK: usize = 2 << 20;
+/// The most slots in a ring.
+const RING: usize = 8;
 /// A download of this size would only push other data out of the processor's caches.
-const BYPASS_CACHES: usize = 16 << 20;
+const LARGE_DOWNLOAD: usize = 16 << 20;
+/// The ends of an upload go past the caches. Its middle is quicker to write into them, but the device is slow to read
+/// what is still in a core's own. So the middle is queued only when this much more has been written, for each slot
+/// and so about for each thread.
+const LAG_PER_SLOT: usize = 1 << 20;
+const UPLOAD_ENDS: [usize; 2] = [4 << 20, 8 << 20];
+/// The least upload that has a middle.
+const LARGE_UPLOAD: usize = 48 << 20;
 
 /// One copy between the host and a device.
 #[derive(Clone, Copy)]
@@ -33,209 +44,203 @@ pub(super) struct HostCopy {
 }
 
 impl HostCopy {
-    /// Destination and source, for a copy between `host` and the device's range at `offset`.
-    pub(super) fn ends(&self, host: *mut u8, offset: usize) -> (u64, u64) {
-        let (host, device) = (host.expose_provenance() as u64, self.device + offset as u64);
-        if self.kind == CopyKind::Upload { (device, host) } else { (host, device) }
+    /// Queues copying `range` of it, with `host` in place of that part of the host's range.
+    ///
+    /// # Safety
+    /// Both ends must be valid for the copy until it has run.
+    pub(super) unsafe fn queue(&self, range: Range<usize>, host: *mut u8, sequence: &Sequence) -> Result<()> {
+        let (host, device) = (host.expose_provenance() as u64, self.device + range.start as u64);
+        let (dst, src) = if self.is_upload() { (device, host) } else { (host, device) };
+        // SAFETY: passed on to the caller.
+        sequence.open.call(|driver| unsafe { driver.copy(sequence.raw(), self.kind, dst, src, range.len()) })
+    }
+
+    /// Hands the driver the caller's own memory, `chunk` bytes at a time, and returns when no work uses it any more.
+    ///
+    /// # Safety
+    /// Both ranges must be valid for the copy until this returns.
+    pub(super) unsafe fn run_directly(&self, chunk: usize, sequence: &'static Sequence) -> Result<()> {
+        let queued = (0..self.bytes).step_by(chunk).try_for_each(|start| {
+            // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
+            unsafe { self.queue(start..self.bytes.min(start + chunk), self.host.add(start), sequence) }
+        });
+        queued.and(sequence.drain_borrowed())
+    }
+
+    fn is_upload(&self) -> bool {
+        self.kind == CopyKind::Upload
     }
 }
-
-struct Job {
-    transfer: HostCopy,
-    sequence: &'static Sequence,
-    chunk: usize,
-    next: AtomicUsize,
-    failure: Mutex<Option<Error>>,
-    /// Helpers work under the read lock. The caller closes it, and so waits only for those that have begun.
-    open: RwLock<bool>,
-}
-
-// SAFETY: the host range is touched only while the job is open, in disjoint chunks, while the caller borrows it.
-unsafe impl Send for Job {}
-// SAFETY: as above.
-unsafe impl Sync for Job {}
 
 /// Runs the copy on an idle stream, and returns when no work uses either range any more.
 ///
 /// # Safety
 /// Both ranges must be valid for the copy until this returns.
 pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Result<()> {
-    static HELPERS: Table<[Worker; MOST_LANES - 1]> = Table::new();
     let open = sequence.open;
-    let threads = thread_limit(open).min(transfer.bytes / BYTES_PER_THREAD).max(1);
-    let chunk = (transfer.bytes / (threads * 4)).next_multiple_of(4096).clamp(SMALLEST_CHUNK, SLOT);
-    let (next, failure) = (AtomicUsize::new(0), Mutex::default());
-    let job = Arc::new(Job { transfer, sequence, chunk, next, failure, open: RwLock::new(true) });
-
-    let (lanes, node) = (Lanes::of(open), NumaNode::of(open));
-    let lane = lanes.take();
-    let helpers =
-        HELPERS.get_or_init(fork::generation(), || std::array::from_fn(|_| Worker::new("anyaccel-copy")));
-    for helper in &helpers[..threads - 1] {
-        let job = job.clone();
-        // Without the helper the copy is only slower.
-        let _ = helper.run(move || {
-            node.move_thread_here();
-            let open = job.open.read();
-            if let Some(lane) = (*open && job.has_chunks()).then(|| lanes.try_take()).flatten() {
-                lanes.give(job.work(lane, false));
-            }
-        });
+    let threads = helpers::thread_limit(open).min((transfer.bytes / PIECE).isqrt()).max(1);
+    let mut slots = Slots::take(open, transfer.bytes.div_ceil(SLOT).min(threads).min(RING))?;
+    if slots.size() == 0 {
+        drop(slots);
+        // SAFETY: passed on to the caller.
+        return unsafe { transfer.run_directly(UNPINNED_CHUNK, sequence) };
     }
-    lanes.give(job.work(lane, true));
-    *job.open.write() = false;
-    job.failure.lock().take().map_or(Ok(()), Err)
+    let ring = Arc::new(Ring::new(transfer, &slots));
+    let shared = ring.clone();
+    helpers::start(open, threads, move || shared.help());
+    let driven = ring.drive(sequence);
+    ring.claimed.store(ring.pieces, Ordering::Relaxed);
+    // The slots may be reused only once their copies have stopped, as those of a whole download have.
+    let stopped = if driven.is_ok() && !transfer.is_upload() { Ok(()) } else { sequence.drain() };
+    *ring.is_open.write() = false;
+    driven.and(stopped.inspect_err(|_| slots.leak()))
 }
 
-fn thread_limit(open: &OpenDevice) -> usize {
-    static SHARE: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    let share = || {
-        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        let Ok(Some(launcher)) = Launcher::detect() else { return allowed };
-        let ranks = launcher.local_world_size.unwrap_or(1).max(1) as usize;
-        allowed.min(machine_cores().filter(|_| launcher.binds_cores()).unwrap_or(allowed) / ranks)
-    };
-    open.settings
-        .copy_threads
-        .unwrap_or_else(|| USUAL_THREADS.min(*SHARE.get_or_init(share)))
-        .clamp(1, MOST_LANES)
+struct Ring {
+    transfer: HostCopy,
+    slots: Vec<*mut u8>,
+    /// The bytes of each piece but the last.
+    piece: usize,
+    pieces: usize,
+    pieces_per_slot: usize,
+    /// The pieces that are written into the caches.
+    cached: Range<usize>,
+    /// How many pieces the device keeps behind those.
+    lag: usize,
+    /// How many pieces threads have taken, and how many they may: those whose place is free, or has been downloaded to.
+    claimed: AtomicUsize,
+    allowed: AtomicUsize,
+    /// For each place in the ring, one more than the last piece that the host has copied there.
+    copied: Box<[AtomicUsize]>,
+    /// Helpers work under the read lock. The caller closes it, and so waits only for those that have begun.
+    is_open: RwLock<bool>,
 }
 
-fn machine_cores() -> Option<usize> {
-    cfg_if::cfg_if! {
-        if #[cfg(unix)] {
-            // SAFETY: `sysconf` has no preconditions.
-            unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.try_into().ok()
-        } else {
-            None
+// SAFETY: the host range and the slots are touched only while the ring is open, in disjoint pieces, and the caller has both until then.
+unsafe impl Send for Ring {}
+// SAFETY: as above.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    fn new(transfer: HostCopy, slots: &Slots) -> Self {
+        let (piece, addresses) = (PIECE.min(slots.size() / 2), slots.addresses().collect::<Vec<_>>());
+        let (pieces, pieces_per_slot) = (transfer.bytes.div_ceil(piece), slots.size() / piece);
+        let places = pieces.min(addresses.len() * pieces_per_slot);
+        let (cached, lag) = match (transfer.is_upload(), transfer.bytes) {
+            (false, ..LARGE_DOWNLOAD) => (0..pieces, 0),
+            (true, LARGE_UPLOAD..) => {
+                let lag = (addresses.len() * LAG_PER_SLOT / piece).min(places / 4);
+                (UPLOAD_ENDS[0] / piece..pieces - UPLOAD_ENDS[1] / piece, lag)
+            }
+            _ => (0..0, 0),
+        };
+        Self {
+            transfer,
+            slots: addresses,
+            piece,
+            pieces,
+            pieces_per_slot,
+            cached,
+            lag,
+            claimed: AtomicUsize::new(0),
+            allowed: AtomicUsize::new(if transfer.is_upload() { places } else { 0 }),
+            copied: (0..places).map(|_| AtomicUsize::new(0)).collect(),
+            is_open: RwLock::new(true),
         }
     }
-}
 
-impl Job {
-    fn has_chunks(&self) -> bool {
-        self.next.load(Ordering::Relaxed) < self.transfer.bytes
+    /// The bytes of the copy that some pieces of one slot stand for, and where they are in the ring.
+    fn locate(&self, pieces: Range<usize>) -> (Range<usize>, *mut u8) {
+        let place = pieces.start % self.copied.len();
+        let staged =
+            self.slots[place / self.pieces_per_slot].wrapping_add(place % self.pieces_per_slot * self.piece);
+        (pieces.start * self.piece..self.transfer.bytes.min(pieces.end * self.piece), staged)
     }
 
-    /// A helper that can pin nothing leaves the copy to the caller, who `must` see it through.
-    fn work(&self, mut lane: Lane, must: bool) -> Lane {
-        let open = self.sequence.open;
-        let worked = lane.pin(open, must).and_then(|slot| match slot {
-            Some(slot) => self.pump(&mut lane, slot.min(self.chunk)),
-            None if !must => Ok(()),
-            None if open.traits.copies_unpinned => self.copy_unpinned(),
-            None => Err(PinnedBlock::exhausted(open, 2 * SMALLEST_SLOT)),
-        });
-        if let Err(error) = worked {
-            self.next.fetch_max(self.transfer.bytes, Ordering::Relaxed);
-            self.failure.lock().get_or_insert(error);
-            // The slots may be reused only once their copies have stopped. If that cannot be known, they are leaked.
-            if self.sequence.drain().is_err() {
-                return Lane::default();
-            }
+    /// Copies one piece on the host, if one is allowed.
+    fn copy_piece(&self) -> bool {
+        let claim = |index| (index < self.allowed.load(Ordering::Acquire)).then_some(index + 1);
+        let Ok(index) = self.claimed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim) else {
+            return false;
+        };
+        let (range, staged) = self.locate(index..index + 1);
+        let host = self.transfer.host.wrapping_add(range.start);
+        let (dst, src) = if self.transfer.is_upload() { (staged, host) } else { (host, staged) };
+        // SAFETY: this thread alone has the piece, at both ends, and the device is not using its place.
+        let (dst, src) = unsafe {
+            (std::slice::from_raw_parts_mut(dst, range.len()), std::slice::from_raw_parts(src, range.len()))
+        };
+        let stores = if self.cached.contains(&index) { Stores::Cached } else { Stores::Streaming };
+        stores.copy(dst, src);
+        self.copied[index % self.copied.len()].store(index + 1, Ordering::Release);
+        true
+    }
+
+    fn help(&self) {
+        let is_open = self.is_open.read();
+        let has_pieces = || self.claimed.load(Ordering::Relaxed) < self.pieces;
+        while *is_open && has_pieces() {
+            let Ok(()) = poll_until(|| Ok::<_, Infallible>(self.copy_piece() || !has_pieces()));
         }
-        lane
     }
 
-    /// Hands the driver the caller's own memory.
-    fn copy_unpinned(&self) -> Result<()> {
-        let (sequence, transfer) = (self.sequence, self.transfer);
-        let offsets = std::iter::repeat_with(|| self.next.fetch_add(SLOT, Ordering::Relaxed));
-        let queued = offsets.take_while(|&offset| offset < transfer.bytes).try_for_each(|offset| {
-            let ((dst, src), bytes) = (
-                transfer.ends(transfer.host.wrapping_add(offset), offset),
-                SLOT.min(transfer.bytes - offset),
-            );
-            // SAFETY: this thread alone has the chunk, and the stream is drained before the ranges are given back.
-            sequence
-                .open
-                .call(|driver| unsafe { driver.copy(sequence.raw(), transfer.kind, dst, src, bytes) })
-        });
-        queued.and(sequence.drain_borrowed())
-    }
-
-    /// Takes chunks until none is left. While the device copies one slot, this thread copies the other.
-    fn pump(&self, lane: &mut Lane, chunk: usize) -> Result<()> {
-        let (open, transfer) = (self.sequence.open, self.transfer);
-        let mut in_flight = [None; 2];
-        for turn in [0, 1].into_iter().cycle() {
-            if let Some(chunk) = in_flight[turn].take() {
-                self.finish(lane.slot(turn, open)?, chunk)?;
+    /// Returns when the last piece of an upload is queued, or that of a download has reached the caller's memory.
+    fn drive(&self, sequence: &'static Sequence) -> Result<()> {
+        let (is_upload, places) = (self.transfer.is_upload(), self.copied.len());
+        // Whichever side fills the ring may be one lap ahead of the other.
+        let (host_lead, device_lead) = if is_upload { (places, 0) } else { (0, places) };
+        // Each run's end, and the event behind it.
+        let mut runs = VecDeque::<(usize, Arc<Fence>)>::new();
+        let (mut queued, mut copied) = (0, 0);
+        loop {
+            while self.copied[copied % places].load(Ordering::Acquire) == copied + 1 {
+                copied += 1;
             }
-            let offset = self.next.fetch_add(chunk, Ordering::Relaxed);
-            if offset >= transfer.bytes {
-                return in_flight[1 - turn]
-                    .map_or(Ok(()), |chunk| self.finish(lane.slot(1 - turn, open)?, chunk));
+            if !is_upload && copied == self.pieces {
+                return Ok(());
             }
-            let (bytes, (slot, event)) = (chunk.min(transfer.bytes - offset), lane.slot(turn, open)?);
-            let (dst, src) = transfer.ends(slot, offset);
-            // SAFETY: this thread alone has the chunk, which is within both ranges, and the slot, which is idle.
-            open.call(|driver| unsafe {
-                if transfer.kind == CopyKind::Upload {
-                    slot.copy_from_nonoverlapping(transfer.host.add(offset), bytes);
+            let held_back =
+                if copied < self.pieces { self.lag.min(copied.saturating_sub(self.cached.start)) } else { 0 };
+            while let Some(end) = self.next_run(queued, copied - held_back + device_lead, runs.len()) {
+                let (range, staged) = self.locate(queued..end);
+                // SAFETY: no thread has these places, and the stream is drained before they or the device's range are given back.
+                unsafe { self.transfer.queue(range, staged, sequence) }?;
+                queued = end;
+                if is_upload && queued == self.pieces {
+                    return Ok(());
                 }
-                driver.copy(self.sequence.raw(), transfer.kind, dst, src, bytes)?;
-                driver.record_event(event, self.sequence.raw())
-            })?;
-            in_flight[turn] = Some((offset, bytes));
-        }
-        Ok(())
-    }
-
-    fn finish(&self, (slot, event): (*mut u8, RawEvent), (offset, bytes): (usize, usize)) -> Result<()> {
-        // SAFETY: the event is the lane's own, and was recorded behind the chunk's copy.
-        self.sequence.open.call(|driver| unsafe { driver.synchronize_event(event) })?;
-        if self.transfer.kind == CopyKind::Download {
-            // SAFETY: the device has filled the slot, and this thread alone has the chunk of the host range.
-            let (dst, src) = unsafe {
-                (
-                    std::slice::from_raw_parts_mut(self.transfer.host.add(offset), bytes),
-                    std::slice::from_raw_parts(slot, bytes),
-                )
-            };
-            if self.transfer.bytes >= BYPASS_CACHES {
-                copy_past_caches(dst, src)
-            } else {
-                dst.copy_from_slice(src)
+                runs.push_back((end, sequence.record(false)?));
             }
-        }
-        Ok(())
-    }
-}
-
-/// Copies with non-temporal stores, which spare reading the destination first.
-fn copy_past_caches(dst: &mut [u8], src: &[u8]) {
-    cfg_if::cfg_if! {
-        if #[cfg(target_arch = "x86_64")] {
-            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(dst);
-            let (src_head, src) = src.split_at(head.len());
-            let (src_body, src_tail) = src.split_at(size_of_val(body));
-            head.copy_from_slice(src_head);
-            tail.copy_from_slice(src_tail);
-            // SAFETY: SSE2 is part of x86-64, each store is aligned, each load has 16 bytes, and the fence ends the stores.
-            unsafe {
-                for (to, from) in body.iter_mut().zip(src_body.chunks_exact(16)) {
-                    _mm_stream_si128(to, _mm_loadu_si128(from.as_ptr().cast()));
+            let has_worked = self.copy_piece();
+            let hosts_rest = !has_worked && self.claimed.load(Ordering::Relaxed) == copied;
+            if let Some((_, fence)) = runs.front().filter(|_| hosts_rest) {
+                fence.synchronize()?;
+            } else if !has_worked {
+                std::thread::yield_now();
+            }
+            // An upload that fits the ring needs to know only whether the link is about to rest.
+            let is_curious = !is_upload || places < self.pieces || runs.len() > 1;
+            while let Some((end, fence)) = runs.front().filter(|_| is_curious) {
+                if !fence.query()? {
+                    break;
                 }
-                _mm_sfence();
+                self.allowed.store(self.pieces.min(end + host_lead), Ordering::Release);
+                runs.pop_front();
             }
-        } else {
-            dst.copy_from_slice(src);
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn copying_past_the_caches_works_at_every_alignment() {
-        let src: Vec<u8> = (0..200).collect();
-        for (start, len) in (0..17).flat_map(|start| [0, 1, 15, 16, 100].map(|len| (start, len))) {
-            let mut dst = [255; 200];
-            super::copy_past_caches(&mut dst[start..start + len], &src[3..3 + len]);
-            assert_eq!(dst[start..start + len], src[3..3 + len]);
-            assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
+    /// The end of the run to queue from `start`, if pieces are ready up to `ready` and `under_way` runs are unfinished.
+    fn next_run(&self, start: usize, ready: usize, under_way: usize) -> Option<usize> {
+        let left = self.pieces - start;
+        let mut full = left.min(self.pieces_per_slot - start % self.pieces_per_slot);
+        if !self.transfer.is_upload() {
+            // The host can start only after the first run, and has the last one still to copy when the device is done.
+            full = full.min(start.min(left / 3).min(self.copied.len() / 4).max(2));
         }
+        let count = full.min(ready - start);
+        // A short run pays only if the link would otherwise rest.
+        let most_under_way = if count == full { RING } else { 2 };
+        (count > 0 && under_way < most_under_way).then_some(start + count)
     }
 }

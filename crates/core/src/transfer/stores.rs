@@ -1,0 +1,82 @@
+//! Copying between ordinary memory and a slot, faster than `memcpy` does when neither is in the core's cache.
+
+/// Where a copy leaves what it writes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stores {
+    Cached,
+    /// In memory: non-temporal stores, which spare reading the destination first.
+    Streaming,
+}
+
+impl Stores {
+    /// Both have one length.
+    pub(super) fn copy(self, dst: &mut [u8], src: &[u8]) {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has AVX2.
+            return unsafe { x86::copy(dst, src, self) };
+        }
+        dst.copy_from_slice(src);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::Stores;
+
+    const LINE: usize = 64;
+    const PAGE: usize = 4096;
+    /// The processor prefetches only within a page, so this many are copied side by side.
+    const PAGES: usize = 4;
+    const AHEAD: usize = 4 * LINE;
+
+    #[target_feature(enable = "avx2")]
+    pub(super) fn copy(dst: &mut [u8], src: &[u8], stores: Stores) {
+        let head = (dst.as_ptr().addr().wrapping_neg() % LINE).min(dst.len());
+        let end = dst.len() - (dst.len() - head) % (PAGES * PAGE);
+        dst[..head].copy_from_slice(&src[..head]);
+        dst[end..].copy_from_slice(&src[end..]);
+        for start in (head..end).step_by(PAGES * PAGE) {
+            for line in 0..PAGES * PAGE / LINE {
+                let offset = start + line % PAGES * PAGE + line / PAGES * LINE;
+                // SAFETY: the line is before `end`, so within both slices, and aligned in `dst`. A prefetch
+                // accesses nothing, wherever it points.
+                unsafe {
+                    let (to, from) = (dst.as_mut_ptr().add(offset), src.as_ptr().add(offset));
+                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(AHEAD).cast());
+                    let halves = [_mm256_loadu_si256(from.cast()), _mm256_loadu_si256(from.add(32).cast())];
+                    if stores == Stores::Streaming {
+                        _mm256_stream_si256(to.cast(), halves[0]);
+                        _mm256_stream_si256(to.add(32).cast(), halves[1]);
+                    } else {
+                        let next = to.wrapping_add(AHEAD);
+                        std::arch::asm!("prefetchw [{}]", in(reg) next, options(nostack, readonly, preserves_flags));
+                        to.cast::<[__m256i; 2]>().write(halves);
+                    }
+                }
+            }
+        }
+        // Streaming stores are not ordered with later ones until this.
+        _mm_sfence();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Stores;
+
+    #[test]
+    fn both_kinds_copy_just_their_range_at_every_alignment() {
+        let src: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8).collect();
+        for stores in [Stores::Cached, Stores::Streaming] {
+            for (start, len) in (0..65).flat_map(|start| [0, 1, 63, 16_384, 33_000].map(|len| (start, len))) {
+                let mut dst = vec![255; 34_000];
+                stores.copy(&mut dst[start..start + len], &src[3..3 + len]);
+                assert!(dst[start..start + len] == src[3..3 + len]);
+                assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
+            }
+        }
+    }
+}
