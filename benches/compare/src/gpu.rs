@@ -26,7 +26,7 @@ pub fn describe() -> Result<String> {
 }
 
 pub fn stream(device: Device) -> anyaccel::Result<Stream> {
-    CudaManager::new().create_stream(device, Priority::NORMAL)
+    device.manager().create_stream(device, Priority::NORMAL)
 }
 
 /// The host's seconds for one of `count` calls that queue work. The stream is drained afterwards, untimed.
@@ -44,6 +44,11 @@ where
     seconds
 }
 
+/// The Rust body of [`Add`].
+pub fn add(a: &[f32], b: &[f32], sum: &mut [f32]) {
+    (0..LANES).for_each(|lane| sum[lane] = a[lane] + b[lane]);
+}
+
 /// A tiny kernel that reads two buffers and writes a third.
 pub struct Add {
     kernel: Kernel,
@@ -53,10 +58,7 @@ pub struct Add {
 impl Add {
     pub fn new(stream: &Stream) -> Result<Self> {
         // With a Rust body, the types of each launch's arguments are checked.
-        fn body(a: &[f32], b: &[f32], sum: &mut [f32]) {
-            (0..LANES).for_each(|lane| sum[lane] = a[lane] + b[lane]);
-        }
-        let kernel = Kernel::new(&Program::source(KERNELS), "add", body, stream.device())?;
+        let kernel = Kernel::new(&Program::source(KERNELS), "add", add, stream.device())?;
         let inputs = [Buffer::from_slice(&[1.0; LANES], stream)?, Buffer::from_slice(&[2.0; LANES], stream)?];
         stream.synchronize()?;
         Ok(Self { kernel, inputs })

@@ -1,7 +1,7 @@
 //! Measures anyaccel beside the CUDA driver, PyTorch's c10 and cudarc. `scripts/compare` builds and runs it.
 //!
 //! Each group of rows runs in a process of its own, so that it starts with empty caches and a failure
-//! costs no other group. Both sides of a row are always in the same process.
+//! costs no other group. Both sides of a row are in the same process, unless one is Python.
 
 mod chart;
 mod gpu;

@@ -1,6 +1,7 @@
 //! The other side of each row.
 
 pub mod c10;
+pub mod plain;
 pub mod raw;
 pub mod safe;
 pub mod trainer;

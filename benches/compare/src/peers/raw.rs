@@ -27,12 +27,31 @@ pub fn synchronize(stream: &Stream) -> Status {
     unsafe { sys::cuStreamSynchronize(handle(stream)) }.result()
 }
 
-/// An event that is reused to order streams.
+/// An event that is reused.
 pub struct Event(sys::CUevent);
 
 impl Event {
     pub fn new() -> Result<Self> {
         Ok(Self(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?))
+    }
+
+    /// One for which the driver sleeps until an interrupt.
+    pub fn blocking() -> Result<Self> {
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            | sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuEventCreate(&mut event, flags) }.result()?;
+        Ok(Self(event))
+    }
+
+    /// Waits for the work queued on `stream`.
+    pub fn synchronize(&self, stream: &Stream) -> Status {
+        // SAFETY: the event and the stream are alive.
+        unsafe {
+            sys::cuEventRecord(self.0, handle(stream)).result()?;
+            sys::cuEventSynchronize(self.0).result()
+        }
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use cudarc::driver::{
 
 use super::safe::{compile, grid};
 use crate::Result;
-use crate::model::{BATCH, BYTES, CONTEXT, HIDDEN, PARTS, WINDOW};
+use crate::model::{BATCH, BYTES, CONTEXT, HIDDEN, PARTS, WINDOW, first_weights};
 
 /// Weights, gradients and squares.
 type Layer = [CudaSlice<f32>; 3];
@@ -30,7 +30,7 @@ impl Model {
         let names = ["embed", "score", "blame", "output_gradients", "embedding_gradients", "update"];
         let zeros = |len| stream.alloc_zeros::<f32>(len);
         let mut layer = |len| -> Result<Layer> {
-            let weights: Vec<f32> = (0..len).map(|_| (random.f32() - 0.5) * 0.2).collect();
+            let weights = first_weights(len, random);
             Ok([stream.clone_htod(&weights)?, zeros(len)?, zeros(len)?])
         };
         Ok(Self {

@@ -20,7 +20,7 @@ struct Ends {
     memory: RefCell<(Vec<u8>, Buffer<u8>)>,
 }
 
-fn noise(bytes: usize) -> Vec<u8> {
+pub fn noise(bytes: usize) -> Vec<u8> {
     let mut noise = vec![0; bytes];
     fastrand::Rng::with_seed(0).fill(&mut noise);
     noise
@@ -33,14 +33,22 @@ impl Ends {
         Ok(Self { stream, memory: RefCell::new((host, buffer)) })
     }
 
+    /// The seconds for one of `count` copies of the first `bytes`.
+    fn time(
+        &self,
+        bytes: usize,
+        count: usize,
+        copy: impl Fn(&mut [u8], &mut Buffer<u8>) -> Result,
+    ) -> Result<f64> {
+        let (host, buffer) = &mut *self.memory.borrow_mut();
+        each(count, || copy(&mut host[..bytes], buffer))
+    }
+
     /// Compares uploads, and then downloads, of the first `bytes`.
     fn compare(&self, bytes: usize, [up, down]: [Row; 2]) -> Result {
         let (stream, count) = (&self.stream, (4 * MIB / bytes).clamp(1, 40));
         let pairs = (1024 * MIB / bytes).clamp(5, 41) | 1;
-        let time = |copy: &dyn Fn(&mut [u8], &mut Buffer<u8>) -> Result| {
-            let (host, buffer) = &mut *self.memory.borrow_mut();
-            each(count, || copy(&mut host[..bytes], buffer))
-        };
+        let time = |copy: &dyn Fn(&mut [u8], &mut Buffer<u8>) -> Result| self.time(bytes, count, copy);
         let upload = |host: &mut [u8], buffer: &mut Buffer<u8>| {
             buffer.slice_mut(..bytes)?.upload(host, stream)?;
             Ok(stream.synchronize()?)
@@ -90,6 +98,17 @@ pub fn large(device: Device) -> Result {
         },
         || time(&|host, buffer| Ok(raw::download(host.write()?, buffer)?)),
     )?;
+    let against_pinned = |work| Row::new(work, "pinned memory", 1.0 / 0.9).unit(Unit::SecondsFor(LARGE));
+    against_pinned("Upload 256 MiB from a Vec").pairs(
+        31,
+        || ends.time(LARGE, 1, |host, buffer| Ok(buffer.upload(host, &stream)?)),
+        || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?)),
+    )?;
+    against_pinned("Download 256 MiB into a Vec").pairs(
+        31,
+        || ends.time(LARGE, 1, |host, buffer| Ok(buffer.download(host, &stream)?)),
+        || time(&|host, buffer| Ok(raw::download(host.write()?, buffer)?)),
+    )?;
     ends.check()?;
     prefetch(&stream)
 }
@@ -126,15 +145,18 @@ pub fn sweep(device: Device) -> Result {
     let ends = Ends::new(1024 * MIB, device)?;
     // Each power of four, and the sizes at and just past which a copy changes its route.
     let mut sizes: Vec<usize> = (1..=15).map(|power| 1 << (2 * power)).collect();
-    sizes.extend([65 << 10, 1088 << 10, 2 * MIB, 4160 << 10, 8 * MIB]);
+    sizes.extend([65 << 10, 129 << 10, 513 << 10, 2 * MIB, 4160 << 10, 8 * MIB, 33 * MIB]);
     sizes.sort_unstable();
     for bytes in sizes {
         let unit = bytes.trailing_zeros() as usize / 10;
         let size = format!("{} {}", bytes >> (10 * unit), ["B", "KiB", "MiB", "GiB"][unit]);
-        ends.compare(
-            bytes,
-            ["Upload", "Download"].map(|way| Row::new(format!("{way} {size}"), DRIVER, 1.1)),
-        )?;
+        let upload_target = match bytes / MIB {
+            2 => 0.7,
+            4..=16 => 0.5,
+            _ => 1.1,
+        };
+        let row = |(way, target)| Row::new(format!("{way} {size}"), DRIVER, target);
+        ends.compare(bytes, [("Upload", upload_target), ("Download", 1.1)].map(row))?;
     }
     let staging = device.memory_stats()?.staging_bytes as f64;
     Row::new("Pinned memory for staging, after all that", "its limit", 1.0)

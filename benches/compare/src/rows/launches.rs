@@ -40,10 +40,18 @@ pub fn measure(device: Device) -> Result {
         || each(5, || graph.replay(&stream).and_then(|()| stream.synchronize())),
         || each(5, || raw_replay().and_then(|()| raw::synchronize(&stream))),
     )?;
-    Row::new("The same, the host's time to queue it", DRIVER, None).pairs(
+    Row::new("The same, the host's time to queue it", DRIVER, 1.1).pairs(
         PAIRS / 3,
         || queueing(&stream, 5, || graph.replay(&stream)),
         || queueing(&stream, 5, &raw_replay),
+    )?;
+    let mut sums = (0..1000).map(|_| Buffer::new(LANES, &stream)).collect::<anyaccel::Result<Vec<_>>>()?;
+    let mut graph = Graph::capture(&stream, || sums.iter_mut().try_for_each(|sum| add.launch(sum, &stream)))?;
+    let raw_replay = raw_add.capture(sums.len(), &stream)?;
+    Row::new("The same, 1,000 launches with a buffer each", DRIVER, 1.1).pairs(
+        PAIRS / 6,
+        || queueing(&stream, 2, || graph.replay(&stream)),
+        || queueing(&stream, 2, &raw_replay),
     )?;
     if sum.to_vec(&stream)? != [3.0; LANES] {
         return Err("the launches gave a wrong sum".into());

@@ -1,14 +1,18 @@
 //! What is measured, by group.
 
 mod copies;
+mod default_stream;
 mod held;
+mod host;
 mod kernels;
 mod launches;
 mod listing;
+mod loading;
 mod memory;
 mod scale;
 mod streams;
 mod training;
+mod waiting;
 
 use clap::ValueEnum;
 pub use held::Cost;
@@ -25,10 +29,14 @@ pub enum Group {
     Streams,
     /// Waits, launches, graphs and priority
     Launches,
+    /// Awaiting a kernel
+    Waiting,
     /// A second start's first kernel
     Starts,
     /// GPU source on the CPU backend, which needs no GPU
     Cpu,
+    /// Launches, waits and the example on the CPU backend, which need no GPU
+    Host,
     /// Allocation, and memory held
     Memory,
     /// Memory held, against PyTorch's expandable segments
@@ -39,6 +47,10 @@ pub enum Group {
     Misses,
     /// The training example's step
     Training,
+    /// A prefetcher that feeds the default stream
+    Default,
+    /// Loading a safetensors file
+    Loading,
     /// Large copies, and the prefetcher
     Copies,
     /// Listing devices
@@ -66,13 +78,17 @@ impl Group {
         match self {
             Self::Streams => streams::measure(gpu::open()?),
             Self::Launches => launches::measure(gpu::open()?),
+            Self::Waiting => waiting::measure(gpu::open()?),
             Self::Starts => kernels::starts(),
             Self::Cpu => kernels::on_the_cpu(),
+            Self::Host => host::measure(),
             Self::Memory => memory::measure(gpu::open()?),
             Self::Held => held::against_expandable_segments(gpu::open()?),
             Self::Segments => held::with_plain_segments(gpu::open()?),
             Self::Misses => held::on_many_streams(gpu::open()?),
             Self::Training => training::measure(gpu::open()?),
+            Self::Default => default_stream::measure(gpu::open()?),
+            Self::Loading => loading::measure(gpu::open()?),
             Self::Copies => copies::large(gpu::open()?),
             Self::Listing => listing::measure(),
             Self::Sweep => copies::sweep(gpu::open()?),

@@ -8,8 +8,6 @@ use crate::gpu::{self, Add, LANES, Spin, queueing};
 use crate::measure::{Row, Unit, each};
 use crate::peers::raw;
 
-/// The most that a cost may grow and count as flat.
-const FLAT: f64 = 1.2;
 const CALLS: usize = 256;
 
 pub fn measure(device: Device) -> Result {
@@ -28,7 +26,7 @@ pub fn measure(device: Device) -> Result {
         };
         Ok((0..8).map(|_| round()).sum::<Result<f64>>()? / 8.0)
     };
-    Row::new("Allocate, launch, free: 100,000 live buffers", "100 live buffers", FLAT).pairs(
+    Row::new("Allocate, launch, free: 100,000 live buffers", "100 live buffers", 1.2).pairs(
         21,
         || among(100_000),
         || among(100),
@@ -36,13 +34,22 @@ pub fn measure(device: Device) -> Result {
 
     // Streams are never destroyed, so two are also measured before the others exist.
     let mut few = Ring::new(2, device)?;
-    few.against_driver(&add)?;
+    few.against_driver(&add, Some(1.2))?;
     let mut many = Ring::new(256, device)?;
-    many.against_driver(&add)?;
-    Row::new("Allocate, wait, launch, free: 256 streams", "2 streams", FLAT).pairs(
-        21,
+    many.against_driver(&add, None)?;
+    Row::new("Allocate, wait, launch, free: 256 streams", "2 streams", 1.1).pairs(
+        41,
         || many.relay(&add),
         || few.relay(&add),
+    )?;
+    let (event, sum) = (raw::Event::new()?, Buffer::new(LANES, &stream)?);
+    // SAFETY: the buffers outlive the rounds, which drain every stream.
+    let launch = unsafe { raw::Launch::add(&add, &sum) }?;
+    let theirs = |ring: &[Stream]| raw_relay(ring, &event, &launch);
+    Row::new("The raw driver's wait and launch: 256 streams", "2 streams", None).pairs(
+        41,
+        || theirs(&many.streams),
+        || theirs(&few.streams),
     )
 }
 
@@ -68,21 +75,21 @@ impl Ring {
     }
 
     /// The driver's side only waits and launches.
-    fn against_driver(&mut self, add: &Add) -> Result {
+    fn against_driver(&mut self, add: &Add, target: Option<f64>) -> Result {
         let (streams, event) = (self.streams.clone(), raw::Event::new()?);
         let sum = Buffer::new(LANES, &streams[0])?;
         // SAFETY: the buffers outlive this function's rounds, which drain every stream.
         let launch = unsafe { raw::Launch::add(add, &sum) }?;
-        Row::new(format!("Allocate, wait, launch, free: {} streams", streams.len()), DRIVER, None).pairs(
-            21,
+        Row::new(format!("Allocate, wait, launch, free: {} streams", streams.len()), DRIVER, target).pairs(
+            41,
             || self.relay(add),
-            || {
-                relay(&streams, |before, stream| {
-                    Ok(event.order(before, stream).and_then(|()| launch.on(stream))?)
-                })
-            },
+            || raw_relay(&streams, &event, &launch),
         )
     }
+}
+
+fn raw_relay(streams: &[Stream], event: &raw::Event, launch: &raw::Launch) -> Result<f64> {
+    relay(streams, |before, stream| Ok(event.order(before, stream).and_then(|()| launch.on(stream))?))
 }
 
 fn relay(streams: &[Stream], mut step: impl FnMut(&Stream, &Stream) -> Result) -> Result<f64> {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyaccel::{Buffer, Communicator, Device, DeviceManager, Graph, Prefetcher};
+use anyaccel::{Buffer, Communicator, Device, Graph, Prefetcher};
 
 use crate::Result;
 use crate::measure::Row;
@@ -10,59 +10,75 @@ use crate::model::{self, BATCH, Model, WINDOW};
 use crate::peers::raw;
 use crate::peers::trainer::Trainer;
 
-const TEXT: &[u8] = include_bytes!("../train/text.txt");
+pub const TEXT: &[u8] = include_bytes!("../train/text.txt");
 const STEPS: usize = 2000;
 const REPORT_EVERY: usize = 200;
 
 /// Each round trains a new model from the same seed, and gives the seconds of a step and the final loss.
 type Round = Result<(f64, f32)>;
 
+/// How the batches reach the step.
+#[derive(Clone, Copy)]
+pub enum Feeding {
+    /// As in the example.
+    GraphInput,
+    /// Through a buffer of their own, which is copied to the graph's input.
+    GraphCopy,
+    NoGraph,
+}
+
 pub fn measure(device: Device) -> Result {
     raw::keep_pool_memory()?;
     let world = Communicator::join(device)?;
-    let _context = device.manager().stream_context(&crate::gpu::stream(device)?)?;
-    let expected = ours(&world, true)?.1;
-    let checked = |round: Round| match round? {
-        (seconds, loss) if (loss / expected - 1.0).abs() < 0.01 => Ok(seconds),
-        (_, loss) => {
-            Err(format!("the sides do different work: their losses are {loss} and {expected}").into())
-        }
-    };
-    for (work, our_graph, peer, their_graph, target) in [
-        ("The training example's step", true, "cudarc", false, Some(1.0 / 1.5)),
-        ("The training example's step", true, "cudarc with a graph", true, None),
-        ("The same step without a graph", false, "cudarc", false, None),
+    let expected = ours(&world, Feeding::GraphInput, STEPS)?.1;
+    for (work, feeding, peer, their_graph, target) in [
+        ("The training example's step", Feeding::GraphInput, "cudarc", false, Some(1.0 / 1.5)),
+        ("The training example's step", Feeding::GraphInput, "cudarc with a graph", true, Some(1.0)),
+        ("The same with next and copy_from", Feeding::GraphCopy, "cudarc with a graph", true, None),
+        ("The same without a graph", Feeding::NoGraph, "cudarc", false, None),
     ] {
         Row::new(work, peer, target).pairs(
-            7,
-            || checked(ours(&world, our_graph)),
-            || checked(theirs(their_graph)),
+            if their_graph { 21 } else { 5 },
+            || seconds(ours(&world, feeding, STEPS), expected),
+            || seconds(theirs(their_graph), expected),
         )?;
     }
     Ok(())
 }
 
+/// The seconds of a step, if the round reached the `expected` loss.
+pub fn seconds(round: Round, expected: f32) -> Result<f64> {
+    match round? {
+        (seconds, loss) if (loss / expected - 1.0).abs() < 0.01 => Ok(seconds),
+        (_, loss) => {
+            Err(format!("the sides do different work: their losses are {loss} and {expected}").into())
+        }
+    }
+}
+
 /// The loop of `examples/train/main.rs`.
-fn ours(world: &Communicator, graph: bool) -> Round {
+pub fn ours(world: &Communicator, feeding: Feeding, steps: usize) -> Round {
     let (device, mut random) = (world.device(), fastrand::Rng::with_seed(0));
     let mut model = Model::new(device, &mut random)?;
     let mut input = Buffer::new(BATCH * WINDOW, device)?;
     let step =
         |model: &mut Model, input: &Buffer<u8>| model.backward(input, world).and_then(|()| model.update());
-    let mut graph = graph.then(|| Graph::capture(device, || step(&mut model, &input))).transpose()?;
+    let mut graph = Graph::capture(device, || step(&mut model, &input))?;
+    let mut batches = Prefetcher::new((0..steps).map(move |_| model::sample(TEXT, &mut random)), 16, device)?;
 
     let (start, mut loss) = (Instant::now(), 0.0);
-    let batches = (0..STEPS).map(move |_| model::sample(TEXT, &mut random));
-    for (done, batch) in (1usize..).zip(Prefetcher::new(batches, 4, device)?) {
-        match &mut graph {
-            Some(graph) => input.copy_from(&batch?, None).and_then(|()| graph.replay(None))?,
-            None => step(&mut model, &batch?)?,
+    for done in 1..=steps {
+        let mut next = || -> Result<_> { Ok(batches.next().ok_or("the batches have ended")??) };
+        match feeding {
+            Feeding::GraphInput => batches.next_into(&mut input, None).and_then(|_| graph.replay(None))?,
+            Feeding::GraphCopy => input.copy_from(&next()?, None).and_then(|()| graph.replay(None))?,
+            Feeding::NoGraph => step(&mut model, &next()?)?,
         }
         if done.is_multiple_of(REPORT_EVERY) {
             loss = model.take_loss(world)?;
         }
     }
-    Ok((start.elapsed().as_secs_f64() / STEPS as f64, loss))
+    Ok((start.elapsed().as_secs_f64() / steps as f64, loss))
 }
 
 /// cudarc has no prefetcher, so it gets its batches drawn before the clock starts.
