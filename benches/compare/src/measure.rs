@@ -81,7 +81,7 @@ impl Row {
     }
 }
 
-fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
     let last = values.len() - 1;
     [last / 4, last / 2, last - last / 4].map(|index| values[index])

@@ -12,14 +12,15 @@ pub fn train(text: &[u8], steps: usize) -> (f64, f32) {
     let [mut hidden, mut odds, mut errors, mut losses] =
         [HIDDEN, BYTES, BYTES, 1].map(|width| vec![0.0; BATCH * width]);
 
+    let batches: Vec<_> = (0..steps).map(|_| model::sample(text, &mut random)).collect();
+
     let start = Instant::now();
-    for _ in 0..steps {
-        let batch = model::sample(text, &mut random);
-        model::embed(&batch, &embedding[0], &mut hidden);
+    for batch in &batches {
+        model::embed(batch, &embedding[0], &mut hidden);
         model::score(&hidden, &output[0], &mut odds);
-        model::blame(&batch, &odds, &mut errors, &mut losses);
+        model::blame(batch, &odds, &mut errors, &mut losses);
         model::output_gradients(&hidden, &errors, &mut output[1], BATCH as u32);
-        model::embedding_gradients(&batch, &hidden, &errors, &output[0], &mut embedding[1]);
+        model::embedding_gradients(batch, &hidden, &errors, &output[0], &mut embedding[1]);
         for [weights, gradients, squares] in [&mut output, &mut embedding] {
             model::update(weights, gradients, squares);
         }

@@ -14,7 +14,7 @@ pub const TEXT: &[u8] = include_bytes!("../train/text.txt");
 const STEPS: usize = 2000;
 const REPORT_EVERY: usize = 200;
 
-/// Each round trains a new model from the same seed, and gives the seconds of a step and the final loss.
+/// Each round trains a new model from the same seed, and gives the seconds of a step after the first, and the final loss.
 type Round = Result<(f64, f32)>;
 
 /// How the batches reach the step.
@@ -66,7 +66,7 @@ pub fn ours(world: &Communicator, feeding: Feeding, steps: usize) -> Round {
     let mut graph = Graph::capture(device, || step(&mut model, &input))?;
     let mut batches = Prefetcher::new((0..steps).map(move |_| model::sample(TEXT, &mut random)), 16, device)?;
 
-    let (start, mut loss) = (Instant::now(), 0.0);
+    let (mut start, mut loss) = (Instant::now(), 0.0);
     for done in 1..=steps {
         let mut next = || -> Result<_> { Ok(batches.next().ok_or("the batches have ended")??) };
         match feeding {
@@ -74,11 +74,14 @@ pub fn ours(world: &Communicator, feeding: Feeding, steps: usize) -> Round {
             Feeding::GraphCopy => input.copy_from(&next()?, None).and_then(|()| graph.replay(None))?,
             Feeding::NoGraph => step(&mut model, &next()?)?,
         }
+        if done == 1 {
+            start = Instant::now();
+        }
         if done.is_multiple_of(REPORT_EVERY) {
             loss = model.take_loss(world)?;
         }
     }
-    Ok((start.elapsed().as_secs_f64() / steps as f64, loss))
+    Ok((start.elapsed().as_secs_f64() / (steps - 1) as f64, loss))
 }
 
 /// cudarc has no prefetcher, so it gets its batches drawn before the clock starts.
@@ -87,12 +90,15 @@ fn theirs(graph: bool) -> Round {
     let mut trainer = if graph { Trainer::with_graph(&mut random) } else { Trainer::new(&mut random) }?;
     let batches: Vec<_> = (0..STEPS).map(|_| model::sample(TEXT, &mut random)).collect();
 
-    let (start, mut loss) = (Instant::now(), 0.0);
+    let (mut start, mut loss) = (Instant::now(), 0.0);
     for (done, batch) in (1usize..).zip(&batches) {
         trainer.step(done, batch)?;
+        if done == 1 {
+            start = Instant::now();
+        }
         if done.is_multiple_of(REPORT_EVERY) {
             loss = trainer.take_loss()?;
         }
     }
-    Ok((start.elapsed().as_secs_f64() / STEPS as f64, loss))
+    Ok((start.elapsed().as_secs_f64() / (STEPS - 1) as f64, loss))
 }

@@ -6,7 +6,7 @@ use anyaccel::{Buffer, Device, Event, Grid, Wait};
 
 use crate::Result;
 use crate::gpu::{self, Spin};
-use crate::measure::{Row, Unit};
+use crate::measure::{Row, Unit, quartiles};
 use crate::peers::raw;
 
 const ROUNDS: usize = 31;
@@ -28,15 +28,18 @@ pub fn measure(device: Device) -> Result {
     for (kernel, shortest, spread, has_targets) in
         [("20 ms", 20e-3, 1e-3, true), ("2 to 38 ms", 2e-3, 36e-3, false)]
     {
-        let (mut lateness, mut shares) = (Vec::new(), Vec::new());
+        let (mut spun, mut lateness, mut shares) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..ROUNDS {
             let seconds = shortest + random.f64() * spread;
             let [spinning, _] = time(seconds, &|event| Ok(event.wait()?))?;
             let [awaiting, share] = time(seconds, &|event| Ok(pollster::block_on(event.into_future())?))?;
             let [sleeping, _] = time(seconds, &|_| Ok(blocking.synchronize(&stream)?))?;
-            lateness.push((awaiting - spinning, sleeping - spinning));
+            spun.push(spinning);
+            lateness.push((awaiting, sleeping));
             shares.push((share, 1.0));
         }
+        let spinning = quartiles(spun)[1];
+        lateness.iter_mut().for_each(|pair| *pair = (pair.0 - spinning, pair.1 - spinning));
         Row::new(
             format!("Lateness of .await after {kernel}"),
             "blocking-sync event",
