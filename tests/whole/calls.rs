@@ -65,6 +65,35 @@ fn a_small_batch_costs_its_taker_one_call_and_the_prefetchers_thread_none() {
 }
 
 #[test]
+fn taking_a_small_batch_that_is_ready_never_waits_for_the_device() {
+    Sim::cuda().run(|sim| {
+        let ((drawn, draws), reader) = (std::sync::mpsc::channel(), stream(assigned()));
+        let source = (0..12).map(move |n| (drawn.send(n), vec![n; 4]).1);
+        let mut batches = Prefetcher::new(source, 2, assigned()).unwrap();
+        let kept: Vec<_> = batches.by_ref().take(8).map(Result::unwrap).collect();
+        // So batch 8 is ready.
+        assert!(draws.iter().any(|n| n == 9));
+        let _gate = sim.hold(reader.raw().0);
+        let _copies: Vec<_> = kept.into_iter().map(|batch| batch.clone_to(&reader).unwrap()).collect();
+        assert_eq!(batches.next().unwrap().unwrap().to_vec(None).unwrap(), [8; 4]);
+    });
+}
+
+#[test]
+fn a_small_batch_does_not_wait_for_what_the_source_queued_for_a_later_one() {
+    Sim::cuda().run(|sim| {
+        let (streams, current) = std::sync::mpsc::channel();
+        let source = (0..3).map(move |n| {
+            let _ = streams.send(assigned().manager().current_stream(assigned()).unwrap());
+            vec![n; 4]
+        });
+        let mut batches = Prefetcher::new(source, 2, assigned()).unwrap();
+        let _gate = sim.hold(current.iter().nth(1).unwrap().raw().0);
+        assert_eq!(batches.next().unwrap().unwrap().to_vec(None).unwrap(), [0; 4]);
+    });
+}
+
+#[test]
 fn a_small_batch_that_is_taken_within_a_capture_is_uploaded_then() {
     Sim::cuda().run(|_| {
         let mut batches = Prefetcher::new([vec![5u32; 4]], 1, assigned()).unwrap();

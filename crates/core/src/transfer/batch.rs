@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::small::{Packed, Unpack};
 use crate::memory::{Buffer, PinnedBuffer};
 use crate::stream::Stream;
 use crate::{Error, Result};
@@ -44,26 +45,6 @@ pub trait Batch {
     #[doc(hidden)]
     fn pack_small(&self, _packed: &mut Packed) -> Option<Unpack<Self::OnDevice>> {
         None
-    }
-}
-
-/// A copy of a small batch's arrays, one after another.
-pub struct Packed {
-    pub(super) bytes: Vec<u8>,
-    pub(super) limit: usize,
-}
-
-/// Uploads a batch from its packed bytes.
-pub type Unpack<D> = Box<dyn Fn(&[u8], &Stream) -> Result<D> + Send>;
-
-impl Packed {
-    fn add<T: Pod>(&mut self, array: &[T]) -> Option<Unpack<Buffer<T>>> {
-        let range = self.bytes.len()..self.bytes.len() + size_of_val(array);
-        if range.end > self.limit || size_of::<T>() == 0 {
-            return None;
-        }
-        self.bytes.extend_from_slice(bytemuck::cast_slice(array));
-        Some(Box::new(move |bytes, stream| Buffer::from_bytes(&bytes[range.clone()], stream)))
     }
 }
 

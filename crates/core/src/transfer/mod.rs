@@ -10,9 +10,11 @@ mod owned;
 mod peer;
 mod prefetch;
 mod slots;
+mod small;
 mod staging;
 mod stores;
 mod strided;
+mod uploader;
 
 pub use batch::Batch;
 pub use owned::Transfer;

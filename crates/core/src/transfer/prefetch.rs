@@ -10,18 +10,15 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::batch::{Batch, Packed, Unpack};
-use super::host::IN_BACKGROUND;
-use crate::device::Device;
-use crate::memory::{Buffer, Cache, ViewMut};
+use super::Batch;
+use super::uploader::{Ready, Uploader};
+use crate::device::{Device, OpenDevice};
+use crate::memory::{Buffer, ViewMut};
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream, capture};
 use crate::{Error, Result};
 
 const DEEPEST: usize = 1024;
-/// Whoever takes a batch of up to this many bytes queues its upload. That costs no more than a launch, and less than
-/// another thread's being in the driver does.
-const SMALL: usize = 8 << 10;
 /// Waking a thread costs more than a small step does, so each side looks again for this long before it sleeps.
 const SPIN: Duration = Duration::from_micros(60);
 /// How long dropping waits for the thread, which may be blocked in the user's iterator.
@@ -45,35 +42,8 @@ const GRACE: Duration = Duration::from_millis(100);
 /// ```
 pub struct Prefetcher<D> {
     line: Arc<Line<D>>,
-    /// For small batches.
-    uploader: Uploader,
+    open: &'static OpenDevice,
     grace: Duration,
-}
-
-enum Ready<D> {
-    Uploaded(Result<D>),
-    Small(Vec<u8>, Unpack<D>),
-}
-
-/// Keeps a host that runs far ahead of the device from filling its memory with batches.
-struct Uploader {
-    stream: Stream,
-    /// How many dropped batches may await their readers when another is uploaded.
-    backlog: usize,
-    /// The most buffers that a batch has had.
-    arrays: usize,
-}
-
-impl Uploader {
-    fn upload<D>(&mut self, upload: impl FnOnce(&Stream) -> Result<D>) -> Result<D> {
-        let cache = Cache::of(&self.stream);
-        cache.settle(self.arrays.saturating_mul(self.backlog))?;
-        let before = cache.counts().1;
-        let uploaded = upload(&self.stream)?;
-        self.arrays = self.arrays.max((cache.counts().1 - before) as usize);
-        // Mark it ready, so that its readers do not wait for later batches.
-        self.stream.sequence().tail().cover().map(|_| uploaded)
-    }
 }
 
 struct Line<D> {
@@ -82,11 +52,11 @@ struct Line<D> {
 }
 
 struct State<D> {
-    ready: VecDeque<Ready<D>>,
+    ready: VecDeque<Result<Ready<D>>>,
     waker: Option<Waker>,
     ended: bool,
     dropped: bool,
-    /// Whether the batches go to async code, which must not block to upload one.
+    /// Whether the batches go to async code, which should call no driver to get one.
     is_async: bool,
 }
 
@@ -122,21 +92,11 @@ impl<D> Line<D> {
         stream: &Stream,
         depth: usize,
     ) {
-        IN_BACKGROUND.set(true);
-        let mut uploader = Uploader { stream: stream.clone(), backlog: depth + 1, arrays: 1 };
-        // A larger upload may block. After one, small ones would queue behind those of later batches.
-        let mut limit = Some(SMALL.min(stream.open().traits.direct_copy_limit));
+        let mut uploader = Uploader::new(stream, depth);
         while !self.when(|state| state.dropped || state.ready.len() < depth).dropped {
             let Some(batch) = batches.next() else { return };
-            let small = limit.filter(|_| !self.state.lock().is_async).and_then(|limit| {
-                let mut packed = Packed { bytes: Vec::new(), limit };
-                batch.pack_small(&mut packed).map(|unpack| Ready::Small(packed.bytes, unpack))
-            });
-            let ready = small.unwrap_or_else(|| {
-                let uploaded = uploader.upload(|stream| batch.upload(stream));
-                limit = limit.filter(|_| uploaded.is_err());
-                Ready::Uploaded(uploaded)
-            });
+            let is_async = self.state.lock().is_async;
+            let ready = uploader.prepare(batch, !is_async);
             self.publish(|state| state.ready.push_back(ready));
         }
     }
@@ -145,7 +105,7 @@ impl<D> Line<D> {
 impl<D: Send + 'static> Prefetcher<D> {
     /// Starts uploading `batches` to `device`, keeping `depth` of them ahead: from 1 to 1,024, and usually 2.
     ///
-    /// The device holds at most `2 * depth + 2` batches beyond those that the caller keeps.
+    /// The device holds at most `2 * depth + 2` batches beyond those that the caller keeps. Those of up to 8 KiB are counted apart.
     pub fn new<I>(batches: I, depth: usize, device: Device) -> Result<Self>
     where
         I: IntoIterator<IntoIter: Send + 'static, Item: Batch<OnDevice = D>>,
@@ -159,15 +119,14 @@ impl<D: Send + 'static> Prefetcher<D> {
         let state =
             State { ready: VecDeque::new(), waker: None, ended: false, dropped: false, is_async: false };
         let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new() });
-        let uploader = Uploader { stream: stream.clone(), backlog: 2 * depth + 1, arrays: 1 };
         let (prefetcher, batches) =
-            (Self { line: line.clone(), uploader, grace: GRACE }, batches.into_iter());
+            (Self { line: line.clone(), open: stream.open(), grace: GRACE }, batches.into_iter());
         let feed = move || {
             let fed = catch_unwind(AssertUnwindSafe(|| stream.scope(|| line.feed(batches, &stream, depth))));
             drop(stream);
             line.publish(|state| {
                 let failure = fed.err().map(|panic| Error::panicked("the source of batches", &*panic));
-                state.ready.extend(failure.map(|error| Ready::Uploaded(Err(error))));
+                state.ready.extend(failure.map(Err));
                 state.ended = true;
             });
         };
@@ -179,8 +138,8 @@ impl<D: Send + 'static> Prefetcher<D> {
 
     /// The same prefetcher for async code. Dropping it does not wait for the thread.
     pub fn into_async(mut self) -> AsyncPrefetcher<D> {
-        (self.grace, self.uploader.backlog) = (Duration::ZERO, usize::MAX);
-        if self.forked().is_none() {
+        self.grace = Duration::ZERO;
+        if !self.open.is_forked() {
             self.line.state.lock().is_async = true;
         }
         AsyncPrefetcher(self)
@@ -200,13 +159,9 @@ impl<T: Pod> Prefetcher<Buffer<T>> {
         capture::refuse("taking a batch")?;
         let Some(ready) = self.wait_for_next() else { return Ok(false) };
         let copied = match &ready {
-            Ready::Small(bytes, _) => {
-                let mut input = input.into();
-                Error::same_length(input.len, bytes.len() / size_of::<T>())
-                    .and_then(|()| input.upload_bytes(bytes, stream))
-            }
-            Ready::Uploaded(Ok(batch)) => input.into().copy_from(batch, stream),
-            Ready::Uploaded(Err(_)) => return self.hand_over(ready).map(|_| true),
+            Ok(Ready::Small(batch)) => batch.upload_into(input.into(), stream.into()),
+            Ok(Ready::Uploaded(batch)) => input.into().copy_from(batch, stream),
+            Err(_) => return self.hand_over(ready).map(|_| true),
         };
         // Only now, as waking the thread takes longer than the copy, and the device may be idle.
         self.line.changed.notify_all();
@@ -215,28 +170,22 @@ impl<T: Pod> Prefetcher<Buffer<T>> {
 }
 
 impl<D> Prefetcher<D> {
-    fn wait_for_next(&self) -> Option<Ready<D>> {
+    fn wait_for_next(&self) -> Option<Result<Ready<D>>> {
         self.forked()
-            .map(|error| Ready::Uploaded(Err(error)))
+            .map(Err)
             .or_else(|| self.line.when(|state| state.ended || !state.ready.is_empty()).ready.pop_front())
     }
 
-    fn hand_over(&mut self, ready: Ready<D>) -> Result<D> {
-        if self.forked().is_none() {
+    fn hand_over(&self, ready: Result<Ready<D>>) -> Result<D> {
+        if !self.open.is_forked() {
             self.line.changed.notify_all();
         }
-        match ready {
-            Ready::Uploaded(batch) => batch,
-            Ready::Small(bytes, unpack) => {
-                capture::aside(|| self.uploader.upload(|stream| unpack(&bytes, stream)))
-            }
-        }
+        ready?.into_uploaded()
     }
 
     /// The thread does not exist in a forked child.
     fn forked(&self) -> Option<Error> {
-        let open = self.uploader.stream.open();
-        open.check().err().filter(|_| open.is_forked())
+        self.open.check().err().filter(|_| self.open.is_forked())
     }
 }
 
@@ -250,7 +199,7 @@ impl<D> Iterator for Prefetcher<D> {
 
 impl<D> Drop for Prefetcher<D> {
     fn drop(&mut self) {
-        if self.forked().is_none() {
+        if !self.open.is_forked() {
             self.line.publish(|state| state.dropped = true);
             let mut state = self.line.state.lock();
             self.line.changed.wait_while_for(&mut state, |state| !state.ended, self.grace);
@@ -274,8 +223,8 @@ impl<D> AsyncPrefetcher<D> {
 impl<D> futures_core::Stream for AsyncPrefetcher<D> {
     type Item = Result<D>;
 
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<D>>> {
-        let prefetcher = &mut self.0;
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<D>>> {
+        let prefetcher = &self.0;
         if let Some(error) = prefetcher.forked() {
             return Poll::Ready(Some(Err(error)));
         }
@@ -292,6 +241,6 @@ impl<D> futures_core::Stream for AsyncPrefetcher<D> {
 
 impl<D> std::fmt::Debug for Prefetcher<D> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Prefetcher").field("device", &self.uploader.stream.device()).finish_non_exhaustive()
+        f.debug_struct("Prefetcher").field("device", &self.open.device).finish_non_exhaustive()
     }
 }

@@ -79,21 +79,38 @@ impl HostCopy {
 pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Result<()> {
     let open = sequence.open;
     let threads = helpers::thread_limit(open).min((transfer.bytes / PIECE).isqrt()).max(1);
-    let mut slots = Slots::take(open, transfer.bytes.div_ceil(SLOT).min(threads).min(RING))?;
+    let slots = Slots::take(open, transfer.bytes.div_ceil(SLOT).min(threads).min(RING))?;
     if slots.size() == 0 {
         drop(slots);
         // SAFETY: passed on to the caller.
         return unsafe { transfer.run_directly(UNPINNED_CHUNK, sequence) };
     }
-    let ring = Arc::new(Ring::new(transfer, &slots));
-    let shared = ring.clone();
-    helpers::start(open, threads, move || shared.help());
-    let driven = ring.drive(sequence);
-    ring.claimed.store(ring.pieces, Ordering::Relaxed);
-    // The slots may be reused only once their copies have stopped, as those of a whole download have.
+    let mut copying = Copying { ring: Arc::new(Ring::new(transfer, &slots)), slots, has_stopped: false };
+    let ring = copying.ring.clone();
+    helpers::start(open, threads, move || ring.help());
+    let driven = copying.ring.drive(sequence);
+    // Every copy of a whole download has been seen to end.
     let stopped = if driven.is_ok() && !transfer.is_upload() { Ok(()) } else { sequence.drain() };
-    *ring.is_open.write() = false;
-    driven.and(stopped.inspect_err(|_| slots.leak()))
+    copying.has_stopped = stopped.is_ok();
+    driven.and(stopped)
+}
+
+/// Dropping it sends the helpers home, even if a driver panics, and then gives the slots back.
+struct Copying {
+    ring: Arc<Ring>,
+    slots: Slots,
+    /// Whether the device is known to be done with the slots. If not, they are leaked.
+    has_stopped: bool,
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        self.ring.claimed.store(self.ring.pieces, Ordering::Relaxed);
+        *self.ring.is_open.write() = false;
+        if !self.has_stopped {
+            self.slots.leak();
+        }
+    }
 }
 
 struct Ring {
