@@ -18,7 +18,7 @@ const LAYERS: usize = 100;
 /// A layer's gradient is 1 MiB.
 const WIDTH: usize = 512;
 const WARM_UP: usize = 4;
-const ROUNDS: usize = 81;
+const ROUNDS: usize = 61;
 
 fn quartiles(mut values: Vec<f64>) -> String {
     values.sort_by(f64::total_cmp);
