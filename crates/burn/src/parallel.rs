@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyaccel::__private::{BUCKET_BYTES, first_rank_to_differ};
+use anyaccel::__private::first_rank_to_differ;
 use anyaccel::{Buffer, Communicator, DeviceManager, Error, Result};
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
@@ -16,6 +16,9 @@ use crate::bucket::{self, Contribution};
 use crate::device::gpu_of;
 use crate::parameters::{Parameter, occurrences};
 use crate::{host, weights};
+
+/// No reduction overlaps the backward pass, so smaller buckets would only be more collectives.
+const BUCKET_BYTES: usize = 128 << 20;
 
 /// Data-parallel training: every rank has a copy of the model and its own share of each batch.
 ///
@@ -38,7 +41,7 @@ enum Route {
 }
 
 impl DataParallel {
-    /// Joins the job that a launcher started, with buckets of 25 MiB. With no launcher it is a world of one.
+    /// Joins the job that a launcher started, with buckets of 128 MiB. With no launcher it is a world of one.
     ///
     /// Call it on every rank once the model is built on `device` and loaded. Parameters are known by their ids, so
     /// those that are added later, or get other ids from a record, are not covered.
@@ -235,7 +238,7 @@ impl Route {
     fn between(device: &Device, communicator: anyaccel::Device) -> Self {
         match gpu_of(device) == Some((communicator.manager().name(), communicator.index())) {
             #[cfg(any(feature = "cuda", feature = "rocm"))]
-            true => crate::cube::Gpu::open(device).map_or(Self::Host, Self::Cube),
+            true => crate::cube::Gpu::open(device, communicator).map_or(Self::Host, Self::Cube),
             _ => Self::Host,
         }
     }

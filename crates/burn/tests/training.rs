@@ -166,6 +166,18 @@ fn ranks_average_every_type_in_many_buckets() {
 }
 
 #[test]
+fn ranks_average_gradients_of_many_pieces() {
+    on_two_ranks(|rank, world, device| {
+        let mut model = Vec::from_iter([16_384, 50_003, 16_385].map(|len| weight(0, [1, len], device)));
+        let parallel = DataParallel::new(&mut model, device, world, BUCKET)?;
+        let mut gradients = gradients_of(rank, &model);
+        parallel.average(&mut gradients)?;
+        assert!(model.iter().all(|weight| found(&gradients, weight) == Some(from(1, weight.dims()[1]))));
+        Ok(())
+    });
+}
+
+#[test]
 fn ranks_average_views_and_leave_shared_memory_alone() {
     on_two_ranks(|rank, world, device| {
         let mut model = Vec::from_iter((0..6).map(|_| weight(0, [6, 20], device)));

@@ -4,6 +4,7 @@
 //! ours before burn's user gets a tensor. We write only to new buckets, as a gradient's memory may be shared.
 
 mod fusion;
+mod gather;
 
 use anyaccel::{Buffer, Error, Event, Result, Stream, Wait};
 use burn::backend::tensor::FloatTensor;
@@ -18,12 +19,14 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl_runtime::runtime::Runtime;
 
 use self::fusion::OverCube;
+use self::gather::Gather;
 use crate::bucket::{ALIGNMENT, Bucket};
 
 /// A GPU as cubecl sees it.
 pub(crate) struct Gpu {
     device: CubeDevice,
     client: Client,
+    gather: Gather,
 }
 
 /// A handle's memory, which cubecl neither frees nor moves while `guard` lives.
@@ -38,17 +41,15 @@ struct Packed {
     /// Each bucket's memory, for us and for cubecl.
     buffers: Vec<Buffer<u8>>,
     handles: Vec<Handle>,
-    /// The gradients that are being copied.
-    sources: Vec<Buffer<u8>>,
 }
 
 impl Gpu {
-    /// `device` has no autodiff, and is the device of the streams that it will be given.
-    pub(crate) fn open(device: &Device) -> Option<Self> {
+    /// `device` has no autodiff, and is the same GPU as `ours`.
+    pub(crate) fn open(device: &Device, ours: anyaccel::Device) -> Option<Self> {
         let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
         let client = device.client();
         let is_aligned = (ALIGNMENT as u64).is_multiple_of(client.properties().memory.alignment);
-        is_aligned.then(|| Self { device: device.clone(), client })
+        is_aligned.then(|| Self { device: device.clone(), client, gather: Gather::new(ours) })
     }
 
     /// Packs the buckets, has `start` queue collectives on them, and gives each slot's tensor once those have ended.
@@ -62,7 +63,7 @@ impl Gpu {
         let ends = start(&mut packed.buffers)?;
         let views = self.views(buckets, &packed.handles);
         ends.iter().try_for_each(Wait::wait)?;
-        // The memory then goes back to cubecl at once, and not by a callback for each gradient.
+        // The memory then goes back to cubecl at once, and not by a callback.
         stream.synchronize()?;
         Ok(views)
     }
@@ -89,18 +90,20 @@ impl Gpu {
 
         let (mut sources, mut packed) = (sources.into_iter(), Packed::default());
         for (bucket, (target, handle)) in buckets.iter().zip(targets) {
-            // SAFETY: cubecl has finished with the memory, which is zeroed before it is read. Only `handle` leads to
-            // it, and burn's user gets that once our work has run.
-            let mut buffer = unsafe { target.adopt(bucket.bytes, stream) }?;
-            buffer.fill(0, stream)?;
+            let (mut parts, mut guards) = (Vec::new(), Vec::new());
             for (slot, source) in bucket.slots.iter().filter(|slot| slot.gradient.is_some()).zip(&mut sources)
             {
-                // SAFETY: cubecl has written it. It is the slot's own memory, which burn does not write while that
-                // is shared, or a copy that burn no longer knows.
-                let source = unsafe { source.adopt(slot.range.len(), stream) }?;
-                buffer.slice_mut(slot.range.clone())?.copy_from(&source, stream)?;
-                packed.sources.push(source);
+                parts.push((source.address_of(slot.range.len())?, slot.range.clone()));
+                guards.push(source.guard);
             }
+            let address = target.address_of(bucket.bytes)?;
+            // SAFETY: cubecl has finished with the memory, which is zeroed before it is read. Only `handle` leads to
+            // it, and burn's user gets that once our work has run.
+            let mut buffer = unsafe { Buffer::adopt(address, bucket.bytes, (target.guard, guards), stream) }?;
+            buffer.fill(0, stream)?;
+            // SAFETY: slots are apart and within their bucket. cubecl has written the sources, and the buffer has their
+            // guards. Each is a slot's own memory, which burn does not write while it is shared, or a copy of ours.
+            unsafe { self.gather.queue(&parts, &mut buffer, stream) }?;
             packed.buffers.push(buffer);
             packed.handles.push(handle);
         }
@@ -160,15 +163,11 @@ fn primitive(tensor: DispatchTensor) -> Result<FloatTensor<Cube>> {
 }
 
 impl Pinned {
-    /// Its first `bytes` bytes.
-    ///
-    /// # Safety
-    /// cubecl's use of the memory is ordered with the buffer's work, as for [`Buffer::adopt`].
-    unsafe fn adopt(self, bytes: usize, stream: &Stream) -> Result<Buffer<u8>> {
+    /// The address of its first `bytes` bytes.
+    fn address_of(&self, bytes: usize) -> Result<u64> {
         if self.bytes < bytes as u64 {
             return Err(Error::host(format!("a tensor of {bytes} bytes has only {} in cubecl", self.bytes)));
         }
-        // SAFETY: the guard keeps at least `bytes` bytes at the address, and the caller orders their use.
-        unsafe { Buffer::adopt(self.address, bytes, self.guard, stream) }
+        Ok(self.address)
     }
 }
