@@ -13,4 +13,5 @@ cargo build --profile gpu --features cuda,fusion --bins --test training --messag
     sed -n 's/.*"target":{[^}]*"name":"\([^"]*\)".*"executable":"\([^"]*\)".*/\1 \2/p' |
     while read -r name program; do cp "$program" "$out/burn_$name"; done
 
-cargo clippy --features rocm -p anyaccel-burn-gpu -p anyaccel-burn -- -D warnings
+# `cargo clippy` would lint only this folder's crate.
+RUSTC_WRAPPER=$(rustc --print sysroot)/bin/clippy-driver CLIPPY_ARGS=-Dwarnings cargo check --features rocm
