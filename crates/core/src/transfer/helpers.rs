@@ -6,8 +6,8 @@ use crate::Launcher;
 use crate::device::{NumaNode, OpenDevice};
 use crate::process::{Table, Worker, fork};
 
-/// Enough to fill a PCIe 5 link where a core copies 4 GB/s, as on a busy server.
-const USUAL_THREADS: usize = 14;
+/// Enough to fill a PCIe 5 link where a core copies under 4 GB/s, as on a busy server.
+const USUAL_THREADS: usize = 15;
 const MOST_THREADS: usize = 16;
 /// Waking a thread takes several microseconds, so each wakes no more than this many.
 const FAN_OUT: usize = 3;

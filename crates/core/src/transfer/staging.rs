@@ -22,15 +22,17 @@ use crate::process::poll_until;
 const PIECE: usize = 128 << 10;
 /// What the contract lets a driver expect when nothing can be pinned.
 const UNPINNED_CHUNK: usize = 2 << 20;
-/// The most slots in a ring.
-const RING: usize = 8;
+/// The most slots in a ring. A longer one does not stay in the shared cache, which matters more to an upload.
+const UPLOAD_RING: usize = 6;
+const DOWNLOAD_RING: usize = 8;
+/// The most runs that are queued and unfinished.
+const MOST_RUNS: usize = 8;
 /// A download of this size would only push other data out of the processor's caches.
 const LARGE_DOWNLOAD: usize = 16 << 20;
 /// The ends of an upload go past the caches. Its middle is quicker to write into them, but the device is slow to read
-/// what is still in a core's own. So the middle is queued only when this much more has been written, for each slot
-/// and so about for each thread.
-const LAG_PER_SLOT: usize = 1 << 20;
-const UPLOAD_ENDS: [usize; 2] = [4 << 20, 8 << 20];
+/// what is still in a core's own. So the middle is queued only when this much more has been written.
+const LAG: usize = 4 << 20;
+const UPLOAD_ENDS: [usize; 2] = [4 << 20, 16 << 20];
 /// The least upload that has a middle.
 const LARGE_UPLOAD: usize = 48 << 20;
 
@@ -79,7 +81,8 @@ impl HostCopy {
 pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Result<()> {
     let open = sequence.open;
     let threads = helpers::thread_limit(open).min((transfer.bytes / PIECE).isqrt()).max(1);
-    let slots = Slots::take(open, transfer.bytes.div_ceil(SLOT).min(threads).min(RING))?;
+    let most_slots = if transfer.is_upload() { UPLOAD_RING } else { DOWNLOAD_RING };
+    let slots = Slots::take(open, transfer.bytes.div_ceil(SLOT).min(threads).min(most_slots))?;
     if slots.size() == 0 {
         drop(slots);
         // SAFETY: passed on to the caller.
@@ -146,7 +149,7 @@ impl Ring {
         let (cached, lag) = match (transfer.is_upload(), transfer.bytes) {
             (false, ..LARGE_DOWNLOAD) => (0..pieces, 0),
             (true, LARGE_UPLOAD..) => {
-                let lag = (addresses.len() * LAG_PER_SLOT / piece).min(places / 4);
+                let lag = (LAG / piece).min(places / 4);
                 (UPLOAD_ENDS[0] / piece..pieces - UPLOAD_ENDS[1] / piece, lag)
             }
             _ => (0..0, 0),
@@ -257,7 +260,7 @@ impl Ring {
         }
         let count = full.min(ready - start);
         // A short run pays only if the link would otherwise rest.
-        let most_under_way = if count == full { RING } else { 2 };
+        let most_under_way = if count == full { MOST_RUNS } else { 2 };
         (count > 0 && under_way < most_under_way).then_some(start + count)
     }
 }
