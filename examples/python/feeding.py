@@ -106,6 +106,14 @@ def compare(data: torch.Tensor, dataset: Dataset) -> None:
             f"{name}: {statistics.median(column):.2f} ({min(column):.2f} to {max(column):.2f})"
         )
 
+    # torchrun gives each rank one thread unless it is told otherwise. That is slow, so it gets few rounds.
+    loader = next(iter(feeds.values()))
+    alone = functools.partial(pin_and_copy, data, copies, 0, 1)
+    pairs = [(measure(loader), measure(alone)) for _ in range(3)]
+    slow = statistics.median(theirs for _, theirs in pairs)
+    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+    print(f"pin_memory on 1 thread, of 3 rounds: {slow:.2f} GB/s, ratio {ratio:.2f}")
+
 
 def main() -> None:
     data = np.random.default_rng(0).integers(

@@ -16,7 +16,7 @@ use crate::array::Array;
 use crate::dtype::Dtype;
 use crate::error::raise;
 
-const SLOT_BYTES: usize = 8 << 20;
+const SLOT_BYTES: usize = 2 << 20;
 const MOST_WORKERS: usize = 64;
 
 /// A file of raw elements, seen as batches of one shape. What is left after the last whole batch is not used.
