@@ -69,16 +69,17 @@ fn memory_is_reused_only_after_a_reader_on_another_branch() {
 fn a_replay_waits_for_readers_of_an_output_that_shares_memory_with_temporaries() {
     let main = stream(cpu_with(true, None));
     let (device, mut outputs) = (main.device(), Vec::new());
+    let mut input = Buffer::from_slice(&[5u8; 64], &main).unwrap();
     let step = || {
-        Buffer::<u8>::new(64, &main)?.fill(9, &main)?;
+        drop(input.clone_to(&main)?);
         outputs = Buffer::<u8>::new(64, &main)?.split(&[32, 32])?;
         outputs[0].fill(1, &main)
     };
     let mut graph = Graph::capture(&main, step).unwrap();
     graph.replay(&main).unwrap();
-    let (reader, mut unwritten) = (stream(device), outputs.remove(1));
+    let (reader, unwritten) = (stream(device), outputs.remove(1));
     drop(outputs);
-    unwritten.fill(5, &main).unwrap();
+    input.fill(9, &main).unwrap();
     let gate = Gate::close(&reader);
     let seen = unwritten.clone_to(&reader).unwrap();
     graph.replay(&main).unwrap();
@@ -103,6 +104,28 @@ fn what_was_put_into_a_buffer_from_outside_is_never_overwritten_in_silence() {
     let accumulate = || unsafe { add.launch(Grid::linear(1), (kept.insert(after_a_temporary()?),), &stream) };
     let mut graph = Graph::capture(&stream, accumulate).unwrap();
     kept.as_mut().unwrap().fill(7, &stream).unwrap();
+    assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
+
+    let fill: fn(&mut Buffer<u8>) -> _ = |state| state.fill(7, None);
+    for seed in [fill, |state| state.upload(&[7], None)] {
+        // SAFETY: only the Rust body runs.
+        let increment = |state: &mut Buffer<u8>| unsafe { add.launch(Grid::linear(1), (state,), &stream) };
+        let mut graph = Graph::capture(&stream, || increment(kept.insert(after_a_temporary()?))).unwrap();
+        let state = kept.as_mut().unwrap();
+        (0..3).for_each(|_| graph.replay(&stream).and_then(|()| increment(state)).unwrap());
+        seed(state).unwrap();
+        assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
+    }
+
+    let mut parts = Vec::new();
+    let write_one_part = || {
+        Buffer::<u8>::zeroed(2, &stream).map(drop)?;
+        parts = Buffer::<u8>::new(2, &stream)?.split(&[1, 1])?;
+        parts[0].fill(1, &stream)
+    };
+    let mut graph = Graph::capture(&stream, write_one_part).unwrap();
+    graph.replay(&stream).unwrap();
+    parts[1].fill(5, &stream).unwrap();
     assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
 
     let with_a_table = || {

@@ -1,12 +1,10 @@
 //! Giving a buffer to another library.
 
-use std::sync::Arc;
-
 use super::abi::CPU;
 use super::tensor::{DlpackTensor, count, on_drop};
 use crate::collective::Number;
 use crate::memory::{Buffer, Returned};
-use crate::order::{Access, Extent, Tracker, Uses, by_parts};
+use crate::order::{Access, Extent, Uses, by_parts};
 use crate::stream::{Stream, Work, capture};
 use crate::{Error, Result};
 
@@ -35,7 +33,7 @@ impl<T: Number> Buffer<T> {
         capture::refuse("a DLPack export")?;
         stream.open().check()?;
         Error::same_length(self.len, count(shape)?)?;
-        if !is_alone(&mut self.tracker) {
+        if !self.tracker.is_alone() {
             return Err(Error::invalid(
                 "a buffer cannot be exported while a graph uses it, or another part is ordered as one with it; \
                  drop that first, or export a copy from `clone_to`",
@@ -66,15 +64,4 @@ impl<T: Number> Buffer<T> {
         // Without it, the memory also waits for work that is queued later.
         let _ = sequence.record(false);
     }
-}
-
-/// Whether no graph and no other buffer shares any of its history.
-fn is_alone(tracker: &mut Tracker) -> bool {
-    // The ranges that were borrowed last have ended, but still share it.
-    tracker.lend_parts(0);
-    tracker.parts.iter_mut().for_each(|part| _ = part.tracker.lend_parts(0));
-    let trackers = tracker.parts.iter().map(|part| &part.tracker).chain([&*tracker]);
-    let mut shared: Vec<_> = trackers.filter_map(Tracker::shared).collect();
-    shared.sort_unstable_by_key(|history| Arc::as_ptr(history));
-    shared.chunk_by(|a, b| Arc::ptr_eq(a, b)).all(|ours| Arc::strong_count(ours[0]) == ours.len())
 }

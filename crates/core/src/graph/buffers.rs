@@ -16,6 +16,8 @@ pub(super) const REPLAY: &str = "graph replay";
 pub(super) struct Buffers {
     /// For each buffer, the ranges that the graph uses.
     buffers: Vec<(Arc<Shared>, Vec<Captured>)>,
+    /// The numbers of the buffers that are [at risk](Captured::is_at_risk).
+    at_risk: Vec<usize>,
     /// Orders the replays among themselves.
     replays: Tracker,
     log: Arc<Mutex<ReplayLog>>,
@@ -26,15 +28,22 @@ impl Buffers {
         let with_history = |ranges: Vec<Captured>| Some((ranges.first()?.shared().clone(), ranges));
         let buffers: Vec<_> = buffers.into_iter().filter_map(with_history).collect();
         let log = ReplayLog { last: None, detached: (0..buffers.len()).collect() };
-        Self { buffers, replays: Tracker::new(stream.sequence(), 0), log: Arc::new(Mutex::new(log)) }
+        let at_risk = (0..buffers.len()).filter(|&buffer| buffers[buffer].1[0].is_at_risk()).collect();
+        Self { buffers, at_risk, replays: Tracker::new(stream.sequence(), 0), log: Arc::new(Mutex::new(log)) }
     }
 
     pub(super) fn ranges(&self) -> impl Iterator<Item = &Captured> {
         self.buffers.iter().flat_map(|(_, ranges)| ranges)
     }
 
-    pub(super) fn has_replayed(&self) -> bool {
-        self.replays.has_contents()
+    /// Runs `replay`, unless it would destroy what the program has put into a buffer.
+    #[inline]
+    pub(super) fn guarding_contents(&mut self, replay: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let check = |&buffer: &usize| self.buffers[buffer].1[0].check_contents(self.replays.has_contents());
+        self.at_risk.iter().try_for_each(check)?;
+        let replayed = replay(self);
+        self.at_risk.iter().for_each(|&buffer| self.buffers[buffer].1[0].note_replayed());
+        replayed
     }
 
     pub(super) fn unfinished_replays(&mut self) -> Uses {

@@ -8,7 +8,7 @@ use super::executable::Executable;
 use crate::Result;
 use crate::device::Device;
 use crate::order::Access;
-use crate::stream::capture::{self, Captured};
+use crate::stream::capture;
 use crate::stream::{Place, Stream, Work};
 use crate::wait::drop_after;
 
@@ -16,7 +16,7 @@ use crate::wait::drop_after;
 ///
 /// A graph keeps every buffer that it uses alive, also those allocated and dropped within the capture. Each
 /// replay is ordered with outside work on those buffers, so change its inputs by writing to them between replays.
-/// A buffer that is allocated and dropped within the capture starts each replay with unspecified contents.
+/// A buffer that is allocated within the capture starts each replay with unspecified contents, so allocate state before it.
 ///
 /// ```
 /// use anyaccel::{Buffer, Graph, Requirements};
@@ -69,17 +69,16 @@ impl Graph {
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
         let Self { executable, collectives, buffers } = self;
         executable.open.check()?;
-        if !buffers.has_replayed() {
-            buffers.ranges().try_for_each(Captured::check_contents)?;
-        }
         // SAFETY: the graph and its buffers are kept until this has run.
         let launch = |raw| unsafe { executable.launch(raw) };
         Stream::or_current(stream.into(), executable.open.device, |stream| {
             capture::refuse(REPLAY)?;
-            let Some(collectives) = collectives else { return buffers.submit(stream, launch) };
-            let submit =
-                |accesses: &mut [Access<'_>]| stream.submit(Work::Uncaptured(REPLAY), accesses, launch);
-            collectives.replay(stream, &mut buffers.accesses(), &submit)
+            buffers.guarding_contents(|buffers| {
+                let Some(collectives) = collectives else { return buffers.submit(stream, launch) };
+                let submit =
+                    |accesses: &mut [Access<'_>]| stream.submit(Work::Uncaptured(REPLAY), accesses, launch);
+                collectives.replay(stream, &mut buffers.accesses(), &submit)
+            })
         })
     }
 }

@@ -110,6 +110,26 @@ impl Tracker {
         self.shared.get()
     }
 
+    /// Whether no graph and no other buffer shares any of its history.
+    pub(crate) fn is_alone(&mut self) -> bool {
+        // The ranges that were borrowed last have ended, but still share it.
+        self.lent = None;
+        self.parts.iter_mut().for_each(|part| part.tracker.lent = None);
+        let trackers = self.parts.iter().map(|part| &part.tracker).chain([&*self]);
+        let mut shared: Vec<_> = trackers.filter_map(Self::shared).collect();
+        shared.sort_unstable_by_key(|history| Arc::as_ptr(history));
+        shared.chunk_by(|a, b| Arc::ptr_eq(a, b)).all(|ours| Arc::strong_count(ours[0]) == ours.len())
+    }
+
+    /// Whether any of a captured buffer has been filled, uploaded or copied to since this was last set to `false`.
+    pub(crate) fn is_replaced(&self) -> bool {
+        self.inspect(|history| history.is_replaced)
+    }
+
+    pub(crate) fn set_replaced(&mut self, is_replaced: bool) {
+        self.update(|history| history.is_replaced = is_replaced);
+    }
+
     pub(crate) fn forbid_capture(&mut self) {
         self.update(|history| history.forbids_capture = true);
         self.parts.iter_mut().for_each(|part| part.tracker.forbid_capture());

@@ -68,8 +68,8 @@ pub(crate) struct Captured {
     extent: Extent,
     reads: bool,
     writes: bool,
-    /// Whether the graph may read what was there before, although it uses the memory for temporaries first.
-    reads_reused: bool,
+    /// Whether the program could put something there for the graph to read or leave alone, which temporaries would destroy.
+    is_at_risk: bool,
 }
 
 /// Why a buffer that outlives its capture cannot have the memory of temporaries.
@@ -82,12 +82,23 @@ impl Captured {
         let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
         let tracker = Tracker::new(stream.sequence(), 0);
         tracker.share().defer_free(move |replays| crate::wait::drop_after(&replays, values));
-        Self { tracker, extent: Extent::ALL, reads: false, writes: true, reads_reused: false }
+        Self { tracker, extent: Extent::ALL, reads: false, writes: true, is_at_risk: false }
     }
 
-    /// Before the first replay: fails if that would destroy what the program has put there for it.
-    pub(crate) fn check_contents(&self) -> Result<()> {
-        if self.reads_reused && self.tracker.has_contents() { Err(Error::invalid(NOT_KEPT)) } else { Ok(()) }
+    pub(crate) fn is_at_risk(&self) -> bool {
+        self.is_at_risk
+    }
+
+    /// For one that is at risk: fails if a replay would destroy what the program has put there.
+    pub(crate) fn check_contents(&self, has_replayed: bool) -> Result<()> {
+        // Work in place on an output, such as scaling a gradient, puts nothing there for the next replay.
+        let is_filled = if has_replayed { self.tracker.is_replaced() } else { self.tracker.has_contents() };
+        if is_filled { Err(Error::invalid(NOT_KEPT)) } else { Ok(()) }
+    }
+
+    /// For one that is at risk: says that its contents are the last replay's.
+    pub(crate) fn note_replayed(&mut self) {
+        self.tracker.set_replaced(false);
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -111,14 +122,18 @@ impl Footprint {
     }
 
     fn into_ranges(mut self) -> Vec<Captured> {
-        let reads_reused = self.reused.is_some() && !self.inputs.is_empty();
+        let is_partly_unwritten = |all: std::ops::Range<u64>| self.outputs.gaps(&all).next().is_some();
+        let is_at_risk = self.reused.and_then(Extent::range).is_some_and(|all| {
+            (!self.inputs.is_empty() || is_partly_unwritten(all))
+                && (self.outlives_capture() || self.tracker.has_contents())
+        });
         // The temporaries before it write all over it.
         self.outputs.extend(self.reused.and_then(Extent::range));
         // A temporary starts each replay with unspecified contents, so it carries nothing over from the last.
         let is_temporary = self.was_blank && !self.outlives_capture();
         let range = |range: &std::ops::Range<u64>, reads, writes| {
             let extent = Extent::from(range.clone());
-            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes, reads_reused }
+            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes, is_at_risk }
         };
         if self.inputs == self.outputs {
             return self.outputs.iter().map(|output| range(output, !is_temporary, true)).collect();
