@@ -13,6 +13,9 @@ fn no_range_or_part_of_a_buffer_that_forbids_it_is_captured() {
         let mut other = plain();
         let refused = |outcome| assert!(matches!(outcome, Err(Error::NotCapturable { .. })), "{outcome:?}");
         refused(Graph::capture(device, || buffer.forbid_capture()));
+        let graph = Graph::capture(device, || buffer.fill(1, None)).unwrap();
+        assert!(buffer.forbid_capture().unwrap_err().to_string().contains("already uses"));
+        drop(graph);
         buffer.forbid_capture().unwrap();
         refused(Graph::capture(device, || other.copy_from(&buffer, None)));
         let [_, mut range] = buffer.slices_mut([0..1, 1..4]).unwrap();

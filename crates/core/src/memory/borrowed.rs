@@ -3,16 +3,22 @@
 use bytemuck::Pod;
 
 use super::Buffer;
-use crate::Result;
 use crate::order::{Access, Dependencies, Extent, Use, exclusively};
 use crate::stream::{Stream, Work, capture};
+use crate::{Error, Result};
 
 impl<T: Pod> Buffer<T> {
     /// Makes it an error from now on to capture work on it. A [`Graph`](crate::Graph) could use
-    /// [adopted](Self::adopt) memory after it has been [handed back](Self::hand_back).
+    /// [adopted](Self::adopt) memory after it has been [handed back](Self::hand_back). A buffer that a live graph
+    /// already uses is refused.
     pub fn forbid_capture(&mut self) -> Result<()> {
         capture::refuse(capture::BORROWED)?;
         self.tracker.home().open.check()?;
+        if !self.tracker.is_alone() {
+            return Err(Error::invalid(
+                "a graph already uses this buffer, or another part is ordered as one with it",
+            ));
+        }
         self.tracker.forbid_capture();
         Ok(())
     }
