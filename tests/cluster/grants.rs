@@ -37,6 +37,14 @@ fn a_grant_with_no_card_is_a_warning_alone_and_an_error_in_a_job() {
 }
 
 #[test]
+fn a_build_with_only_the_cpu_trains_there_whatever_was_granted() {
+    Sim::none().env("SLURM_STEP_GPUS", "0,1").env("RANK", "0").env("WORLD_SIZE", "2").run(|_| {
+        let (only, auto) = ([anyaccel::CpuManager::new()], Default::default());
+        anyaccel_core::__private::choose(&only, &auto, anyaccel::Requirements::NONE).unwrap();
+    });
+}
+
+#[test]
 fn fewer_cards_than_were_granted_is_a_warning_unless_a_list_hides_them() {
     selects(Sim::cuda().devices(3), "SLURM_GPUS_ON_NODE=4", "cuda:0", &["granted 4 cards"]);
     selects(Sim::cuda().devices(4), "SLURM_GPUS_ON_NODE=4 CUDA_VISIBLE_DEVICES=2", "cuda:0", &[]);

@@ -141,7 +141,8 @@ pub fn choose<M: DeviceManager + Copy>(
                         backend: "an accelerator".into(),
                         reason: reason.collect::<Vec<_>>().join("; "),
                     };
-                    if in_job()? {
+                    // A build with no other backend was meant for the CPU.
+                    if managers.len() > 1 && in_job()? {
                         return Err(error);
                     }
                     warn_once(backend, &error);
