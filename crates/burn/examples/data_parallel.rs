@@ -61,7 +61,7 @@ fn train() -> Result<(), Box<dyn std::error::Error>> {
     println!("first loss {:.4}", test(&network));
     for step in 0..STEPS {
         let (points, classes) = spirals(step, &device);
-        let (points, classes) = (parallel.share(points)?, parallel.share(classes)?); // anyaccel
+        let (points, classes) = (parallel.shard(points)?, parallel.shard(classes)?); // anyaccel
         let mut gradients = GradientsParams::from_grads(network.loss(points, classes).backward(), &network);
         parallel.average(&mut gradients)?; // anyaccel
         network = optimizer.step(0.03, network, gradients);

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use anyaccel::__private::bucket_ranges;
-use anyaccel::{Buffer, Communicator, Error, Event, Reduction, Result, bf16, f16};
+use anyaccel::__private::{bucket_ranges, invalid_argument};
+use anyaccel::{Buffer, Communicator, Event, Reduction, Result, bf16, f16};
 use burn::backend::DispatchTensor;
 use burn::tensor::DType;
 
@@ -62,7 +62,10 @@ pub(crate) fn start_averaging(
                     DType::F32 | DType::Flex32 => group.all_reduce(bytes.cast::<f32>()?, Reduction::Average),
                     DType::F16 => group.all_reduce(bytes.cast::<f16>()?, Reduction::Average),
                     DType::BF16 => group.all_reduce(bytes.cast::<bf16>()?, Reduction::Average),
-                    _ => Err(Error::host(format!("gradients of type {} cannot be averaged", dtype.name()))),
+                    _ => Err(invalid_argument(format!(
+                        "gradients of type {} cannot be averaged",
+                        dtype.name()
+                    ))),
                 }
             })
         })

@@ -15,7 +15,7 @@
 //! let parallel = DataParallel::join(&mut model, &device)?;
 //!
 //! for _ in 0..10 {
-//!     let batch = parallel.share(Tensor::<2>::ones([8, 4], &device))?;
+//!     let batch = parallel.shard(Tensor::<2>::ones([8, 4], &device))?;
 //!     let loss = model.forward(batch).square().mean();
 //!     let mut gradients = GradientsParams::from_grads(loss.backward(), &model);
 //!     parallel.average(&mut gradients)?;

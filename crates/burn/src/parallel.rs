@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyaccel::__private::first_rank_to_differ;
+use anyaccel::__private::{first_rank_to_differ, invalid_argument};
 use anyaccel::{Buffer, Communicator, DeviceManager, Error, Result};
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
@@ -66,7 +66,7 @@ impl DataParallel {
         let (route, all) = or_abort(&communicator, || {
             let all = occurrences(model);
             match all.iter().find(|occurrence| occurrence.device.clone().without_autodiff() != device) {
-                Some(stray) => Err(Error::host(format!(
+                Some(stray) => Err(invalid_argument(format!(
                     "the parameter {:?} is on {:?}, not on {device:?}; build the whole model there",
                     stray.parameter.path, stray.device
                 ))),
@@ -83,7 +83,7 @@ impl DataParallel {
             let mut summary = DefaultHasher::new();
             (&all, bucket_bytes).hash(&mut summary);
             if let Some(rank) = or_abort(world, || first_rank_to_differ(world, summary.finish()))? {
-                return Err(Error::host(format!(
+                return Err(invalid_argument(format!(
                     "ranks 0 and {rank} differ in their parameters' names, shapes or types, in which are frozen or \
                      tied, or in their buckets; build the same model on every rank"
                 )));
@@ -115,11 +115,11 @@ impl DataParallel {
     ///
     /// It is an error if the ranks cannot have equal shares, as the mean of their gradients would then not be the
     /// batch's. To load only this rank's share, take its range from [`Communicator::shard`].
-    pub fn share<const D: usize, K: Basic>(&self, batch: Tensor<D, K>) -> Result<Tensor<D, K>> {
+    pub fn shard<const D: usize, K: Basic>(&self, batch: Tensor<D, K>) -> Result<Tensor<D, K>> {
         let (rows, ranks) = (batch.shape().first().copied().unwrap_or(0), self.communicator.size());
         match self.communicator.shard(rows) {
             Ok(share) if !share.is_empty() => Ok(batch.narrow(0, share.start, share.len())),
-            _ => Err(Error::host(format!(
+            _ => Err(invalid_argument(format!(
                 "a batch of {rows} rows cannot be shared equally by {ranks} ranks; \
                  give it a multiple of {ranks}, or leave out a short last batch"
             ))),
@@ -129,12 +129,16 @@ impl DataParallel {
     /// Replaces each parameter's gradient with its mean over the ranks. Every rank calls it once for each step.
     ///
     /// A gradient that only some ranks have counts as zero on the others; one that none has stays absent. One that
-    /// belongs to no parameter of the model, or differs from its parameter in shape, type or device, is an error.
+    /// belongs to no parameter of the model, or differs from its parameter in shape, type or device, is an error,
+    /// also in a world of one.
     ///
     /// It blocks until the means have arrived, as burn could not tell a failed collective's output from a good one.
     /// After an error `gradients` is as it was, and the other ranks fail too.
     pub fn average(&self, gradients: &mut GradientsParams) -> Result<()> {
-        if self.communicator.size() == 1 { Ok(()) } else { self.__average(gradients) }
+        match self.communicator.size() {
+            1 => or_abort(&self.communicator, || self.contributions(gradients).map(drop)),
+            _ => self.__average(gradients),
+        }
     }
 
     /// Does the work of `average` also in a world of one, for the benchmark. It may change in any release.
@@ -195,7 +199,7 @@ impl DataParallel {
             let found = (gradient.shape(), gradient.dtype(), gradient.device());
             let expected = (&parameter.shape, parameter.dtype, self.device.as_dispatch());
             if (&found.0, found.1, &found.2) != expected {
-                return Err(Error::host(format!(
+                return Err(invalid_argument(format!(
                     "the gradient of {:?} has the shape, type and device {found:?}, but its parameter had \
                      {expected:?} when the ranks joined",
                     parameter.path
@@ -204,7 +208,7 @@ impl DataParallel {
             unknown -= 1;
         }
         if unknown > 0 {
-            return Err(Error::host(format!(
+            return Err(invalid_argument(format!(
                 "{unknown} of the gradients belong to no parameter that the model had when the ranks joined; \
                  load records and add layers first, as they bring new ids"
             )));

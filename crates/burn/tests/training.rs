@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use anyaccel::{Communicator, CommunicatorId, CommunicatorOptions, DeviceManager, Launcher, Result};
+use anyaccel::{Communicator, CommunicatorId, CommunicatorOptions, DeviceManager, Error, Launcher, Result};
 use anyaccel_burn::{DataParallel, assigned_device, device_for};
 use burn::module::{Module, Param, ParamId, RunningState};
 use burn::optim::{GradientsParams, SgdConfig};
@@ -82,10 +82,25 @@ fn one_rank_keeps_its_batch_and_its_gradients() -> Result<()> {
     let mut model = weight(7, [2, 3], &device);
     let parallel = DataParallel::join(&mut model, &device)?;
     assert_eq!(parallel.goes_through_host(), anyaccel::manager()?.name() == "cpu");
-    assert_eq!(values(parallel.share(model.val())?), from(7, 6));
+    assert_eq!(values(parallel.shard(model.val())?), from(7, 6));
     let mut gradients = gradients_of(0, [&model]);
     parallel.average(&mut gradients)?;
     assert_eq!(found(&gradients, &model), Some(from(0, 6)));
+    Ok(())
+}
+
+#[test]
+fn one_rank_refuses_what_several_would() -> Result<()> {
+    let device = assigned_device()?.autodiff();
+    let mut model = weight(0, [2, 3], &device);
+    let (id, plain) = (model.id, model.val().inner());
+    for (id, gradient) in [(ParamId::new(), plain.clone()), (id, plain.transpose())] {
+        let parallel = DataParallel::join(&mut model, &device)?;
+        let mut gradients = GradientsParams::new();
+        gradients.register(id, gradient);
+        assert!(matches!(parallel.average(&mut gradients), Err(Error::InvalidArgument { .. })));
+        assert_eq!(gradients.len(), 1);
+    }
     Ok(())
 }
 
@@ -384,8 +399,9 @@ fn ranks_with_shares_of_a_batch_take_the_step_of_the_whole() {
         let mut model = weight(rank, [1, 2], device);
         let parallel = DataParallel::new(&mut model, device, world, BUCKET)?;
         let batch = counting(0, [4, 2], DType::F32, device);
-        assert!(message(parallel.share(batch.clone().narrow(0, 0, 3))).contains("3 rows"));
-        let share = parallel.share(batch)?;
+        let uneven = parallel.shard(batch.clone().narrow(0, 0, 3));
+        assert!(matches!(uneven, Err(Error::InvalidArgument { reason, .. }) if reason.contains("3 rows")));
+        let share = parallel.shard(batch)?;
         assert_eq!(values(share.clone()), from(4 * rank, 4));
         let mut gradients = GradientsParams::from_grads((share * model.val()).mean().backward(), &model);
         parallel.average(&mut gradients)?;

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use anyaccel::__private::invalid_argument;
 use anyaccel::{Buffer, DeviceManager, Pod, Priority, Stream, View, ViewMut};
 use candle_core::{DType, Result, Storage, StorageRef, Tensor, WithDType, bail};
 
@@ -37,7 +38,7 @@ fn check_type<T: WithDType>(what: &str, dtype: DType) -> anyaccel::Result<()> {
         return Ok(());
     }
     let message = format!("{what} of type {} cannot be viewed as {}", dtype.as_str(), T::DTYPE.as_str());
-    Err(anyaccel::Error::Host(Box::<dyn std::error::Error + Send + Sync>::from(message).into()))
+    Err(invalid_argument(message))
 }
 
 /// Makes tensors of the dimensions and types in `outputs`, by kernels, products, copies or collectives of anyaccel's.

@@ -58,13 +58,16 @@ pub use stream::{Context, NamedRange, Place, Priority, Stream};
 pub use transfer::{AsyncPrefetcher, Batch, Layout, Prefetcher, Transfer};
 pub use wait::{Completion, CompletionFuture, Event, Group, Request, Wait};
 
-/// What anyaccel's own crates and macros need. It may change in any release.
+/// What anyaccel's own crates and macros need. It may change in any release, except where it says otherwise.
 #[doc(hidden)]
 pub mod __private {
     pub use inventory;
 
     pub use crate::__forward_manager as forward_manager;
-    pub use crate::collective::replicas::{BUCKET_BYTES, bucket_ranges, first_rank_to_differ};
+    // These stay: the adapters for burn and candle use them, and accept later releases.
+    pub use crate::collective::replicas::{
+        BUCKET_BYTES, bucket_ranges, first_rank_to_differ, invalid_argument,
+    };
     pub use crate::kernel::{PRELUDE, portable_headers, standard_headers};
     pub use crate::manager::{Registration, choose, find, grant_of, load_collectives};
     pub use crate::process::{Worker, poll_until};

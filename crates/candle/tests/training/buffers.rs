@@ -111,6 +111,10 @@ fn wrong_types_devices_and_sizes_are_refused() -> Result<()> {
     let input = |device, x: &Tensor| with_buffers(device, [x], [], |[x], []| x.view::<u32>().map(drop));
     let output = |new| with_buffers(device, [], [new], |[], [y]| y.view_mut::<f32>().map(drop));
     assert_fails(input(device, &x), "an input of type f32 cannot be viewed as u32");
+    with_buffers(device, [&x], [], |[x], []| {
+        assert!(matches!(x.view::<u32>(), Err(anyaccel::Error::InvalidArgument { .. })));
+        Ok(())
+    })?;
     assert_fails(output((&[1], DType::I32)), "an output of type i32 cannot be viewed as f32");
     assert_fails(output((&[1], DType::F8E4M3)), "no buffers of this tensor's type");
     assert_fails(output((&[1 << 32, 1 << 32], DType::F32)), "too large");

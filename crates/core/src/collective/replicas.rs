@@ -1,9 +1,11 @@
 //! What the adapters for tensor libraries share, in keeping the ranks' copies of a model the same.
+//!
+//! `anyaccel-burn` and `anyaccel-candle` use these items and do not pin anyaccel's version, so they stay as they are.
 
 use std::ops::Range;
 
 use super::Communicator;
-use crate::{Buffer, Result};
+use crate::{Buffer, Error, Result};
 
 /// The size of a bucket of gradients, unless the user chooses one.
 pub const BUCKET_BYTES: usize = 25 << 20;
@@ -37,6 +39,11 @@ pub fn first_rank_to_differ(world: &Communicator, summary: u64) -> Result<Option
     world.all_gather(&Buffer::from_slice(&[summary], stream)?, &mut all)?;
     let all = all.to_vec(stream)?;
     Ok(all.iter().position(|other| *other != all[0]))
+}
+
+/// An [`Error::InvalidArgument`], which other crates cannot construct.
+pub fn invalid_argument(reason: impl Into<String>) -> Error {
+    Error::invalid(reason)
 }
 
 #[cfg(test)]
