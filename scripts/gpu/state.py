@@ -69,7 +69,7 @@ def main() -> int:
     for (name, _, scale, slack), text in zip(
         FIELDS, query(uuid, "gpu", [field[1] for field in FIELDS]), strict=True
     ):
-        ours = state[name] / scale if name in state else None
+        ours = state[name] / scale if state[name] is not None else None
         known = not text.startswith("[")
         rows.append(
             (

@@ -116,7 +116,7 @@ impl Examined {
             "name": self.name,
             "available": self.availability == Availability::Available,
             "reason": self.availability.reason(),
-            "devices": self.devices.iter().map(Device::to_string).collect::<Value>(),
+            "devices": self.devices.iter().map(|device| json!({ "device": device.to_string() })).collect::<Value>(),
             "cards": diagnosis.cards,
             "libraries": diagnosis.libraries.iter().map(library).collect::<Value>(),
             "variables": diagnosis.masks.iter().map(variable).collect::<Value>(),

@@ -23,16 +23,17 @@ impl State {
         Ok(Self { device, state: device.state()?, links })
     }
 
-    /// An object with only what is known.
+    /// What is not known is null.
     fn json(&self) -> Value {
         let state = &self.state;
         let processes = state.other_processes.as_ref().map(|processes| {
-            let entries =
-                processes.iter().map(|process| json!({ "id": process.id, "memory": process.memory }));
-            entries.map(known).collect::<Value>()
+            processes
+                .iter()
+                .map(|process| json!({ "id": process.id, "memory": process.memory }))
+                .collect::<Value>()
         });
         let links = self.links.iter().map(|(other, link)| (other.to_string(), link.as_str()));
-        known(json!({
+        json!({
             "memory_used": state.memory_used,
             "utilization": state.utilization,
             "temperature": state.temperature,
@@ -45,7 +46,7 @@ impl State {
             "numa_node": state.numa_node,
             "cores": state.cores,
             "links": (!self.links.is_empty()).then(|| links.collect::<Value>()),
-        }))
+        })
     }
 
     fn row(&self) -> Vec<String> {
@@ -106,13 +107,6 @@ pub fn trouble(device: Device) -> Vec<String> {
     let throttles = state.throttling.into_iter().flatten().filter(|&reason| reason != Throttle::Power);
     let errors = errors.map(|errors| format!("has {errors} uncorrected memory errors"));
     errors.into_iter().chain(throttles.map(|reason| format!("is throttled ({reason})"))).collect()
-}
-
-fn known(mut object: Value) -> Value {
-    if let Value::Object(fields) = &mut object {
-        fields.retain(|_, value| !value.is_null());
-    }
-    object
 }
 
 fn words(reasons: &[Throttle]) -> Vec<String> {

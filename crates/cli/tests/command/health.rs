@@ -1,26 +1,27 @@
 //! `list --state`, and `doctor` as a gate.
 
 use anyaccel_harness::{Driver, Peer, Sim};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{assert_says, document, rank, run};
 
 #[test]
-fn list_shows_the_state_only_when_asked_and_only_what_is_known() {
+fn list_shows_the_state_only_when_asked_and_null_for_what_is_not_known() {
     let sim = Sim::cuda().devices(3).failing_card(2);
     assert!(document(&run(&sim, "list --json"))["backends"][0]["devices"][0].get("state").is_none());
     let listing = document(&run(&sim, "list --state --json"));
     let expected = json!({
         "memory_used": 1 << 20, "utilization": 10, "temperature": 31.0, "power": 70.5, "power_limit": 700.0,
         "throttling": [], "corrected_errors": 0, "uncorrected_errors": 0, "other_processes": [],
-        "links": { "cuda:0": "direct" },
+        "numa_node": null, "cores": null, "links": { "cuda:0": "direct" },
     });
     assert_eq!(listing["backends"][0]["devices"][1]["state"], expected);
     assert_eq!(
         listing["backends"][0]["devices"][2]["state"]["other_processes"][1],
-        json!({ "id": (1 << 30) + 1 })
+        json!({ "id": (1 << 30) + 1, "memory": null })
     );
-    assert_eq!(listing["backends"][3]["devices"][0]["state"], json!({}));
+    let unknown = expected.as_object().unwrap().keys().map(|field| (field, Value::Null));
+    assert_eq!(listing["backends"][3]["devices"][0]["state"], unknown.collect::<Value>());
     assert_says(
         &run(&sim, "list --state").out,
         &["95 °C", "thermal", " of 700 W", "0.0 MiB", "LINKS", "direct"],
@@ -36,6 +37,7 @@ fn a_healthy_node_passes_the_strict_doctor() {
         let report = document(&outcome);
         assert_eq!((outcome.code, &report["warnings"]), (Some(0), &json!([])), "{}", outcome.err);
         assert!(report["selected"].is_string() && report["backends"][0]["libraries"][0]["name"] == "CUDA");
+        assert_eq!(report["backends"][3]["devices"], json!([{ "device": "cpu:0" }]));
     }
 }
 
