@@ -57,6 +57,7 @@ fn check(script: &str, program: impl FnOnce(), expected: &[&str]) {
     let read = |file: std::io::Result<std::fs::DirEntry>| {
         let file = file.unwrap();
         let events: Vec<Value> = serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();
+        assert!(events[0]["name"] == "stranger" || events[0]["args"]["version"] == 1, "{}", events[0]);
         let ranges = events.iter().filter(|event| event["cat"] == "range");
         let names: Vec<_> = ranges.map(|event| event["name"].as_str().unwrap()).collect();
         (file.file_name() != "trace.json", names.join(" "))

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use super::lineage::Lineage;
 use crate::Rank;
 
-/// How a trace starts. The ids of its writer's [`Lineage`] follow, then a quote.
-const OPENING: &str = r#"[{"ph":"M","name":"anyaccel_lineage","pid":0,"args":{"ids":""#;
+/// How a trace starts. The ids of its writer's [`Lineage`] follow, then a quote. Later runs read it, so another
+/// form needs another version.
+const OPENING: &str = r#"[{"ph":"M","name":"anyaccel_lineage","pid":0,"args":{"version":1,"ids":""#;
 const LONGEST_OPENING: u64 = 4096;
 /// Process ids repeat across containers and machines that share a folder.
 const MOST_NAMES: u32 = 1000;

@@ -111,6 +111,8 @@ struct Accepted {
 /// An acceptance, or why there is no job.
 type Verdict = Result<Accepted, String>;
 
+/// Raised whenever what ranks say to each other changes, in the store or in collectives, so that they refuse to mix.
+const PROTOCOL: u32 = 2;
 /// In a store that a rank runs for its own job. A store without it is a launcher's, and may be adopted.
 const PRIVATE: &str = "/anyaccel/private";
 /// How long a scheduler's name for a node may fail to resolve.
@@ -290,7 +292,10 @@ impl Handshake<'_> {
     }
 
     fn terms(&self) -> String {
-        format!("world size {}, {}", self.participant.size, self.participant.terms)
+        format!(
+            "world size {}, {}, anyaccel protocol {PROTOCOL}",
+            self.participant.size, self.participant.terms
+        )
     }
 
     /// Names the ranks that are missing, given whether each from 1 up has signed in.

@@ -145,7 +145,10 @@ fn ranks_on_one_device_or_with_other_terms_are_named_to_all() {
         "ranks 1 and 3 are on the same device (GPU-1)",
     );
     ranks[2].terms = "hip".into();
-    assert_all_say(meet_all(free_address(), &ranks, LONG, b""), "rank 2 has world size 4, hip");
+    assert_all_say(
+        meet_all(free_address(), &ranks, LONG, b""),
+        "rank 2 has world size 4, hip, anyaccel protocol 2",
+    );
 }
 
 #[test]
