@@ -57,8 +57,12 @@ impl Gemm {
         [self.c.rows, self.c.columns, if self.a.transposed { self.a.rows } else { self.a.columns }]
     }
 
-    /// Leaves out the first `count` matrices of the batch, which has more.
+    /// Leaves out the first `count` matrices of the batch, or all if it has no more.
+    ///
+    /// It is for anyaccel's own backends, and may change in any release.
+    #[doc(hidden)]
     pub fn skip(&mut self, count: usize) {
+        let count = count.min(self.batches);
         self.batches -= count;
         for (matrix, element) in
             [(&mut self.a, self.input), (&mut self.b, self.input), (&mut self.c, self.output)]
@@ -99,4 +103,22 @@ pub unsafe trait BlasHandle: Send + Sync {
     /// It was prepared, and `workspace` has the bytes that it asked for, aligned to 256. That and the operands stay
     /// allocated until it has run.
     unsafe fn multiply(&self, stream: RawStream, gemm: &Gemm, workspace: Range<u64>) -> DriverResult;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn skipping_more_than_the_batch_leaves_nothing() {
+        let a =
+            Matrix { address: 0, rows: 1, columns: 1, leading_dimension: 1, stride: 1, transposed: false };
+        let (input, output) = (DataType::F32, DataType::F32);
+        let mut gemm =
+            Gemm { a, b: a, c: a, bias: None, batches: 3, input, output, alpha: 1.0, beta: 0.0, tf32: false };
+        gemm.skip(1);
+        assert_eq!((gemm.batches, gemm.c.address), (2, 4));
+        gemm.skip(usize::MAX);
+        assert_eq!((gemm.batches, gemm.c.address), (0, 12));
+    }
 }

@@ -1,7 +1,7 @@
 //! What a library needs to size its kernels' work.
 
 /// The facts about a device that kernels depend on. A driver starts from `default()` and sets fields.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct DeviceProperties {
     /// Its multiprocessors, compute units or cores.
