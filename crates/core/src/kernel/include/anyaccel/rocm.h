@@ -10,8 +10,11 @@
 #endif
 
 #define __grid_constant__
-#define __trap() __builtin_trap()
-#define __nanosleep(nanoseconds) ((void)(nanoseconds), __builtin_amdgcn_s_sleep(2))
+// These give way to a program's own, as those of warp.h do.
+#define __trap anyaccel_trap
+#define __nanosleep anyaccel_nanosleep
+template <int = 0> [[noreturn]] __device__ inline void __trap() { __builtin_trap(); }
+template <class... Time> __device__ inline void __nanosleep(Time...) { __builtin_amdgcn_s_sleep(2); }
 #ifndef NULL
 #define NULL __null
 #endif

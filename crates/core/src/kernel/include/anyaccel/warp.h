@@ -1,4 +1,6 @@
 // CUDA's warp functions and cache hints for ROCm and the CPU, over the few of `anyaccel::target`.
+// Source that was ported to ROCm may define them itself. So each is a worse match than any such overload: it is a
+// template, takes its numbers by a conversion, or ends in an empty pack.
 #pragma once
 
 namespace anyaccel {
@@ -10,6 +12,11 @@ template <class To, class From> __device__ inline To bit_cast(From from) {
     __builtin_memcpy(&to, &from, sizeof to);
     return to;
 }
+
+struct Int {
+    int value;
+    template <class Number> __device__ Int(Number number) : value(int(number)) {}
+};
 
 // A mask of 32 bits stands for the same lanes in each half of a warp of 64.
 struct Mask {
@@ -50,7 +57,9 @@ typedef unsigned long long Ballot;
 
 #define ANYACCEL_SHUFFLE(name, source) \
     template <class Value> \
-    __device__ inline Value name(anyaccel::detail::Mask mask, Value value, unsigned n, int width = ANYACCEL_WARP_SIZE) { \
+    __device__ inline Value name(anyaccel::detail::Mask mask, Value value, anyaccel::detail::Int which, \
+                                 anyaccel::detail::Int lanes = ANYACCEL_WARP_SIZE) { \
+        unsigned n = which.value, width = lanes.value; \
         unsigned lane = anyaccel::target::lane(), first = lane & ~(width - 1u), end = first + width; \
         (void)end; \
         return anyaccel::detail::read_lane(mask, value, (source) % ANYACCEL_WARP_SIZE); \
@@ -61,23 +70,29 @@ ANYACCEL_SHUFFLE(__shfl_down_sync, n < end - lane ? lane + n : lane)
 ANYACCEL_SHUFFLE(__shfl_xor_sync, (lane ^ n) < end ? lane ^ n : lane)
 #undef ANYACCEL_SHUFFLE
 
-__device__ inline anyaccel::detail::Ballot __ballot_sync(anyaccel::detail::Mask mask, int yes) {
-    return anyaccel::target::vote(mask.lanes, mask.by_halves, yes) & mask.lanes;
+__device__ inline anyaccel::detail::Ballot __ballot_sync(anyaccel::detail::Mask mask, anyaccel::detail::Int yes) {
+    return anyaccel::target::vote(mask.lanes, mask.by_halves, yes.value) & mask.lanes;
 }
-__device__ inline int __any_sync(anyaccel::detail::Mask mask, int yes) { return __ballot_sync(mask, yes) != 0; }
-__device__ inline int __all_sync(anyaccel::detail::Mask mask, int yes) { return __ballot_sync(mask, !yes) == 0; }
-__device__ inline void __syncwarp(anyaccel::detail::Mask mask = ~0u) {
+__device__ inline int __any_sync(anyaccel::detail::Mask mask, anyaccel::detail::Int yes) {
+    return __ballot_sync(mask, yes) != 0;
+}
+__device__ inline int __all_sync(anyaccel::detail::Mask mask, anyaccel::detail::Int yes) {
+    return __ballot_sync(mask, !yes.value) == 0;
+}
+template <int = 0> __device__ inline void __syncwarp(anyaccel::detail::Mask mask = ~0u) {
     anyaccel::target::sync_lanes(mask.lanes, mask.by_halves);
 }
-__device__ inline anyaccel::detail::Ballot __activemask(unsigned line = __builtin_LINE()) {
+template <int = 0> __device__ inline anyaccel::detail::Ballot __activemask(unsigned line = __builtin_LINE()) {
     return anyaccel::target::active_lanes(line);
 }
 
 #define ANYACCEL_LOAD(name) \
-    template <class Value> __device__ inline Value name(const Value* address) { return *address; }
+    template <class Value, class... None> __device__ inline Value name(const Value* address, None...) { return *address; }
 #define ANYACCEL_STORE(name) \
-    template <class Value> \
-    __device__ inline void name(Value* address, typename anyaccel::detail::Same<Value>::type value) { *address = value; }
+    template <class Value, class... None> \
+    __device__ inline void name(Value* address, typename anyaccel::detail::Same<Value>::type value, None...) { \
+        *address = value; \
+    }
 ANYACCEL_LOAD(__ldg) ANYACCEL_LOAD(__ldca) ANYACCEL_LOAD(__ldcg) ANYACCEL_LOAD(__ldcs) ANYACCEL_LOAD(__ldlu)
 ANYACCEL_STORE(__stwb) ANYACCEL_STORE(__stcg) ANYACCEL_STORE(__stcs) ANYACCEL_STORE(__stwt)
 #undef ANYACCEL_LOAD
