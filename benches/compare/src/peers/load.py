@@ -19,4 +19,7 @@ def seconds(**options: str) -> float:
 
 has_backends = "backend" in inspect.signature(load_file).parameters
 for _ in sys.stdin:
-    print(min(seconds(), seconds(backend="pread")) if has_backends else seconds(), flush=True)
+    print(
+        min(seconds(), seconds(backend="pread")) if has_backends else seconds(),
+        flush=True,
+    )

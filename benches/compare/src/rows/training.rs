@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyaccel::{Buffer, Communicator, Device, Graph, Prefetcher};
 
+use super::DRIVER;
 use crate::Result;
 use crate::measure::Row;
 use crate::model::{self, BATCH, Model, WINDOW};
@@ -40,10 +41,19 @@ pub fn measure(device: Device) -> Result {
         Row::new(work, peer, target).pairs(
             if their_graph { 21 } else { 5 },
             || seconds(ours(&world, feeding, STEPS), expected),
-            || seconds(theirs(their_graph), expected),
+            || seconds(theirs(their_graph, Trainer::step), expected),
         )?;
     }
-    Ok(())
+
+    // The least that a step with a new batch can cost, and how much of that is the upload.
+    let raw = || seconds(theirs(true, |trainer, _, batch| trainer.raw_step(Some(batch))), expected);
+    Row::new("The training example's step", DRIVER, None).pairs(
+        21,
+        || seconds(ours(&world, Feeding::GraphInput, STEPS), expected),
+        raw,
+    )?;
+    Row::new("The raw driver's upload and graph", "the graph alone", None)
+        .pairs(5, raw, || Ok(theirs(true, |trainer, _, _| trainer.raw_step(None))?.0))
 }
 
 /// The seconds of a step, if the round reached the `expected` loss.
@@ -85,14 +95,14 @@ pub fn ours(world: &Communicator, feeding: Feeding, steps: usize) -> Round {
 }
 
 /// cudarc has no prefetcher, so it gets its batches drawn before the clock starts.
-fn theirs(graph: bool) -> Round {
+fn theirs(graph: bool, step: impl Fn(&mut Trainer, usize, &[u8]) -> Result) -> Round {
     let mut random = fastrand::Rng::with_seed(0);
     let mut trainer = if graph { Trainer::with_graph(&mut random) } else { Trainer::new(&mut random) }?;
     let batches: Vec<_> = (0..STEPS).map(|_| model::sample(TEXT, &mut random)).collect();
 
     let (mut start, mut loss) = (Instant::now(), 0.0);
     for (done, batch) in (1usize..).zip(&batches) {
-        trainer.step(done, batch)?;
+        step(&mut trainer, done, batch)?;
         if done == 1 {
             start = Instant::now();
         }
