@@ -31,8 +31,9 @@ same_loss() {
         END { exit wrong || count != 3 }' alone together
 }
 
+# Its arguments start the program.
 averaging() {
-    timeout 120 "$programs/burn_averaging" | tee averaging &&
+    "$@" "$programs/burn_averaging" | tee averaging &&
         awk '/^added/ { added = $2; found = 1 } END { exit !(found && added <= 2) }' averaging
 }
 
@@ -48,7 +49,6 @@ check "burn, one process" finish one
 for name in averages failures others; do check "burn, two processes: $name" finish $name; done
 check "the same loss with one process and with two" same_loss
 wait
-check "averaging adds at most 2 ms, on one rank" averaging
-# This has no limit, as the ranks also wait for their turns on the card.
-check "averaging on two ranks" two_ranks "$programs/burn_averaging"
+check "averaging adds at most 2 ms, on one rank" averaging timeout 120
+check "averaging adds at most 2 ms, on two ranks" averaging two_ranks
 exit $failed
