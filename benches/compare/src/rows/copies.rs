@@ -1,7 +1,8 @@
 //! Copies between the host and the GPU, each timed until the data has arrived.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier, Mutex, PoisonError};
+use std::time::Instant;
 
 use anyaccel::{Buffer, Device, Grid, PinnedBuffer, Prefetcher, Stream};
 
@@ -109,8 +110,41 @@ pub fn large(device: Device) -> Result {
         || ends.time(LARGE, 1, |host, buffer| Ok(buffer.download(host, &stream)?)),
         || time(&|host, buffer| Ok(raw::download(host.write()?, buffer)?)),
     )?;
+    // The two ways that any program has to get ordinary memory to the link.
+    let pinned = || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?));
+    let floor = |work| Row::new(work, "pinned memory", None).unit(Unit::SecondsFor(LARGE));
+    floor("The raw driver pins a Vec and uploads it").pairs(
+        5,
+        || ends.time(LARGE, 1, |host, buffer| Ok(raw::pin_and_upload(buffer, host, &stream)?)),
+        pinned,
+    )?;
+    floor("All cores copy a Vec to pinned memory").pairs(
+        15,
+        || copy_on_all_cores(memory.borrow_mut().0.write()?, &ends.memory.borrow().0),
+        pinned,
+    )?;
     ends.check()?;
     prefetch(&stream)
+}
+
+/// The seconds from the first thread's start to the last one's end, without those that creating them takes.
+fn copy_on_all_cores(dst: &mut [u8], src: &[u8]) -> Result<f64> {
+    let share = src.len().div_ceil(std::thread::available_parallelism()?.get());
+    let (ready, spans) = (Barrier::new(src.len().div_ceil(share)), Mutex::new(Vec::new()));
+    std::thread::scope(|scope| {
+        for (dst, src) in dst.chunks_mut(share).zip(src.chunks(share)) {
+            scope.spawn(|| {
+                ready.wait();
+                let start = Instant::now();
+                dst.copy_from_slice(src);
+                let span = (start, Instant::now());
+                spans.lock().unwrap_or_else(PoisonError::into_inner).push(span);
+            });
+        }
+    });
+    let spans = spans.into_inner()?;
+    let whole = spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).ok_or("nothing was copied")?;
+    Ok((whole.1 - whole.0).as_secs_f64())
 }
 
 /// Steps that each upload 64 MiB of ordinary memory, and compute for as long as that takes.
