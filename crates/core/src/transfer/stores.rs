@@ -59,7 +59,11 @@ mod x86 {
             }
         }
         // Streaming stores are not ordered with later ones until this.
-        _mm_sfence();
+        #[allow(unused_unsafe, reason = "the oldest supported Rust needs it")]
+        // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+        unsafe {
+            _mm_sfence();
+        }
     }
 }
 
