@@ -4,26 +4,35 @@ use std::time::Duration;
 
 use crate::process::pause_after;
 
-/// No end is seen later than this, or than an eighth of its wait.
+/// No end is seen later than this, or than an eighth of its wait: a half, if no recent wait was short.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+const RECENT: usize = 8;
 
-/// The lengths of the last waits, the latest first.
 #[derive(Default)]
-pub(super) struct Pace([Duration; 8]);
+pub(super) struct Pace {
+    /// The lengths of the last long waits, the latest first.
+    lengths: [Duration; RECENT],
+    long_in_a_row: usize,
+}
 
 impl Pace {
     pub(super) fn note(&mut self, length: Duration) {
         // Shorter ones are polled closely anyway, and would push the others out.
         if length > LONGEST_PAUSE {
-            self.0.rotate_right(1);
-            self.0[0] = length;
+            self.lengths.rotate_right(1);
+            self.lengths[0] = length;
+            self.long_in_a_row = RECENT.min(self.long_in_a_row + 1);
+        } else {
+            self.long_in_a_row = 0;
         }
     }
 
     pub(super) fn pause(&self, waited: Duration) -> Duration {
-        let expected = self.0.into_iter().filter(|&length| waited < length * 9 / 8).min().unwrap_or_default();
+        let expected =
+            self.lengths.into_iter().filter(|&length| waited < length * 9 / 8).min().unwrap_or_default();
         let unlikely_for = (expected * 15 / 16).saturating_sub(waited);
-        (unlikely_for / 2).min(waited / 8).min(LONGEST_PAUSE).max(pause_after(waited))
+        let share = if self.long_in_a_row == RECENT { waited / 2 } else { waited / 8 };
+        (unlikely_for / 2).min(share).min(LONGEST_PAUSE).max(pause_after(waited))
     }
 }
 
@@ -50,5 +59,19 @@ mod tests {
         for millis in [20, 5, 20, 5, 30] {
             assert!(wait(&mut pace, millis).1 <= soon, "{millis} ms");
         }
+    }
+
+    #[test]
+    fn long_waits_start_slowly_until_a_short_one_comes() {
+        let mut pace = Pace::default();
+        let polls: Vec<_> = (0..=RECENT).map(|_| wait(&mut pace, 20).0).collect();
+        assert!(polls[RECENT] < polls[1] * 2 / 3, "{polls:?}");
+        assert!(wait(&mut pace, 20).1 <= Duration::from_micros(130));
+        assert!(wait(&mut pace, 5).1 <= LONGEST_PAUSE);
+
+        let short = Duration::from_micros(400);
+        assert_eq!(pace.pause(short), short / 2);
+        pace.note(short);
+        assert_eq!(pace.pause(short), short / 8);
     }
 }
