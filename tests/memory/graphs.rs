@@ -89,6 +89,25 @@ fn a_replay_waits_for_readers_of_an_output_that_shares_memory_with_temporaries()
 }
 
 #[test]
+fn what_was_put_into_a_joined_buffer_is_never_overwritten_in_silence() {
+    let stream = stream(cpu_with(true, None));
+    let fill: fn(&mut Buffer<u8>) -> _ = |state| state.fill(7, None);
+    for seed in [fill, |state| state.upload(&[7, 7], None)] {
+        let mut parts = Vec::new();
+        let write_one_part = || {
+            Buffer::<u8>::zeroed(2, &stream).map(drop)?;
+            parts = Buffer::<u8>::new(2, &stream)?.split(&[1, 1])?;
+            parts[0].fill(1, &stream)
+        };
+        let mut graph = Graph::capture(&stream, write_one_part).unwrap();
+        graph.replay(&stream).unwrap();
+        let mut joined = Buffer::join(parts).unwrap();
+        seed(&mut joined).unwrap();
+        assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
+    }
+}
+
+#[test]
 fn what_was_put_into_a_buffer_from_outside_is_never_overwritten_in_silence() {
     let stream = stream(cpu_with(true, None));
     let add =

@@ -98,7 +98,7 @@ impl Captured {
 
     /// For one that is at risk: says that its contents are the last replay's.
     pub(crate) fn note_replayed(&mut self) {
-        self.tracker.set_replaced(false);
+        self.tracker.clear_replaced();
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {

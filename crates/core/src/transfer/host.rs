@@ -46,7 +46,7 @@ pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream
                 },
             )?;
         if inline {
-            dst.tracker.set_replaced(true);
+            dst.tracker.mark_replaced(dst.extent());
             return Ok(());
         }
     }
