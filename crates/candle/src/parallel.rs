@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::PoisonError;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyaccel::__private::{BUCKET_BYTES, bucket_ranges, first_rank_to_differ};
+use anyaccel::__private::{bucket_ranges, first_rank_to_differ};
 use anyaccel::{Buffer, Communicator, Event, Reduction, Wait};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
@@ -14,6 +14,8 @@ use candle_nn::VarMap;
 use crate::OrCandle;
 use crate::device::Pair;
 use crate::memory::{Element, Fresh, by_dtype};
+
+const BUCKET_BYTES: usize = 25 << 20;
 
 /// Data-parallel training: every rank has a copy of the model and its own share of each batch.
 ///

@@ -65,9 +65,7 @@ pub mod __private {
 
     pub use crate::__forward_manager as forward_manager;
     // These stay: the adapters for burn and candle use them, and accept later releases.
-    pub use crate::collective::replicas::{
-        BUCKET_BYTES, bucket_ranges, first_rank_to_differ, invalid_argument,
-    };
+    pub use crate::collective::replicas::{bucket_ranges, first_rank_to_differ, invalid_argument};
     pub use crate::kernel::{PRELUDE, portable_headers, standard_headers};
     pub use crate::manager::{Registration, choose, find, grant_of, load_collectives};
     pub use crate::process::{Worker, poll_until};

@@ -7,9 +7,6 @@ use std::ops::Range;
 use super::Communicator;
 use crate::{Buffer, Error, Result};
 
-/// The size of a bucket of gradients, unless the user chooses one.
-pub const BUCKET_BYTES: usize = 25 << 20;
-
 /// Cuts a list of tensors, each given by its type and its bytes, into runs of one type and at most `limit` bytes.
 /// A larger tensor gets a run to itself.
 pub fn bucket_ranges<T: PartialEq>(

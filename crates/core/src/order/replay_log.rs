@@ -11,7 +11,6 @@ use super::history::History;
 use super::sequence::Use;
 
 /// A replay holds its lock throughout, and takes it after those of the detached buffers.
-#[derive(Default)]
 pub(crate) struct ReplayLog {
     pub(crate) last: Option<Use>,
     /// The numbers of the graph's buffers that are not attached, each once.
