@@ -81,6 +81,8 @@ pub fn large(device: Device) -> Result {
         let (host, buffer) = &mut *memory.borrow_mut();
         each(1, || copy(host, buffer))
     };
+    let pinned_upload = || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?));
+    let pinned_download = || time(&|host, buffer| Ok(raw::download(host.write()?, buffer)?));
     row("Upload 256 MiB of pinned memory", 1.0 / 0.98).pairs(
         61,
         || {
@@ -88,7 +90,7 @@ pub fn large(device: Device) -> Result {
                 Ok(buffer.upload_pinned(host, &stream).and_then(|()| stream.synchronize())?)
             })
         },
-        || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?)),
+        pinned_upload,
     )?;
     row("Download 256 MiB into pinned memory", 1.0 / 0.98).pairs(
         61,
@@ -97,31 +99,30 @@ pub fn large(device: Device) -> Result {
                 Ok(buffer.download_pinned(host, &stream).and_then(|()| stream.synchronize())?)
             })
         },
-        || time(&|host, buffer| Ok(raw::download(host.write()?, buffer)?)),
+        pinned_download,
     )?;
     let against_pinned = |work| Row::new(work, "pinned memory", 1.0 / 0.9).unit(Unit::SecondsFor(LARGE));
     against_pinned("Upload 256 MiB from a Vec").pairs(
         31,
         || ends.time(LARGE, 1, |host, buffer| Ok(buffer.upload(host, &stream)?)),
-        || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?)),
+        pinned_upload,
     )?;
     against_pinned("Download 256 MiB into a Vec").pairs(
         31,
         || ends.time(LARGE, 1, |host, buffer| Ok(buffer.download(host, &stream)?)),
-        || time(&|host, buffer| Ok(raw::download(host.write()?, buffer)?)),
+        pinned_download,
     )?;
     // The two ways that any program has to get ordinary memory to the link.
-    let pinned = || time(&|host, buffer| Ok(raw::upload(buffer, host.read()?, &stream)?));
     let floor = |work| Row::new(work, "pinned memory", None).unit(Unit::SecondsFor(LARGE));
     floor("The raw driver pins a Vec and uploads it").pairs(
         5,
         || ends.time(LARGE, 1, |host, buffer| Ok(raw::pin_and_upload(buffer, host, &stream)?)),
-        pinned,
+        pinned_upload,
     )?;
     floor("All cores copy a Vec to pinned memory").pairs(
         15,
         || copy_on_all_cores(memory.borrow_mut().0.write()?, &ends.memory.borrow().0),
-        pinned,
+        pinned_upload,
     )?;
     ends.check()?;
     prefetch(&stream)
