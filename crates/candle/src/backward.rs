@@ -9,6 +9,10 @@ use candle_core::{
 };
 
 use crate::buffers::{Input, Output, array, compute};
+use crate::storage;
+
+/// Of one operation of candle's.
+const MOST_INPUTS: usize = 3;
 
 /// An operation with one output that candle can differentiate.
 ///
@@ -41,7 +45,7 @@ pub fn custom_op<const N: usize>(
     backward: impl Fn([&Tensor; N], &Tensor, &Tensor) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let places = Vec::from_iter((0..N).filter(|&index| inputs[index].track_op()));
-    if places.len() > 3 {
+    if places.len() > MOST_INPUTS {
         bail!("{} of an operation's inputs depend on variables, but candle allows three", places.len())
     }
     let work =
@@ -63,8 +67,12 @@ pub fn custom_op<const N: usize>(
 
 /// The tensor in `new`, computed from `inputs`. Merely detaching it would leave their gradients silently wrong.
 pub(crate) fn without_backward(new: Storage, dims: &[usize], inputs: &[&Tensor]) -> Result<Tensor> {
-    let tracked = inputs.iter().copied().find(|input| input.track_op());
-    attach(new, dims, tracked.as_slice(), |_, _| {
+    // One would not do: the backward pass skips some that candle tracks, such as masks, and all that is computed from them alone.
+    let mut tracked = Vec::from_iter(inputs.iter().copied().filter(|input| input.track_op()));
+    let others = (tracked.len() > MOST_INPUTS).then(|| tracked.split_off(MOST_INPUTS - 1));
+    let others = others.map(|others| empty_from(&others, DType::F32)).transpose()?;
+    tracked.extend(&others);
+    attach(new, dims, &tracked, |_, _| {
         bail!(
             "the backward pass has reached the result of a collective or of `with_buffers`, which has no gradient; \
              detach it, or use `custom_op`"
@@ -72,7 +80,12 @@ pub(crate) fn without_backward(new: Storage, dims: &[usize], inputs: &[&Tensor])
     })
 }
 
-type Gradients = [Option<Tensor>; 3];
+/// A tensor with no elements that counts as computed from `inputs`, of which there is at least one.
+pub(crate) fn empty_from(inputs: &[&Tensor], dtype: DType) -> Result<Tensor> {
+    without_backward(storage::zeros(&[0], dtype, inputs[0].device())?, &[0], inputs)
+}
+
+type Gradients = [Option<Tensor>; MOST_INPUTS];
 
 fn attach(
     new: Storage,

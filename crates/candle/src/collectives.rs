@@ -4,6 +4,7 @@ use anyaccel::{Communicator, Rank, Reduction, Wait};
 use candle_core::shape::Dim;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
+use crate::backward::empty_from;
 use crate::buffers::with_buffers;
 use crate::device_for;
 use crate::memory::{Element, by_dtype};
@@ -70,7 +71,8 @@ pub trait Collectives: sealed::Sealed {
     /// Sends it to a rank's next [`receive_from`](Self::receive_from), and may block until that is called.
     fn send_to(&self, world: &Communicator, to: impl Into<Rank>) -> Result<()>;
 
-    /// The tensor of a rank's next [`send_to`](Self::send_to), which has this shape and type.
+    /// The tensor of a rank's next [`send_to`](Self::send_to), which has this shape and type. It depends on no variable of this
+    /// rank, so a backward pass ends there.
     fn receive_from(
         shape: impl Into<Shape>,
         dtype: DType,
@@ -220,9 +222,9 @@ fn share_of(len: usize, world: &Communicator) -> Result<usize> {
     Ok(len / ranks)
 }
 
-/// `tensor` on `root`, and an empty one elsewhere.
+/// `tensor` on `root`, and elsewhere an empty one, which a backward pass fails to get through too.
 fn only_on(root: Rank, world: &Communicator, tensor: &Tensor) -> Result<Tensor> {
-    if world.rank() == root { Ok(tensor.clone()) } else { Tensor::zeros(0, tensor.dtype(), tensor.device()) }
+    if world.rank() == root { Ok(tensor.clone()) } else { empty_from(&[tensor], tensor.dtype()) }
 }
 
 #[derive(Clone, Copy)]

@@ -3,8 +3,11 @@
 use std::cell::Cell;
 
 use candle_core::backend::BackendDevice;
-use candle_core::cpu_backend::CpuDevice;
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail};
+
+use crate::memory::{Element, by_dtype};
+
+const NO_SUCH_BUFFERS: &str = "anyaccel has no buffers of this tensor's type";
 
 /// Gives `$value` for the elements of any type that the two libraries share.
 macro_rules! of_each_variant {
@@ -14,7 +17,7 @@ macro_rules! of_each_variant {
     ($storage:expr, $kind:ident, $elements:ident, $value:expr, $($variant:ident)*) => {
         match $storage {
             $($kind::$variant($elements) => $value,)*
-            _ => bail!("anyaccel has no buffers of this tensor's type"),
+            _ => bail!("{NO_SUCH_BUFFERS}"),
         }
     };
 }
@@ -28,9 +31,17 @@ pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Sto
     }
     let shape = Shape::from(dims);
     Ok(match device {
-        Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+        Device::Cpu => Storage::Cpu(by_dtype!(dtype, zeros_on_host(&shape), bail!("{NO_SUCH_BUFFERS}"))?),
         _ => Storage::Cuda(device.as_cuda_device()?.zeros_impl(&shape, dtype)?),
     })
+}
+
+/// candle's own way ends the process when there is no room.
+fn zeros_on_host<T: Element>(shape: &Shape) -> Result<CpuStorage> {
+    match bytemuck::try_zeroed_vec::<T>(shape.elem_count()) {
+        Ok(zeros) => Ok(T::to_cpu_storage_owned(zeros)),
+        Err(()) => bail!("a tensor of shape {shape:?} is too large for the host's memory"),
+    }
 }
 
 /// The address of `storage`, and its length in elements. candle counts this as a read, at this point of its stream.

@@ -120,6 +120,7 @@ fn wrong_types_devices_and_sizes_are_refused() -> Result<()> {
     assert_fails(output((&[1 << 32, 1 << 32], DType::F32)), "too large");
 
     let cpu = anyaccel::CpuManager::new().device(0).unwrap();
+    assert_fails(with_buffers(cpu, [], [(&[1 << 55], DType::F32)], |_, _| Ok(())), "too large for the host");
     let short = Tensor::from_storage(Storage::Cpu(CpuStorage::U32(vec![0; 3])), 4, BackpropOp::none(), false);
     assert_fails(input(cpu, &short), "larger than its storage");
     assert_fails(input(cpu, &short.narrow(0, 3, 1)?), "larger than its storage");
@@ -151,5 +152,23 @@ fn gradients_reach_the_inputs_that_they_are_for() -> Result<()> {
     let [y] = with_buffers(assigned(), [&constant, &a], [(&[1], DType::F32)], |_, _| Ok(()))?;
     assert_fails(y.backward(), "has no gradient");
     assert_eq!(values((y.detach() + b)?.backward()?.get(&x).unwrap())?, [10.0]);
+    Ok(())
+}
+
+#[test]
+fn backward_pass_is_refused_whichever_input_leads_to_a_variable() -> Result<()> {
+    let x = Var::new(&[1f32, 2.0], &assigned_device()?)?;
+    let mask = x.ge(0f32)?;
+    // candle tracks each of these, and its backward pass skips them.
+    for skipped in [mask.to_dtype(DType::F32)?, mask, x.round()?, x.sign()?] {
+        for place in 0..6 {
+            let mut inputs = [&skipped; 6];
+            inputs[place] = &x;
+            let [y] = with_buffers(assigned(), inputs, [(&[2], DType::F32)], |_, _| Ok(()))?;
+            assert_fails((y + x.as_tensor())?.backward(), "has no gradient");
+        }
+        let [y] = with_buffers(assigned(), [&skipped; 6], [(&[2], DType::F32)], |_, _| Ok(()))?;
+        assert_eq!(values((y + x.as_tensor())?.backward()?.get(&x).unwrap())?, [1.0, 1.0]);
+    }
     Ok(())
 }

@@ -104,6 +104,17 @@ fn ranks_go_on_after_bad_arguments() {
 }
 
 #[test]
+fn ranks_all_refuse_a_backward_pass_through_what_the_root_gave_them() {
+    on_two_ranks(|_, world, device| {
+        let x = Var::new(&[1f32, 2.0], device)?;
+        for result in [x.broadcast_from(&world, 0)?, x.scatter_from(&world, 0, 0)?] {
+            assert_fails(result.backward(), "has no gradient");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn ranks_get_no_tensor_from_an_aborted_collective_and_keep_their_inputs() {
     let aborted = AtomicBool::new(false);
     on_two_ranks(|rank, world, device| {
