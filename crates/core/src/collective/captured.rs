@@ -12,7 +12,7 @@ use super::signature::{Calls, Signature};
 use super::world::World;
 use super::{checked, compose};
 use crate::driver::Call;
-use crate::graph::{self, Collectives, Executable, Launcher};
+use crate::graph::{self, Collectives, Executable, QueueGraph};
 use crate::order::{Access, Dependencies, Use, keep_latest, when_queued};
 use crate::stream::Work;
 use crate::{Error, Event, Result, Stream};
@@ -28,7 +28,7 @@ pub(super) fn capture(world: &Arc<World>, calls: &[Call], accesses: &mut [Access
     stream.submit(Work::Device("collective"), accesses, |raw| {
         let _schedule = world.schedule.lock();
         world.check()?;
-        graph::attach(|captured: &mut Captured| captured.add(world, calls));
+        graph::attach(|captured: &mut CapturedCalls| captured.add(world, calls));
         let calls: Calls = calls.iter().map(|call| Call { stream: raw, ..*call }).collect();
         // An engine may wait here until it has connected to the other ranks.
         *local.capturing.lock() = calls.first().map(|call| (Signature::of(call), Instant::now()));
@@ -41,13 +41,13 @@ pub(super) fn capture(world: &Arc<World>, calls: &[Call], accesses: &mut [Access
 }
 
 #[derive(Default)]
-struct Captured {
+struct CapturedCalls {
     /// Each communicator with its groups, in order of address.
     worlds: Vec<(Weak<World>, Vec<Calls>)>,
     replays: Option<Arc<Replays>>,
 }
 
-impl Captured {
+impl CapturedCalls {
     fn add(&mut self, world: &Arc<World>, calls: &[Call]) {
         let found = self.worlds.binary_search_by_key(&Arc::as_ptr(world), |(known, _)| known.as_ptr());
         let index = found.unwrap_or_else(|index| {
@@ -67,7 +67,7 @@ impl Captured {
         replays: &Replays,
         stream: &Stream,
         accesses: &mut [Access<'_>],
-        launch: Launcher<'_>,
+        launch: QueueGraph<'_>,
     ) -> Result<()> {
         // All threads take these in the order of the addresses.
         let _issuing: Vec<_> = worlds.iter().map(|world| world.locals[0].issuing.lock()).collect();
@@ -114,7 +114,7 @@ impl Captured {
         positions: &[Use],
         stream: &Stream,
         accesses: &mut [Access<'_>],
-        launch: Launcher<'_>,
+        launch: QueueGraph<'_>,
     ) -> Result<Event> {
         for world in worlds {
             world.check()?;
@@ -136,13 +136,13 @@ impl Captured {
     }
 }
 
-impl Collectives for Captured {
+impl Collectives for CapturedCalls {
     fn bind(&mut self, executable: &Arc<Executable>) -> Result<()> {
         let replays = self.replays.insert(Replays::new(executable)).clone();
         self.worlds()?.iter().try_for_each(|world| world.report().and_then(|()| world.graphs.add(&replays)))
     }
 
-    fn replay(&self, stream: &Stream, accesses: &mut [Access<'_>], launch: Launcher<'_>) -> Result<()> {
+    fn replay(&self, stream: &Stream, accesses: &mut [Access<'_>], launch: QueueGraph<'_>) -> Result<()> {
         let replays = self.replays.as_ref().ok_or_else(Replays::dropped)?;
         let worlds = self.worlds().map_err(|dropped| replays.last.lock().clone().err().unwrap_or(dropped))?;
         let replayed = self.replay_on(&worlds, replays, stream, accesses, launch);

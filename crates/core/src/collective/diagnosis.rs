@@ -9,7 +9,7 @@ const MOST: usize = 4;
 
 /// How far one rank has come on one communicator.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct Progress {
+pub(super) struct RankReport {
     /// The same on all of the communicator's ranks.
     pub(super) communicator: u64,
     pub(super) collectives: u64,
@@ -28,7 +28,7 @@ pub(super) struct Waiting {
     pub(super) what: String,
 }
 
-impl Progress {
+impl RankReport {
     /// One line, with tabs between the fields.
     pub(super) fn encode(&self) -> String {
         let Self { communicator, collectives, latest, waiting, pairs } = self;
@@ -66,7 +66,7 @@ impl Progress {
 }
 
 /// By rank, its progress on each of its communicators. `None` for a rank that has not answered.
-pub(super) type Reports = [Option<Vec<Progress>>];
+pub(super) type Reports = [Option<Vec<RankReport>>];
 
 /// Says who has not reached what, the likeliest causes first. `hosts` gives the hosts of some ranks.
 pub(super) fn diagnose(reports: &Reports, hosts: impl Fn(&[u32]) -> Vec<String>) -> String {
@@ -81,7 +81,7 @@ pub(super) fn diagnose(reports: &Reports, hosts: impl Fn(&[u32]) -> Vec<String>)
     if !silent.is_empty() {
         findings.push(format!("{} gave no sign of life, and may be stopped or cut off", name(&silent)));
     }
-    let mut communicators = BTreeMap::<u64, Vec<(u32, &Progress)>>::new();
+    let mut communicators = BTreeMap::<u64, Vec<(u32, &RankReport)>>::new();
     for (rank, report) in (0..).zip(reports) {
         for progress in report.iter().flatten() {
             communicators.entry(progress.communicator).or_default().push((rank, progress));
@@ -129,13 +129,14 @@ pub(super) fn diagnose(reports: &Reports, hosts: impl Fn(&[u32]) -> Vec<String>)
 mod tests {
     use super::*;
 
-    fn at(communicator: u64, collectives: u64, waits_in: Option<&str>) -> Progress {
+    fn at(communicator: u64, collectives: u64, waits_in: Option<&str>) -> RankReport {
         let waiting = waits_in.map(|what| Waiting { number: collectives, what: what.into() });
-        Progress { communicator, collectives, latest: "idle".into(), waiting, pairs: BTreeMap::new() }
+        RankReport { communicator, collectives, latest: "idle".into(), waiting, pairs: BTreeMap::new() }
     }
 
     fn findings(reports: &Reports) -> String {
-        let sent = |progress: &Progress| Progress::parse(progress.encode().trim_end_matches('\n')).unwrap();
+        let sent =
+            |progress: &RankReport| RankReport::parse(progress.encode().trim_end_matches('\n')).unwrap();
         let reports: Vec<_> =
             reports.iter().map(|report| Some(report.as_ref()?.iter().map(sent).collect())).collect();
         diagnose(&reports, |ranks| ranks.iter().map(|rank| format!("node{rank}")).collect())
@@ -160,8 +161,8 @@ mod tests {
         assert!(
             findings(&[Some(vec![at(0, 1, Some("reduce"))]), None]).starts_with("rank 1 (on node1) gave no")
         );
-        let sender = Progress { pairs: [(1, [3, 0])].into(), ..at(0, 0, Some("send")) };
-        let receiver = |count| Some(vec![Progress { pairs: [(0, [0, count])].into(), ..at(0, 0, None) }]);
+        let sender = RankReport { pairs: [(1, [3, 0])].into(), ..at(0, 0, Some("send")) };
+        let receiver = |count| Some(vec![RankReport { pairs: [(0, [0, count])].into(), ..at(0, 0, None) }]);
         assert!(
             findings(&[Some(vec![sender.clone()]), receiver(2)]).contains("the other end of send on rank 0")
         );

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::diagnosis::{Progress, diagnose};
+use super::diagnosis::{RankReport, diagnose};
 use super::world::World;
 use crate::job::rendezvous::{Monitor, Notice};
 use crate::{Error, Result};
@@ -23,7 +23,7 @@ pub(super) struct Family {
     pub(super) monitor: Option<Mutex<Monitor>>,
     worlds: Mutex<Vec<Weak<World>>>,
     /// How far each rank came on the children that have ended.
-    ended: Mutex<VecDeque<(u32, Progress)>>,
+    ended: Mutex<VecDeque<(u32, RankReport)>>,
     failure: OnceLock<Error>,
     /// When this process reported on a missed deadline, its own or another's.
     pub(super) alarmed: OnceLock<Instant>,
@@ -111,7 +111,7 @@ impl Family {
         }
     }
 
-    fn progress(&self) -> Vec<(u32, Progress)> {
+    fn progress(&self) -> Vec<(u32, RankReport)> {
         let live: Vec<_> = self.worlds().iter().flat_map(|world| world.progress()).collect();
         live.into_iter().chain(self.ended.lock().iter().cloned()).collect()
     }
@@ -159,7 +159,7 @@ impl Family {
                 let Some(reports) = monitor.reports(self.size) else {
                     return monitor.loss().map(Notice::to_string).unwrap_or_default();
                 };
-                let parse = |report: String| report.lines().filter_map(Progress::parse).collect();
+                let parse = |report: String| report.lines().filter_map(RankReport::parse).collect();
                 let reports: Vec<_> = reports.into_iter().map(|report| report.map(parse)).collect();
                 let monitor = std::cell::RefCell::new(monitor);
                 return diagnose(&reports, |ranks| monitor.borrow_mut().hosts(ranks));

@@ -6,7 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::average::Divider;
-use super::recorder::{Entry, Recorder};
+use super::recorder::{Issued, Recorder};
 use super::signature::Signature;
 use crate::order::{Use, Uses, keep_latest};
 use crate::process::Lazy;
@@ -49,7 +49,7 @@ impl Local {
     }
 
     /// Its oldest work that has not finished.
-    pub(super) fn oldest(&self) -> Result<Option<Entry>> {
+    pub(super) fn oldest(&self) -> Result<Option<Issued>> {
         let oldest = self.recorder.lock().oldest();
         self.stream().open().check().map(|()| oldest)
     }

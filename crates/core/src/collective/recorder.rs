@@ -12,7 +12,7 @@ const HISTORY: usize = 32;
 
 /// An operation, a group, or a graph's replay.
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub(super) struct Issued {
     pub(super) at: Use,
     /// The first of the user's calls that it serves.
     pub(super) what: Option<Signature>,
@@ -20,7 +20,7 @@ pub(super) struct Entry {
     pub(super) collectives: u64,
 }
 
-impl Entry {
+impl Issued {
     pub(super) fn name(&self) -> String {
         self.what.map_or("an empty group".into(), |what| what.to_string())
     }
@@ -28,8 +28,8 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Recorder {
-    finished: VecDeque<Entry>,
-    unfinished: VecDeque<Entry>,
+    finished: VecDeque<Issued>,
+    unfinished: VecDeque<Issued>,
     pub(super) collectives: u64,
     /// By peer, the sends and the receives.
     pub(super) pairs: BTreeMap<u32, [u64; 2]>,
@@ -37,7 +37,7 @@ pub(super) struct Recorder {
 
 impl Recorder {
     /// Notes `calls`, which serve the user's `purpose`.
-    pub(super) fn note(&mut self, at: Use, calls: &[Call], purpose: &[Call]) -> Entry {
+    pub(super) fn note(&mut self, at: Use, calls: &[Call], purpose: &[Call]) -> Issued {
         for call in calls {
             if is_pairwise(call.operation) {
                 self.pairs.entry(call.other).or_default()
@@ -46,20 +46,20 @@ impl Recorder {
                 self.collectives += 1;
             }
         }
-        let entry = Entry { at, what: purpose.first().map(Signature::of), collectives: self.collectives };
+        let entry = Issued { at, what: purpose.first().map(Signature::of), collectives: self.collectives };
         self.unfinished.push_back(entry);
         entry
     }
 
     /// Finds what has finished, and gives the oldest that has not.
-    pub(super) fn oldest(&mut self) -> Option<Entry> {
+    pub(super) fn oldest(&mut self) -> Option<Issued> {
         let done = self.unfinished.partition_point(|entry| entry.at.is_done().unwrap_or(false));
         self.finished.extend(self.unfinished.drain(..done).skip(done.saturating_sub(HISTORY)));
         self.finished.drain(..self.finished.len().saturating_sub(HISTORY));
         self.unfinished.front().copied()
     }
 
-    pub(super) fn latest(&self) -> Option<Entry> {
+    pub(super) fn latest(&self) -> Option<Issued> {
         self.unfinished.back().or(self.finished.back()).copied()
     }
 

@@ -17,7 +17,7 @@ pub(super) struct Held {
 }
 
 /// Calls to launch together, and the position that this brings each of their ranks to.
-pub(super) struct Ready {
+pub(super) struct Launchable {
     pub(super) positions: Vec<(usize, u64)>,
     pub(super) calls: Vec<Call>,
 }
@@ -51,10 +51,10 @@ impl Schedule {
     }
 
     /// Takes `rank`'s oldest held calls with all that they need, if that has been issued.
-    pub(super) fn take_ready(&mut self, rank: usize, names: &[u32]) -> Result<Option<Ready>> {
+    pub(super) fn take_ready(&mut self, rank: usize, names: &[u32]) -> Result<Option<Launchable>> {
         let Ok(taken) = self.closure(rank) else { return Ok(None) };
         self.compare(&taken, names)?;
-        let mut ready = Ready { positions: Vec::new(), calls: Vec::new() };
+        let mut ready = Launchable { positions: Vec::new(), calls: Vec::new() };
         let size = self.0.len() as u32;
         for (rank, count) in taken.into_iter().enumerate().filter(|(_, count)| *count > 0) {
             let first = ready.calls.len();

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::abort::abort;
 use super::local::Local;
-use super::recorder::Entry;
+use super::recorder::Issued;
 use super::replays::Replays;
 use super::signature::is_pairwise;
 use super::world::{GRACE, World};
@@ -158,7 +158,7 @@ impl Watch {
     }
 
     /// Fails if a rank's oldest work is late, or can never finish.
-    fn judge(&self, member: usize, work: &Entry, oldest: &mut Oldest) -> Result<()> {
+    fn judge(&self, member: usize, work: &Issued, oldest: &mut Oldest) -> Result<()> {
         let (world, local, waited) = (&self.world, &self.world.locals[member], oldest.since.elapsed());
         world.outlasts_a_rank(work.collectives).map_or(Ok(()), Err)?;
         let what = || format!("{} on rank {}", work.name(), world.name(local));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::compose;
-use super::diagnosis::{Progress, Waiting};
+use super::diagnosis::{RankReport, Waiting};
 use super::family::{Family, Lineage, cause_of};
 use super::local::Local;
 use super::replays::Graphs;
@@ -305,7 +305,7 @@ impl World {
     }
 
     /// How far each of its ranks in this process has come, by name.
-    pub(super) fn progress(&self) -> Vec<(u32, Progress)> {
+    pub(super) fn progress(&self) -> Vec<(u32, RankReport)> {
         let progress = |local: &Local| {
             let mut recorder = local.recorder.lock();
             let waiting = recorder.oldest().map(|entry| {
@@ -319,7 +319,7 @@ impl World {
             };
             let pairs =
                 recorder.pairs.iter().map(|(&peer, &counts)| (self.names[peer as usize], counts)).collect();
-            Progress { communicator: self.id, collectives: recorder.collectives, latest, waiting, pairs }
+            RankReport { communicator: self.id, collectives: recorder.collectives, latest, waiting, pairs }
         };
         self.locals.iter().map(|local| (self.name(local), progress(local))).collect()
     }

@@ -16,7 +16,7 @@ pub(super) const ROCM_PINNED: i32 = 11;
 /// `DLDataType`.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Element {
+pub(super) struct DlDataType {
     pub(super) code: u8,
     pub(super) bits: u8,
     pub(super) lanes: u16,
@@ -30,7 +30,7 @@ pub(super) struct Description {
     pub(super) device_type: i32,
     pub(super) device_id: i32,
     pub(super) ndim: i32,
-    pub(super) element: Element,
+    pub(super) element: DlDataType,
     pub(super) shape: *mut i64,
     pub(super) strides: *mut i64,
     pub(super) byte_offset: u64,
@@ -58,7 +58,7 @@ pub(super) struct Versioned {
     pub(super) description: Description,
 }
 
-impl Element {
+impl DlDataType {
     pub(super) fn of(data_type: DataType) -> Self {
         let (signed, unsigned, float, bfloat) = (0, 1, 2, 4);
         let (code, bits) = match data_type {
@@ -83,7 +83,7 @@ impl Element {
     }
 }
 
-impl std::fmt::Display for Element {
+impl std::fmt::Display for DlDataType {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
             Self { code: 5, bits, lanes: 1 } => write!(f, "complex{bits}"),

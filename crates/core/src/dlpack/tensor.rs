@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null_mut};
 
 use parking_lot::Mutex;
 
-use super::abi::{self, Deleter, Description, Element, Legacy, Versioned};
+use super::abi::{self, Deleter, Description, DlDataType, Legacy, Versioned};
 use crate::driver::DataType;
 use crate::{Error, Result};
 
@@ -115,7 +115,7 @@ impl DlpackTensor {
             device_type: self.device.0,
             device_id: self.device.1,
             ndim: shape.len() as i32,
-            element: Element::of(self.data_type),
+            element: DlDataType::of(self.data_type),
             shape: shape.as_mut_ptr(),
             strides: strides.as_mut_ptr(),
             byte_offset: 0,

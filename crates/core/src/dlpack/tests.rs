@@ -1,7 +1,7 @@
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 
-use super::abi::{self, Description, Element, Legacy, Versioned};
+use super::abi::{self, Description, DlDataType, Legacy, Versioned};
 use super::{DlpackFormat, DlpackTensor};
 use crate::driver::DataType;
 
@@ -17,7 +17,7 @@ fn take(shape: &[i64], strides: Option<&[i64]>, change: fn(&mut Versioned)) -> R
         device_type: abi::CPU,
         device_id: 0,
         ndim: shape.len() as i32,
-        element: Element::of(DataType::F32),
+        element: DlDataType::of(DataType::F32),
         shape: if shape.is_empty() { null_mut() } else { shape.as_ptr().cast_mut() },
         strides: strides.map_or(null_mut(), |strides| strides.as_ptr().cast_mut()),
         byte_offset: 0,

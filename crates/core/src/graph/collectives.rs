@@ -9,14 +9,14 @@ use crate::order::Access;
 use crate::{Result, Stream};
 
 /// Queues the graph itself.
-pub(crate) type Launcher<'a> = &'a dyn Fn(&mut [Access<'_>]) -> Result<()>;
+pub(crate) type QueueGraph<'a> = &'a dyn Fn(&mut [Access<'_>]) -> Result<()>;
 
 pub(crate) trait Collectives: Any + Send + Sync {
     /// Called once the capture has succeeded.
     fn bind(&mut self, executable: &Arc<Executable>) -> Result<()>;
 
     /// Calls `launch`, unless the graph may not run.
-    fn replay(&self, stream: &Stream, accesses: &mut [Access<'_>], launch: Launcher<'_>) -> Result<()>;
+    fn replay(&self, stream: &Stream, accesses: &mut [Access<'_>], launch: QueueGraph<'_>) -> Result<()>;
 }
 
 thread_local! {

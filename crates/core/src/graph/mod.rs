@@ -5,6 +5,6 @@ mod collectives;
 mod executable;
 mod replay;
 
-pub(crate) use collectives::{Collectives, Launcher, attach};
+pub(crate) use collectives::{Collectives, QueueGraph, attach};
 pub(crate) use executable::Executable;
 pub use replay::Graph;

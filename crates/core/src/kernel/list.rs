@@ -20,20 +20,20 @@ use crate::order::Access;
 /// # }
 /// ```
 #[derive(Default)]
-pub struct ArgList<'a>(Vec<Entry<'a>>);
+pub struct ArgList<'a>(Vec<ListEntry<'a>>);
 
-enum Entry<'a> {
-    One(Box<dyn Erased + 'a>),
+enum ListEntry<'a> {
+    One(Box<dyn ErasedArg + 'a>),
     /// The addresses are filled in for the launch.
-    Array(Vec<Box<dyn Erased + 'a>>, Vec<u64>),
+    Array(Vec<Box<dyn ErasedArg + 'a>>, Vec<u64>),
 }
 
-trait Erased {
+trait ErasedArg {
     fn shape(&self) -> Shape;
     fn bound(&mut self) -> Bound<'_>;
 }
 
-impl<A: Arg> Erased for A {
+impl<A: Arg> ErasedArg for A {
     fn shape(&self) -> Shape {
         <A as super::args::sealed::Arg>::shape()
     }
@@ -62,15 +62,18 @@ impl<'a> ArgList<'a> {
 
     /// Adds one argument.
     pub fn push(&mut self, arg: impl Arg + 'a) -> &mut Self {
-        self.0.push(Entry::One(Box::new(arg)));
+        self.0.push(ListEntry::One(Box::new(arg)));
         self
     }
 
     /// Adds one argument that holds the addresses of several buffers or ranges, as a struct of pointers does.
     /// Each is ordered as an argument is.
-    pub fn push_array(&mut self, buffers: impl IntoIterator<Item = impl Arg + BufferArg + 'a>) -> &mut Self {
-        let buffers = buffers.into_iter().map(|buffer| Box::new(buffer) as Box<dyn Erased>);
-        self.0.push(Entry::Array(buffers.collect(), Vec::new()));
+    pub fn push_array(
+        &mut self,
+        buffers: impl IntoIterator<Item = impl Arg + BufferArg + 'a>,
+    ) -> &mut Self {
+        let buffers = buffers.into_iter().map(|buffer| Box::new(buffer) as Box<dyn ErasedArg>);
+        self.0.push(ListEntry::Array(buffers.collect(), Vec::new()));
         self
     }
 
@@ -78,15 +81,15 @@ impl<'a> ArgList<'a> {
         let mut list = BoundList::default();
         for entry in &mut self.0 {
             match entry {
-                Entry::One(arg) => {
-                    list.shapes.push(Erased::shape(&**arg));
+                ListEntry::One(arg) => {
+                    list.shapes.push(ErasedArg::shape(&**arg));
                     let Bound { value, param, access, is_pinned } = (**arg).bound();
                     list.values.push(value);
                     list.params.push(param);
                     list.accesses.push(access);
                     list.are_pinned.push(is_pinned);
                 }
-                Entry::Array(buffers, addresses) => {
+                ListEntry::Array(buffers, addresses) => {
                     for buffer in buffers {
                         let Bound { value, access, is_pinned, .. } = (**buffer).bound();
                         // SAFETY: a buffer's value is its address.

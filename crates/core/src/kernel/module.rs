@@ -12,7 +12,7 @@ use crate::driver::{Code, Compiler, Failure, KernelDriver, LaunchLimits, RawFunc
 use crate::process::{Lazy, Table};
 use crate::{Error, Result};
 
-type Found = (RawFunction, LaunchLimits);
+type Function = (RawFunction, LaunchLimits);
 
 struct Module {
     raw: RawModule,
@@ -47,7 +47,7 @@ impl Loader {
     }
 
     /// Finds a kernel. Unless it `needs_code`, it has a Rust body that runs in its place, and nothing is compiled.
-    pub fn find(&self, program: &Program, name: &str, needs_code: bool) -> Result<Found> {
+    pub fn find(&self, program: &Program, name: &str, needs_code: bool) -> Result<Function> {
         let (text, origin) = match program.text() {
             Text::Source(text, origin) => (text, origin),
             Text::Binary(_) if program.has_options() => {
@@ -67,7 +67,7 @@ impl Loader {
     }
 
     /// Tries the program as it stands, and then has the compiler look the name up.
-    fn find_compiled(&self, compiler: &dyn Compiler, source: Source, name: &str) -> Result<Found> {
+    fn find_compiled(&self, compiler: &dyn Compiler, source: Source, name: &str) -> Result<Function> {
         let mut missing = None;
         if !name.contains('<') || source.names.iter().any(|known| same_name(known, name)) {
             let module = self.compiled(compiler, &source)?;
@@ -139,7 +139,7 @@ impl Loader {
     /// Takes `name` as one that was instantiated, as a symbol, or as the C++ name of just one kernel.
     ///
     /// The inner error says that the module has no such kernel.
-    fn search(&self, module: &Module, name: &str) -> Result<Result<Found>> {
+    fn search(&self, module: &Module, name: &str) -> Result<Result<Function>> {
         let function = |symbol: &str| {
             // SAFETY: the module is this device's, and is never unloaded.
             self.open.call(|_| match unsafe { self.kernels.function(module.raw, symbol) } {

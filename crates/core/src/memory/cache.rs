@@ -44,7 +44,7 @@ pub(crate) struct Cache {
     /// Whether holders or the trace want to know of each allocation and free.
     pub(super) observed: bool,
     /// Never held across a driver call or a wait. Unlocking it is a plain store, which halves an allocation's atomics.
-    state: SpinMutex<State, spin::Yield>,
+    state: SpinMutex<CacheState, spin::Yield>,
 }
 
 /// By size, blocks that their stream can use at once.
@@ -69,7 +69,7 @@ fn drain(bins: &mut Bins) -> impl Iterator<Item = (Block, u64)> {
 }
 
 #[derive(Default)]
-struct State {
+struct CacheState {
     /// The block that was freed last, and its size. It is the likeliest to be asked for, and is found with no hashing.
     last: Option<(NonZeroUsize, Binned)>,
     /// The other small blocks, and large ones.
@@ -142,7 +142,7 @@ impl Cache {
     }
 
     #[inline(always)]
-    fn count_free(&'static self, size: usize) -> SpinMutexGuard<'static, State> {
+    fn count_free(&'static self, size: usize) -> SpinMutexGuard<'static, CacheState> {
         let mut state = self.state.lock();
         state.live_bytes -= size as u64;
         if !(state.stocked & state.underused) {
@@ -153,7 +153,7 @@ impl Cache {
 
     /// Joins the lists of caches that are worth a visit, so that no path visits every stream.
     #[cold]
-    fn enlist(&'static self, state: &mut State) {
+    fn enlist(&'static self, state: &mut CacheState) {
         let lists =
             [(&mut state.stocked, &self.arena.stocked), (&mut state.underused, &self.arena.usage.underused)];
         for (is_listed, list) in lists {
@@ -253,7 +253,7 @@ impl Cache {
     pub(super) fn join_large_blocks(&self, size: usize, heap: &mut Heap) {
         let mut state = self.state.lock();
         state.all_bins();
-        let State { bins: [_, bins], detours, .. } = &mut *state;
+        let CacheState { bins: [_, bins], detours, .. } = &mut *state;
         let binned: usize = bins.iter().map(|(size, bin)| size * bin.len()).sum();
         if binned >= WORTH_JOINING && bins.get(&size).is_none_or(Vec::is_empty) {
             *detours = DETOURS;
@@ -303,7 +303,7 @@ impl Cache {
     }
 }
 
-impl State {
+impl CacheState {
     #[inline(always)]
     fn take(&mut self, size: usize) -> Option<(Block, u64)> {
         let large = size > SMALL;

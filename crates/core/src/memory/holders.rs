@@ -43,11 +43,11 @@ impl fmt::Display for MemoryHolder {
     }
 }
 
-type Origin = (Option<Arc<str>>, Caller);
+type Holder = (Option<Arc<str>>, Caller);
 
 /// The origin and size of each live block, by address.
 #[derive(Default)]
-pub(super) struct Holders(Mutex<FxHashMap<u64, (Origin, u64)>>);
+pub(super) struct Holders(Mutex<FxHashMap<u64, (Holder, u64)>>);
 
 impl Holders {
     pub(super) fn insert(&self, block: &Block, range: Option<Arc<str>>, caller: Caller) {
@@ -60,12 +60,12 @@ impl Holders {
 
     /// The largest first.
     pub(super) fn list(&self) -> Vec<MemoryHolder> {
-        let mut sums = FxHashMap::<Origin, (u64, u64)>::default();
+        let mut sums = FxHashMap::<Holder, (u64, u64)>::default();
         for (origin, size) in self.0.lock().values() {
             let (bytes, buffers) = sums.entry(origin.clone()).or_default();
             (*bytes, *buffers) = (*bytes + size, *buffers + 1);
         }
-        let holder = |((range, location), (bytes, buffers)): (Origin, _)| MemoryHolder {
+        let holder = |((range, location), (bytes, buffers)): (Holder, _)| MemoryHolder {
             range: range.as_deref().map(str::to_owned),
             location,
             bytes,

@@ -60,11 +60,11 @@ pub(super) struct PinnedPool {
 }
 
 /// A block's size, and how many were dropped before it.
-type Key = (usize, u64);
+type DropOrder = (usize, u64);
 
 #[derive(Default)]
 struct Unused {
-    blocks: BTreeMap<Key, (PinnedBlock, Uses)>,
+    blocks: BTreeMap<DropOrder, (PinnedBlock, Uses)>,
     bytes: u64,
     dropped: u64,
     is_trimming: bool,
@@ -77,18 +77,18 @@ impl Unused {
         self.blocks.insert((block.size, self.dropped), (block, uses));
     }
 
-    fn remove(&mut self, key: Key) -> Option<PinnedBlock> {
+    fn remove(&mut self, key: DropOrder) -> Option<PinnedBlock> {
         self.blocks.remove(&key).map(|(block, _)| block).inspect(|_| self.bytes -= key.0 as u64)
     }
 
     /// The blocks in `keys` whose copies are known to have run.
-    fn idle(&self, keys: impl RangeBounds<Key>) -> impl DoubleEndedIterator<Item = Key> {
+    fn idle(&self, keys: impl RangeBounds<DropOrder>) -> impl DoubleEndedIterator<Item = DropOrder> {
         let idle = self.blocks.range(keys).filter(|(_, (_, uses))| uses.iter().all(Use::is_known_done));
         idle.map(|(&key, _)| key)
     }
 
     /// The other blocks in `keys`.
-    fn busy(&self, keys: impl RangeBounds<Key>) -> Vec<Dropped> {
+    fn busy(&self, keys: impl RangeBounds<DropOrder>) -> Vec<Dropped> {
         let busy = self.blocks.range(keys).filter(|(_, (_, uses))| !uses.iter().all(Use::is_known_done));
         busy.map(|(&(size, _), (_, uses))| (size as u64, uses.clone())).collect()
     }
@@ -111,7 +111,7 @@ impl PinnedPool {
         self.held.load(Ordering::Relaxed)
     }
 
-    fn awaited(&self, keys: impl RangeBounds<Key>) -> Vec<Use> {
+    fn awaited(&self, keys: impl RangeBounds<DropOrder>) -> Vec<Use> {
         self.unused.lock().busy(keys).into_iter().flat_map(|(_, uses)| uses).collect()
     }
 

@@ -32,7 +32,7 @@ struct Piece {
 
 /// What one capture may reuse.
 #[derive(Default)]
-struct Dropped {
+struct Reusable {
     capture: Arc<()>,
     /// By the id of their stream's sequence, and address.
     pieces: BTreeMap<(u32, u64), (Piece, LastUses)>,
@@ -51,7 +51,7 @@ impl Temporary {
     #[cold]
     pub(super) fn allocate(stream: &Stream, bytes: usize, caller: Caller) -> Result<(u64, Tracker, Memory)> {
         let (home, size) = (stream.sequence(), bytes.next_multiple_of(BLOCK_UNIT));
-        let found = capture::with_allocator(|dropped: &mut Dropped| {
+        let found = capture::with_allocator(|dropped: &mut Reusable| {
             (Arc::downgrade(&dropped.capture), dropped.take(home.id, size))
         });
         let (capture, reused) = found.unwrap_or_default();
@@ -81,7 +81,7 @@ impl Temporary {
         // Another thread may have captured it too, or put something there for the graph to read.
         let Some(nodes) = capture::last_uses_if_alone(tracker) else { return };
         let Some(position) = tracker.untouched_since() else { return };
-        capture::with_allocator(|dropped: &mut Dropped| {
+        capture::with_allocator(|dropped: &mut Reusable| {
             if Arc::as_ptr(&dropped.capture) == self.capture.as_ptr() {
                 for piece in &self.pieces {
                     let (key, nodes) = ((tracker.home().id, piece.block.address), nodes.clone());
@@ -98,7 +98,7 @@ impl Piece {
     }
 }
 
-impl Dropped {
+impl Reusable {
     /// Where the shortest run of neighbouring pieces that holds `size` starts.
     fn best_fit(&self, sequence: u32, size: usize) -> Option<u64> {
         let mut runs = Vec::<Block>::new();

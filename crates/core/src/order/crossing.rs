@@ -10,18 +10,18 @@ use super::sequence::Sequence;
 /// How many uses after a crossing are each followed by an event.
 const EAGER_EVENTS: u32 = 32;
 
-/// A buffer's [`State`]. It is only a hint, so threads that race may lose an update.
+/// A buffer's [`Hint`]. It is only a hint, so threads that race may lose an update.
 #[derive(Default)]
 pub(super) struct Crossing(AtomicU64);
 
 #[derive(Clone, Copy, PartialEq)]
-struct State {
+struct Hint {
     /// The id of the last sequence to use the buffer, plus one. 0 before the first use.
     user: u32,
     eager_events: u32,
 }
 
-impl State {
+impl Hint {
     #[inline]
     fn settled_on(sequence: &Sequence) -> Self {
         Self { user: sequence.id + 1, eager_events: 0 }
@@ -42,13 +42,13 @@ impl Crossing {
     /// Whether `sequence` was the last user, and no more events are due.
     #[inline]
     pub(super) fn is_settled_on(&self, sequence: &Sequence) -> bool {
-        self.0.load(Ordering::Relaxed) == State::settled_on(sequence).pack()
+        self.0.load(Ordering::Relaxed) == Hint::settled_on(sequence).pack()
     }
 
     /// Notes a use on `sequence`, and says whether an event should follow it.
     #[inline]
     pub(super) fn note_use(&self, sequence: &Sequence) -> bool {
-        let (old, settled) = (State::unpack(self.0.load(Ordering::Relaxed)), State::settled_on(sequence));
+        let (old, settled) = (Hint::unpack(self.0.load(Ordering::Relaxed)), Hint::settled_on(sequence));
         if old == settled {
             return false;
         }
@@ -57,7 +57,7 @@ impl Crossing {
             user if user == settled.user => old.eager_events - 1,
             _ => EAGER_EVENTS,
         };
-        self.0.store(State { eager_events, ..settled }.pack(), Ordering::Relaxed);
+        self.0.store(Hint { eager_events, ..settled }.pack(), Ordering::Relaxed);
         eager_events > 0
     }
 }

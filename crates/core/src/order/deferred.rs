@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// Which positions of a sequence have really been queued, and from which one they have failed.
 #[derive(Default)]
 pub(crate) struct Deferred {
-    state: Mutex<State>,
+    state: Mutex<DeferredState>,
     changed: Condvar,
     /// The first position that failed, or 0.
     first_failed: AtomicU64,
@@ -26,7 +26,7 @@ pub(crate) struct Deferred {
 type PeerCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
 
 #[derive(Default)]
-struct State {
+struct DeferredState {
     queued: u64,
     failure: Option<Error>,
     failed_at: Option<Instant>,

@@ -11,17 +11,17 @@ use super::sequence::{Sequence, Uses};
 
 /// What a captured buffer, its parts and its graphs have in common. Whichever goes last frees the memory.
 pub(crate) struct Shared {
-    state: ReentrantMutex<RefCell<State>>,
+    state: ReentrantMutex<RefCell<SharedState>>,
     deferred_frees: Mutex<Vec<DeferredFree>>,
 }
 
-pub(super) struct State {
+pub(super) struct SharedState {
     pub(super) history: History,
     pub(super) lent: Vec<Lent>,
     attachment: Option<Attachment>,
 }
 
-impl State {
+impl SharedState {
     #[inline]
     fn detach(&mut self) {
         if let Some(attachment) = self.attachment.take() {
@@ -42,11 +42,12 @@ type DeferredFree = Box<dyn FnOnce(Uses) + Send>;
 
 impl Shared {
     pub(super) fn new(history: History) -> Self {
-        let state = ReentrantMutex::new(RefCell::new(State { history, lent: Vec::new(), attachment: None }));
+        let state =
+            ReentrantMutex::new(RefCell::new(SharedState { history, lent: Vec::new(), attachment: None }));
         Self { state, deferred_frees: Mutex::default() }
     }
 
-    pub(super) fn lock(&self) -> ReentrantMutexGuard<'_, RefCell<State>> {
+    pub(super) fn lock(&self) -> ReentrantMutexGuard<'_, RefCell<SharedState>> {
         let state = self.state.lock();
         state.borrow_mut().detach();
         state

@@ -22,12 +22,12 @@ type Job = Box<dyn FnOnce() + Send>;
 
 /// Runs jobs one after another, on a thread that exists only while there is work.
 #[derive(Clone)]
-pub struct Worker(Arc<Handle>);
+pub struct Worker(Arc<Owner>);
 
 /// Dropping it tells the thread that no more work can come.
-struct Handle(Arc<State>);
+struct Owner(Arc<WorkerState>);
 
-struct State {
+struct WorkerState {
     name: &'static str,
     generation: u32,
     jobs: Mutex<Jobs>,
@@ -45,8 +45,8 @@ impl Worker {
     /// `name` names the thread. None is started yet.
     pub fn new(name: &'static str) -> Self {
         let state =
-            State { name, generation: fork::watch(), jobs: Mutex::default(), arrived: Condvar::new() };
-        Self(Arc::new(Handle(Arc::new(state))))
+            WorkerState { name, generation: fork::watch(), jobs: Mutex::default(), arrived: Condvar::new() };
+        Self(Arc::new(Owner(Arc::new(state))))
     }
 
     /// Queues a job. A job that panics does not stop later ones. Fails if no thread can be started.
@@ -67,7 +67,7 @@ impl Worker {
     }
 }
 
-impl Drop for Handle {
+impl Drop for Owner {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread that no longer exists.
         if self.0.generation == fork::generation() {
@@ -77,7 +77,7 @@ impl Drop for Handle {
     }
 }
 
-impl State {
+impl WorkerState {
     fn serve(&self) {
         let (mut jobs, mut taken) = (self.jobs.lock(), VecDeque::new());
         while !jobs.waiting.is_empty() || self.linger(&mut jobs) {

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::lineage::Lineage;
+use super::ancestry::Ancestry;
 use crate::Rank;
 
-/// How a trace starts. The ids of its writer's [`Lineage`] follow, then a quote. Later runs read it, so another
+/// How a trace starts. The ids of its writer's [`Ancestry`] follow, then a quote. Later runs read it, so another
 /// form needs another version.
 const OPENING: &str = r#"[{"ph":"M","name":"anyaccel_lineage","pid":0,"args":{"version":1,"ids":""#;
 const LONGEST_OPENING: u64 = 4096;
@@ -18,15 +18,15 @@ const MOST_NAMES: u32 = 1000;
 /// Opens this process's trace, and writes its opening record. A `rank` has a file of its own: `trace.rank3.json`.
 pub(super) fn open(asked: &Path, rank: Option<Rank>) -> io::Result<File> {
     let usual = rank.map_or_else(|| asked.into(), |rank| tagged(asked, format!("rank{rank}")));
-    let lineage = Lineage::of_this_process();
-    if let Some(file) = claim(&usual, &lineage)? {
+    let ancestry = Ancestry::of_this_process();
+    if let Some(file) = claim(&usual, &ancestry)? {
         return Ok(file);
     }
     let process = std::process::id();
     for attempt in 1..=MOST_NAMES {
         let tag = if attempt == 1 { format!("pid{process}") } else { format!("pid{process}-{attempt}") };
         let own = tagged(&usual, tag);
-        if let Some(file) = claim(&own, &lineage)? {
+        if let Some(file) = claim(&own, &ancestry)? {
             tracing::warn!("ANYACCEL_TRACE: {usual:?} is another process's, so this one writes {own:?}");
             return Ok(file);
         }
@@ -41,15 +41,15 @@ fn tagged(path: &Path, tag: String) -> PathBuf {
 }
 
 /// `None` if another process is writing the file, or a relative has written it.
-fn claim(path: &Path, lineage: &Lineage) -> io::Result<Option<File>> {
+fn claim(path: &Path, ancestry: &Ancestry) -> io::Result<Option<File>> {
     let Some(mut file) = open_alone(path)? else { return Ok(None) };
     if file.metadata()?.is_file() {
-        if writer_of(path).is_some_and(|writer| lineage.is_related_to(&writer)) {
+        if writer_of(path).is_some_and(|writer| ancestry.is_related_to(&writer)) {
             return Ok(None);
         }
         file.set_len(0)?;
     }
-    let ids: Vec<_> = lineage.ids.iter().map(|id| format!("{id:x}")).collect();
+    let ids: Vec<_> = ancestry.ids.iter().map(|id| format!("{id:x}")).collect();
     file.write_all(format!("{OPENING}{}\"}}}},\n", ids.join(" ")).as_bytes())?;
     Ok(Some(file))
 }

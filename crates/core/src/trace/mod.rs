@@ -1,8 +1,8 @@
 //! The timeline that `ANYACCEL_TRACE` asks for: timed events around each operation, written out as they complete.
 
+mod ancestry;
 mod destination;
 mod file;
-mod lineage;
 mod recorder;
 
 pub(crate) use recorder::{Span, memory, span, waited};

@@ -34,7 +34,7 @@ enum Sort {
 
 /// A stretch of a stream that has begun.
 pub(crate) struct Span {
-    recorder: &'static Recorder,
+    recorder: &'static Tracer,
     start: Arc<Fence>,
     name: String,
     sort: Sort,
@@ -87,7 +87,7 @@ fn around<R>(
 #[inline]
 pub(crate) fn memory(open: &'static OpenDevice, bytes: impl FnOnce() -> (u64, u64)) {
     // A trace that cannot be written is reported by the next operation.
-    let Some(Ok(recorder)) = open.settings.trace.as_deref().map(Recorder::start) else { return };
+    let Some(Ok(recorder)) = open.settings.trace.as_deref().map(Tracer::start) else { return };
     let mut pending = recorder.pending.lock();
     let sample = Sample { open, time: recorder.began.elapsed(), bytes: bytes() };
     if pending.samples.len() == MOST_PENDING {
@@ -129,7 +129,7 @@ impl Span {
 
     #[cold]
     fn begin(sequence: &'static Sequence, path: &Path, name: &str, sort: Sort) -> Result<Self> {
-        let recorder = Recorder::start(path)?;
+        let recorder = Tracer::start(path)?;
         recorder.origin(sequence.open)?;
         Ok(Self {
             recorder,
@@ -155,11 +155,11 @@ impl Span {
     }
 }
 
-struct Recorder {
+struct Tracer {
     began: Instant,
     /// By device, an event whose time on the host's clock is known.
     origins: Table<Lazy<Anchor>>,
-    pending: Mutex<Pending>,
+    pending: Mutex<Unwritten>,
     writer: Mutex<Writer>,
     worker: Worker,
 }
@@ -168,7 +168,7 @@ struct Recorder {
 type Anchor = (Arc<Fence>, f64);
 
 #[derive(Default)]
-struct Pending {
+struct Unwritten {
     spans: VecDeque<(Span, Arc<Fence>)>,
     samples: Vec<Sample>,
     missing: u64,
@@ -192,7 +192,7 @@ struct Row {
 }
 
 /// By fork generation, so that a child never writes its parent's file.
-static RECORDERS: Table<Lazy<Recorder>> = Table::new();
+static RECORDERS: Table<Lazy<Tracer>> = Table::new();
 
 unsafe extern "C" {
     safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
@@ -209,7 +209,7 @@ extern "C" fn finish() {
     }
 }
 
-impl Recorder {
+impl Tracer {
     fn start(path: &Path) -> Result<&'static Self> {
         RECORDERS.at(fork::generation()).get_or_try(|| {
             let refuse = |cause| {
@@ -256,7 +256,7 @@ impl Recorder {
         })
     }
 
-    fn keep_writing(&'static self, pending: &mut Pending) {
+    fn keep_writing(&'static self, pending: &mut Unwritten) {
         if !pending.writing {
             pending.writing = self.worker.run(|| self.write_until_idle()).is_ok();
         }

@@ -47,11 +47,11 @@ pub struct Prefetcher<D> {
 }
 
 struct Line<D> {
-    state: Mutex<State<D>>,
+    state: Mutex<LineState<D>>,
     changed: Condvar,
 }
 
-struct State<D> {
+struct LineState<D> {
     ready: VecDeque<Result<Ready<D>>>,
     waker: Option<Waker>,
     ended: bool,
@@ -61,7 +61,7 @@ struct State<D> {
 }
 
 impl<D> Line<D> {
-    fn when(&self, condition: impl Fn(&State<D>) -> bool) -> MutexGuard<'_, State<D>> {
+    fn when(&self, condition: impl Fn(&LineState<D>) -> bool) -> MutexGuard<'_, LineState<D>> {
         let mut start = None;
         loop {
             let mut state = self.state.lock();
@@ -77,7 +77,7 @@ impl<D> Line<D> {
         }
     }
 
-    fn publish(&self, change: impl FnOnce(&mut State<D>)) {
+    fn publish(&self, change: impl FnOnce(&mut LineState<D>)) {
         let mut state = self.state.lock();
         change(&mut state);
         let waker = state.waker.take();
@@ -117,7 +117,7 @@ impl<D: Send + 'static> Prefetcher<D> {
         }
         let stream = Pools::of(device)?.exclusive(Priority::NORMAL)?;
         let state =
-            State { ready: VecDeque::new(), waker: None, ended: false, dropped: false, is_async: false };
+            LineState { ready: VecDeque::new(), waker: None, ended: false, dropped: false, is_async: false };
         let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new() });
         let (prefetcher, batches) =
             (Self { line: line.clone(), open: stream.open(), grace: GRACE }, batches.into_iter());

@@ -26,10 +26,10 @@ use crate::{Error, Result};
 /// # Ok::<(), anyaccel_core::Error>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Request(Arc<State>);
+pub struct Request(Arc<RequestState>);
 
 #[derive(Default)]
-struct State {
+struct RequestState {
     latest: Mutex<Option<Arc<Outcome>>>,
     foreign: Option<Arc<Foreign>>,
     /// If a thread of anyaccel's completes it, the fork generation in which that thread exists.
@@ -62,12 +62,16 @@ impl Request {
             worker: Worker::new("anyaccel-request"),
             generation: OnceLock::new(),
         };
-        Self(Arc::new(State { latest: Mutex::default(), foreign: Some(Arc::new(foreign)), generation: None }))
+        Self(Arc::new(RequestState {
+            latest: Mutex::default(),
+            foreign: Some(Arc::new(foreign)),
+            generation: None,
+        }))
     }
 
     /// A pending request that a thread of anyaccel's is to complete.
     pub(crate) fn for_worker() -> Self {
-        let request = Self(Arc::new(State {
+        let request = Self(Arc::new(RequestState {
             latest: Mutex::default(),
             foreign: None,
             generation: Some(fork::watch()),
@@ -95,7 +99,7 @@ impl Request {
     }
 }
 
-impl Drop for State {
+impl Drop for RequestState {
     fn drop(&mut self) {
         if let (Some(latest), None) = (self.latest.get_mut(), &self.foreign) {
             latest.set(Err(Error::host("the request was dropped before it was completed")));
@@ -105,7 +109,7 @@ impl Drop for State {
 
 impl Wait for Request {
     fn completion(&self) -> Completion {
-        let State { latest, foreign, generation } = &*self.0;
+        let RequestState { latest, foreign, generation } = &*self.0;
         match latest.lock().clone() {
             Some(outcome) => {
                 Completion(Arc::new(Round { outcome, foreign: foreign.clone(), generation: *generation }))

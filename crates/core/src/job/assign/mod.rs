@@ -14,22 +14,22 @@ pub(crate) fn assigned_indices(driver: &dyn Driver, settings: &Settings) -> Resu
 
 fn assign(driver: &dyn Driver, settings: &Settings, variables: Variables<'_>) -> Result<Vec<u32>> {
     let devices = driver.devices(settings).map_err(|error| error.at(driver.name()))?;
-    let node = Node { driver, settings, variables, devices };
-    if node.devices.is_empty() {
-        return Err(Error::NoDevice { reason: format!("there is no device to assign: {}", node.shown()) });
+    let visible = VisibleDevices { driver, settings, variables, devices };
+    if visible.devices.is_empty() {
+        return Err(Error::NoDevice { reason: format!("there is no device to assign: {}", visible.shown()) });
     }
-    if let Some(index) = node.index_in(&settings.device) {
-        return node.checked(index, &format!("ANYACCEL_DEVICE={}", settings.device));
+    if let Some(index) = visible.index_in(&settings.device) {
+        return visible.checked(index, &format!("ANYACCEL_DEVICE={}", settings.device));
     }
     let launcher = Launcher::from_variables(variables)?;
     // A plain host serves every rank, whichever accelerator a scheduler had in mind.
-    if driver.capabilities().kind == Kind::Cpu && node.devices.len() == 1 {
+    if driver.capabilities().kind == Kind::Cpu && visible.devices.len() == 1 {
         return Ok(vec![0]);
     }
-    node.compare_with_grant()?;
-    match node.scheduled(launcher.as_ref())? {
+    visible.compare_with_grant()?;
+    match visible.scheduled(launcher.as_ref())? {
         Some(indices) => Ok(indices),
-        None => node.by_rank(launcher.as_ref()),
+        None => visible.by_rank(launcher.as_ref()),
     }
 }
 
@@ -77,14 +77,14 @@ pub(crate) fn position(
 }
 
 /// One backend's devices as this process sees them.
-struct Node<'a> {
+struct VisibleDevices<'a> {
     driver: &'a dyn Driver,
     settings: &'a Settings,
     variables: Variables<'a>,
     devices: Vec<DeviceInfo>,
 }
 
-impl Node<'_> {
+impl VisibleDevices<'_> {
     fn count(&self) -> u32 {
         self.devices.len() as u32
     }

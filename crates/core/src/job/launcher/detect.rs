@@ -2,7 +2,7 @@
 
 use std::sync::Once;
 
-use super::variables::{Number, Variables};
+use super::variables::{NumberVariable, Variables};
 use super::{Rank, hydra, pals, slurm};
 use crate::Result;
 use crate::job::grant::RAY_DEVICE;
@@ -165,13 +165,18 @@ fn innermost(variables: Variables<'_>) -> Option<(&'static str, Names)> {
 }
 
 /// A variable which shows that this process has siblings.
-fn sign_of_a_job(variables: Variables<'_>) -> Option<Number> {
+fn sign_of_a_job(variables: Variables<'_>) -> Option<NumberVariable> {
     let above = |least| move |name| variables.number(name).ok()?.filter(|number| number.value > least);
     SIZES.into_iter().find_map(above(1)).or_else(|| RANKS.into_iter().find_map(above(0)))
 }
 
-fn check(rank: &Number, size: &Number, local: Option<&Number>, local_size: Option<&Number>) -> Result<()> {
-    let below = |low: Option<&Number>, high: Option<&Number>| match (low, high) {
+fn check(
+    rank: &NumberVariable,
+    size: &NumberVariable,
+    local: Option<&NumberVariable>,
+    local_size: Option<&NumberVariable>,
+) -> Result<()> {
+    let below = |low: Option<&NumberVariable>, high: Option<&NumberVariable>| match (low, high) {
         (Some(low), Some(high)) if low.value >= high.value => {
             Err(low.refuse(format!("must be below {high}")))
         }

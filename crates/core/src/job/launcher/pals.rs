@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 
-use super::variables::{Number, Variables};
+use super::variables::{NumberVariable, Variables};
 
 const FILE: &str = "PALS_APINFO";
 
@@ -41,9 +41,9 @@ impl Apinfo {
 }
 
 /// The number of ranks.
-pub(super) fn world_size(variables: Variables<'_>) -> Option<Number> {
+pub(super) fn world_size(variables: Variables<'_>) -> Option<NumberVariable> {
     let value = Apinfo::open(variables)?.int(RANK_COUNT)?;
-    Some(Number { value, variable: "the size in PALS_APINFO", text: value.to_string() })
+    Some(NumberVariable { value, variable: "the size in PALS_APINFO", text: value.to_string() })
 }
 
 /// The name of rank 0's node.

@@ -1,6 +1,6 @@
 //! Slurm's steps and its compressed lists.
 
-use super::variables::{Number, Variables};
+use super::variables::{NumberVariable, Variables};
 use crate::job::grant::entries;
 use crate::{Error, Result};
 
@@ -11,17 +11,17 @@ pub(super) fn in_step(variables: Variables<'_>) -> bool {
 }
 
 /// The number of this node's tasks.
-pub(super) fn local_size(variables: Variables<'_>) -> Result<Option<Number>> {
+pub(super) fn local_size(variables: Variables<'_>) -> Result<Option<NumberVariable>> {
     // A heterogeneous step sorts its counts by node, but numbers its nodes by component. This list is always right.
     let (variable, rank) = ("SLURM_GTIDS", variables.text("SLURM_PROCID"));
     match variables.text(variable).filter(|list| list.split(',').any(|task| Some(task) == rank.as_deref())) {
-        Some(text) => Ok(Some(Number { value: entries(&text) as u32, variable, text })),
+        Some(text) => Ok(Some(NumberVariable { value: entries(&text) as u32, variable, text })),
         None => tasks_per_node(variables),
     }
 }
 
 /// This node's entry of the step's counts, where `2(x3),1` is 2, 2, 2, 1.
-fn tasks_per_node(variables: Variables<'_>) -> Result<Option<Number>> {
+fn tasks_per_node(variables: Variables<'_>) -> Result<Option<NumberVariable>> {
     let variable = "SLURM_STEP_TASKS_PER_NODE";
     let Some(text) = variables.text(variable) else { return Ok(None) };
     let run = |entry: &str| -> Option<(u32, u32)> {
@@ -31,13 +31,13 @@ fn tasks_per_node(variables: Variables<'_>) -> Result<Option<Number>> {
     let runs: Option<Vec<_>> = text.split(',').map(run).collect();
     let runs = runs.ok_or_else(|| Error::setting(variable, &text, "is not a list such as 2(x3),1"))?;
     let Some(node) = variables.number("SLURM_NODEID")? else {
-        return Ok((runs.len() == 1).then(|| Number { value: runs[0].0, variable, text }));
+        return Ok((runs.len() == 1).then(|| NumberVariable { value: runs[0].0, variable, text }));
     };
     let mut before = node.value;
     for (value, nodes) in runs {
         match before.checked_sub(nodes) {
             Some(rest) => before = rest,
-            None => return Ok(Some(Number { value, variable, text })),
+            None => return Ok(Some(NumberVariable { value, variable, text })),
         }
     }
     Err(node.refuse(format!("is past the last node of {variable}={}", text.escape_debug())))

@@ -29,10 +29,10 @@ impl Variables<'_> {
         self.text(name).is_some()
     }
 
-    pub(crate) fn number(self, name: &'static str) -> Result<Option<Number>> {
+    pub(crate) fn number(self, name: &'static str) -> Result<Option<NumberVariable>> {
         let Some(text) = self.text(name) else { return Ok(None) };
         match text.parse() {
-            Ok(value) => Ok(Some(Number { value, variable: name, text })),
+            Ok(value) => Ok(Some(NumberVariable { value, variable: name, text })),
             Err(_) => Err(Error::setting(name, &text, "is not a whole number from 0 up")),
         }
     }
@@ -40,19 +40,19 @@ impl Variables<'_> {
 
 /// A number, with where it came from.
 #[derive(Debug, Clone)]
-pub(crate) struct Number {
+pub(crate) struct NumberVariable {
     pub(crate) value: u32,
     pub(super) variable: &'static str,
     pub(super) text: String,
 }
 
-impl Number {
+impl NumberVariable {
     pub(super) fn refuse(&self, problem: impl Into<String>) -> Error {
         Error::setting(self.variable, &self.text, problem)
     }
 }
 
-impl fmt::Display for Number {
+impl fmt::Display for NumberVariable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}={}", self.variable, self.text.escape_debug())
     }

@@ -48,9 +48,9 @@ fn participants(size: u32) -> Vec<Participant> {
     (0..size).map(|rank| participant(rank, size)).collect()
 }
 
-type Outcome = Result<(Vec<u8>, Monitor)>;
+type Met = Result<(Vec<u8>, Monitor)>;
 
-fn meet_all(address: SocketAddr, participants: &[Participant], timeout: Duration, id: &[u8]) -> Vec<Outcome> {
+fn meet_all(address: SocketAddr, participants: &[Participant], timeout: Duration, id: &[u8]) -> Vec<Met> {
     meet_at(|rank| endpoint(address, rank == 0), participants, timeout, id)
 }
 
@@ -59,7 +59,7 @@ fn meet_at(
     participants: &[Participant],
     timeout: Duration,
     id: &[u8],
-) -> Vec<Outcome> {
+) -> Vec<Met> {
     thread::scope(|scope| {
         let start = |participant: &Participant| {
             let (endpoint, participant) = (endpoint(participant.rank), participant.clone());
@@ -72,12 +72,12 @@ fn meet_at(
 }
 
 /// Checks that every rank got `id`. Rank 0 comes last, so that its host has nobody to linger for.
-fn monitors(outcomes: Vec<Outcome>, id: &[u8]) -> Vec<Monitor> {
+fn monitors(outcomes: Vec<Met>, id: &[u8]) -> Vec<Monitor> {
     let met = outcomes.into_iter().rev().map(Result::unwrap);
     met.inspect(|(got, _)| assert_eq!(got, id)).map(|(_, monitor)| monitor).collect()
 }
 
-fn assert_all_say(outcomes: Vec<Outcome>, text: &str) {
+fn assert_all_say(outcomes: Vec<Met>, text: &str) {
     for outcome in outcomes {
         let message = outcome.err().expect("the meeting fails").to_string();
         assert!(message.contains(text), "{message}");

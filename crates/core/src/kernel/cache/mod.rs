@@ -39,7 +39,7 @@ pub(super) fn compile(
     let Some(folder) = is_known.then(|| folder(settings)).flatten() else { return compiler.compile(source) };
     let ours: Vec<_> = portable_headers().collect();
     let key = digest((env!("CARGO_PKG_VERSION"), ours, compiler.identity(), source));
-    let entry = Entry { path: folder.join(format!("{key:032x}")), key };
+    let entry = CacheFile { path: folder.join(format!("{key:032x}")), key };
     if let Some(compiled) = entry.read() {
         return Ok(compiled);
     }
@@ -83,12 +83,12 @@ fn folder(settings: &Settings) -> Option<PathBuf> {
     Some(folder)
 }
 
-struct Entry {
+struct CacheFile {
     path: PathBuf,
     key: u128,
 }
 
-impl Entry {
+impl CacheFile {
     fn read(&self) -> Option<Compiled> {
         let (mut file, mut bytes) = (platform::options().read(true).open(&self.path).ok()?, Vec::new());
         file.metadata().ok().filter(|metadata| metadata.is_file() && platform::is_private(metadata))?;

@@ -2,13 +2,13 @@
 
 /// Ids of a process and its ancestors, nearest first. Only Linux has any.
 #[derive(Default)]
-pub(super) struct Lineage {
+pub(super) struct Ancestry {
     pub(super) ids: Vec<u64>,
     /// How many of the ids are of this program. The shell that started it also started earlier runs.
     own: usize,
 }
 
-impl Lineage {
+impl Ancestry {
     /// Whether the process that has the ids `other` and this one descend from the same start of either's program.
     pub(super) fn is_related_to(&self, other: &[u64]) -> bool {
         let is_my_ancestor = other.get(1).is_some_and(|process| self.ids.contains(process));
@@ -30,10 +30,10 @@ impl Lineage {
         // SAFETY: `AT_RANDOM` is zero or the address of 16 bytes that the kernel drew when the program started.
         let drawn = unsafe { (libc::getauxval(libc::AT_RANDOM) as *const [u8; 16]).as_ref() };
         let Some(drawn) = drawn else { return Self::default() };
-        let mut lineage = Self { ids: vec![hasher.hash_one(drawn)], own: 1 };
+        let mut ancestry = Self { ids: vec![hasher.hash_one(drawn)], own: 1 };
         let program_of = |process: &str| std::fs::read_link(format!("/proc/{process}/exe")).ok();
         let (mut process, ours) = ("self".to_owned(), program_of("self"));
-        while lineage.ids.len() < MOST_IDS
+        while ancestry.ids.len() < MOST_IDS
             && let Ok(status) = std::fs::read(format!("/proc/{process}/stat"))
         {
             // The name, in brackets, may hold anything. The parent is the 2nd field after it, and the start time the 20th.
@@ -41,11 +41,11 @@ impl Lineage {
             let fields: Vec<_> = status.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
             let (Some(parent), Some(started)) = (fields.get(1), fields.get(19)) else { break };
             let program = program_of(&process);
-            lineage.own +=
-                usize::from(lineage.own == lineage.ids.len() && program.is_some() && program == ours);
-            lineage.ids.push(hasher.hash_one((status.split(' ').next(), started, program)));
+            ancestry.own +=
+                usize::from(ancestry.own == ancestry.ids.len() && program.is_some() && program == ours);
+            ancestry.ids.push(hasher.hash_one((status.split(' ').next(), started, program)));
             process = (*parent).to_owned();
         }
-        lineage
+        ancestry
     }
 }
