@@ -23,6 +23,26 @@ fn with_graphs() -> [Sim; 3] {
 }
 
 #[test]
+fn an_input_that_was_allocated_in_the_capture_reaches_its_collective() {
+    for machine in with_graphs() {
+        machine.run(|_| {
+            on_threads(&separate_ranks(&Communicator::options()), |rank| {
+                let mut sum = None;
+                let graph = Graph::capture(rank.device(), || {
+                    rank.all_reduce(&mut Buffer::<f32>::zeroed(LARGE, rank.device())?, Reduction::Sum)?;
+                    rank.all_reduce(sum.insert(Buffer::new(LARGE, rank.device())?), Reduction::Sum).map(drop)
+                });
+                let (mut graph, mut sum) = (graph.unwrap(), sum.unwrap());
+                graph.replay(None).unwrap();
+                sum.fill(3.0, None).unwrap();
+                (0..2).for_each(|_| graph.replay(None).unwrap());
+                assert_holds(&sum, 12.0);
+            });
+        });
+    }
+}
+
+#[test]
 fn replays_take_turns_with_the_communicators_other_work() {
     for machine in with_graphs() {
         machine.run(|_| {

@@ -144,6 +144,24 @@ fn a_graph_replays_again_once_its_inputs_are_restored() {
     }
 }
 
+#[test]
+fn a_replay_does_not_clear_the_poison_of_what_it_only_keeps() {
+    cpu(2).run(|sim| {
+        let (device, mut kept) = (devices()[0], None);
+        let mut step = Graph::capture(device, || {
+            drop(Buffer::<f32>::zeroed(4, device)?);
+            Buffer::<f32>::new(4, device).map(|buffer| kept = Some(buffer))
+        })
+        .unwrap();
+        let mut kept = kept.unwrap();
+        abort_a_sum(sim, &mut kept, |_| step.replay(None).unwrap());
+        assert_fails(kept.to_vec(None), "aborted");
+        kept.fill(5.0, None).unwrap();
+        step.replay(None).unwrap();
+        assert_holds(&kept, 5.0);
+    });
+}
+
 #[compiler_test]
 fn a_kernels_temporary_is_not_an_input_of_its_graph_but_its_state_is() {
     const ADD: &str = r#"extern "C" __global__ void add(float* sum, float* scratch, const float* x) {

@@ -1,6 +1,6 @@
 //! Reusing the temporaries of a capture.
 
-use anyaccel::{Buffer, Graph, Grid, Kernel, Program, Stream};
+use anyaccel::{Buffer, Graph, Stream};
 use anyaccel_harness::Sim;
 
 use crate::support::{Gate, MIB, assigned, stream};
@@ -86,75 +86,4 @@ fn a_replay_waits_for_readers_of_an_output_that_shares_memory_with_temporaries()
     std::thread::sleep(std::time::Duration::from_millis(20));
     drop(gate);
     assert_eq!(seen.to_vec(&reader).unwrap(), [5; 32]);
-}
-
-#[test]
-fn what_was_put_into_a_joined_buffer_is_never_overwritten_in_silence() {
-    let stream = stream(cpu_with(true, None));
-    let fill: fn(&mut Buffer<u8>) -> _ = |state| state.fill(7, None);
-    for seed in [fill, |state| state.upload(&[7, 7], None)] {
-        let mut parts = Vec::new();
-        let write_one_part = || {
-            Buffer::<u8>::zeroed(2, &stream).map(drop)?;
-            parts = Buffer::<u8>::new(2, &stream)?.split(&[1, 1])?;
-            parts[0].fill(1, &stream)
-        };
-        let mut graph = Graph::capture(&stream, write_one_part).unwrap();
-        graph.replay(&stream).unwrap();
-        let mut joined = Buffer::join(parts).unwrap();
-        seed(&mut joined).unwrap();
-        assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
-    }
-}
-
-#[test]
-fn what_was_put_into_a_buffer_from_outside_is_never_overwritten_in_silence() {
-    let stream = stream(cpu_with(true, None));
-    let add =
-        Kernel::new(&Program::source(""), "add", |sum: &mut [u8]| sum[0] += 1, stream.device()).unwrap();
-    let after_a_temporary =
-        || Buffer::<u8>::zeroed(1, &stream).map(drop).and_then(|()| Buffer::<u8>::new(1, &stream));
-    let (mut kept, mut seen) = (None, Buffer::<u8>::zeroed(1, &stream).unwrap());
-
-    let only_read = Graph::capture(&stream, || seen.copy_from(&*kept.insert(after_a_temporary()?), &stream));
-    assert!(only_read.unwrap_err().to_string().contains("before the capture"));
-
-    // SAFETY: only the Rust body runs.
-    let accumulate = || unsafe { add.launch(Grid::linear(1), (kept.insert(after_a_temporary()?),), &stream) };
-    let mut graph = Graph::capture(&stream, accumulate).unwrap();
-    kept.as_mut().unwrap().fill(7, &stream).unwrap();
-    assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
-
-    let fill: fn(&mut Buffer<u8>) -> _ = |state| state.fill(7, None);
-    for seed in [fill, |state| state.upload(&[7], None)] {
-        // SAFETY: only the Rust body runs.
-        let increment = |state: &mut Buffer<u8>| unsafe { add.launch(Grid::linear(1), (state,), &stream) };
-        let mut graph = Graph::capture(&stream, || increment(kept.insert(after_a_temporary()?))).unwrap();
-        let state = kept.as_mut().unwrap();
-        (0..3).for_each(|_| graph.replay(&stream).and_then(|()| increment(state)).unwrap());
-        seed(state).unwrap();
-        assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
-    }
-
-    let mut parts = Vec::new();
-    let write_one_part = || {
-        Buffer::<u8>::zeroed(2, &stream).map(drop)?;
-        parts = Buffer::<u8>::new(2, &stream)?.split(&[1, 1])?;
-        parts[0].fill(1, &stream)
-    };
-    let mut graph = Graph::capture(&stream, write_one_part).unwrap();
-    graph.replay(&stream).unwrap();
-    parts[1].fill(5, &stream).unwrap();
-    assert!(graph.replay(&stream).unwrap_err().to_string().contains("before the capture"));
-
-    let with_a_table = || {
-        let mut table = Buffer::<u8>::new(1, &stream)?;
-        seen.copy_from(&table, &stream)?;
-        std::thread::scope(|scope| scope.spawn(|| table.upload(&[4], &stream)).join().unwrap())?;
-        drop(table);
-        Buffer::<u8>::zeroed(1, &stream).map(drop)
-    };
-    let mut graph = Graph::capture(&stream, with_a_table).unwrap();
-    (0..2).for_each(|_| graph.replay(&stream).unwrap());
-    assert_eq!(seen.to_vec(&stream).unwrap(), [4]);
 }

@@ -12,6 +12,7 @@ mod run_ahead;
 #[path = "../whole/support.rs"]
 #[allow(dead_code, reason = "the other tests use the rest")]
 mod support;
+mod survivors;
 #[path = "../../benches/compare/src/traces.rs"]
 mod traces;
 

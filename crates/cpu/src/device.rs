@@ -1,13 +1,12 @@
 //! One open device.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
     CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
-    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawGraph, RawStream,
+    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawStream,
 };
 use memmap2::MmapMut;
 use parking_lot::Mutex;
@@ -210,38 +209,6 @@ unsafe impl DeviceDriver for CpuDevice {
 
     fn peers(&self) -> Option<&dyn PeerDriver> {
         Some(self)
-    }
-}
-
-// SAFETY: captured work is only stored, and a replay runs it in an order that respects every wait.
-unsafe impl GraphDriver for CpuDevice {
-    unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult {
-        // SAFETY: the stream is ours.
-        unsafe { Queue::from_raw(stream) }.join(Arc::new(Mutex::new(Some(Vec::new()))));
-        Ok(())
-    }
-
-    unsafe fn end_capture(&self, stream: RawStream) -> DriverResult<RawGraph> {
-        // SAFETY: the stream is ours.
-        let work =
-            unsafe { Queue::from_raw(stream) }.recording().and_then(|recording| recording.lock().take());
-        Ok(RawGraph::from_ptr(Box::into_raw(Box::new(work.unwrap_or_default()))))
-    }
-
-    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> DriverResult {
-        // SAFETY: both handles are ours, and the graph and its memory are kept until this has run.
-        unsafe {
-            let queue = Queue::from_raw(stream);
-            queue.run(move || {
-                (*graph.as_ptr::<Vec<Work>>()).iter().try_for_each(|work| work.run(queue.health))
-            })
-        }
-    }
-
-    unsafe fn destroy_graph(&self, graph: RawGraph) -> DriverResult {
-        // SAFETY: the graph is a box of ours, and its launches have run.
-        drop(unsafe { Box::<Vec<Work>>::from_raw(graph.as_ptr()) });
-        Ok(())
     }
 }
 

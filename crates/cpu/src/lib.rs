@@ -10,6 +10,7 @@ mod collective;
 mod device;
 mod driver;
 mod event;
+mod graph;
 mod host_memory;
 mod kernel;
 mod manager;

@@ -11,11 +11,13 @@ use anyaccel_gpu::{
 };
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUfunction_attribute::*;
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction, CUpointer_attribute, CUstream};
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUfunction, CUgraph, CUgraphNode, CUpointer_attribute, CUstream,
+};
 
 use crate::compiler::{Architecture, Target};
 use crate::library::Api;
-use crate::table::Table;
+use crate::table::{EdgeData, Table};
 
 /// The driver copies this much ordinary memory into its command queue, rather than waiting for the stream.
 const INLINE_LIMIT: usize = 64 << 10;
@@ -77,6 +79,7 @@ unsafe impl Vendor for Cuda {
     type Module = sys::CUmod_st;
     type Function = sys::CUfunc_st;
     type Graph = sys::CUgraph_st;
+    type Node = sys::CUgraphNode_st;
     type Executable = sys::CUgraphExec_st;
     type Address = sys::CUdeviceptr;
     type Context = CUcontext;
@@ -187,6 +190,64 @@ unsafe impl Vendor for Cuda {
         unsafe { call!(self.api.table, cuMemcpy2DAsync_v2(&copy, stream)) }
     }
 
+    unsafe fn dependents(&self, node: CUgraphNode, found: *mut CUgraphNode, count: &mut usize) -> Outcome {
+        // The older call refuses a node whose edges have data, as those between cuBLAS's kernels can.
+        let Some(with_edges) = self.api.table.cuGraphNodeGetDependentNodes_v2 else {
+            // SAFETY: the caller vouches for the node and the room.
+            return unsafe { call!(self.api.table, cuGraphNodeGetDependentNodes(node, found, count)) };
+        };
+        let mut edges = vec![EdgeData::default(); *count];
+        let edges = if found.is_null() { null_mut() } else { edges.as_mut_ptr() };
+        // SAFETY: as above, and there is room for as many edges.
+        Failed::check("cuGraphNodeGetDependentNodes_v2", unsafe { with_edges(node, found, edges, count) })
+    }
+
+    unsafe fn add_copy(
+        &self,
+        graph: CUgraph,
+        before: &[CUgraphNode],
+        dst: u64,
+        src: u64,
+        bytes: usize,
+    ) -> Outcome<CUgraphNode> {
+        let copy = sys::CUDA_MEMCPY3D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcZ: 0,
+            srcLOD: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: null(),
+            srcDevice: src,
+            srcArray: null_mut(),
+            reserved0: null_mut(),
+            srcPitch: 0,
+            srcHeight: 0,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstZ: 0,
+            dstLOD: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: null_mut(),
+            dstDevice: dst,
+            dstArray: null_mut(),
+            reserved1: null_mut(),
+            dstPitch: 0,
+            dstHeight: 0,
+            WidthInBytes: bytes,
+            Height: 1,
+            Depth: 1,
+        };
+        let (mut node, count) = (null_mut(), before.len());
+        // SAFETY: the caller vouches for the handles and the ranges.
+        unsafe {
+            call!(
+                self.api.table,
+                cuGraphAddMemcpyNode(&mut node, graph, before.as_ptr(), count, &copy, self.context)
+            )
+        }
+        .map(|()| node)
+    }
+
     unsafe fn allow_shared(&self, function: CUfunction, bytes: c_int) -> Outcome {
         let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the caller vouches for the function.
@@ -283,6 +344,8 @@ fn calls(table: &Table) -> Calls<Cuda> {
         launch: named!(table.cuLaunchKernel),
         begin_capture: named!(table.cuStreamBeginCapture_v2),
         end_capture: named!(table.cuStreamEndCapture),
+        capture_info: named!(table.cuStreamGetCaptureInfo_v2),
+        add_dependencies: named!(table.cuGraphAddDependencies),
         instantiate: named!(table.cuGraphInstantiateWithFlags),
         destroy_graph: named!(table.cuGraphDestroy),
         launch_executable: named!(table.cuGraphLaunch),

@@ -8,10 +8,13 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use anyaccel_core::function_table;
 use anyaccel_gpu::Status;
 use cudarc::driver::sys::{
-    self, CUDA_MEMCPY2D, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
-    CUfunction_attribute, CUgraph, CUgraphExec, CUmodule, CUpointer_attribute, CUresult, CUstream,
-    CUstreamCaptureMode, CUuuid,
+    self, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent,
+    CUfunction, CUfunction_attribute, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUpointer_attribute,
+    CUresult, CUstream, CUstreamCaptureMode, CUuuid,
 };
+
+/// `CUgraphEdgeData`.
+pub(crate) type EdgeData = [u8; 8];
 
 /// Declares the table, and fails to compile if a `checked` signature is not cudarc's.
 macro_rules! table {
@@ -89,19 +92,24 @@ table! {
 
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
         fn cuStreamEndCapture(CUstream, *mut CUgraph);
+        fn cuGraphAddMemcpyNode(*mut CUgraphNode, CUgraph, *const CUgraphNode, usize, *const CUDA_MEMCPY3D, CUcontext);
         fn cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
         fn cuGraphLaunch(CUgraphExec, CUstream);
         fn cuGraphDestroy(CUgraph);
         fn cuGraphExecDestroy(CUgraphExec);
     }
-    // cudarc has the first only for some toolkits, and gives the others its closed status type.
+    // cudarc has the first four only for some toolkits, and gives the others its closed status type.
     unchecked {
         fn cuEventElapsedTime(*mut f32, CUevent, CUevent) -> Status;
+        fn cuStreamGetCaptureInfo_v2(CUstream, *mut c_int, *mut u64, *mut CUgraph, *mut *const CUgraphNode, *mut usize) -> Status;
+        fn cuGraphNodeGetDependentNodes(CUgraphNode, *mut CUgraphNode, *mut usize) -> Status;
+        fn cuGraphAddDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize) -> Status;
         fn cuGetErrorName(Status, *mut *const c_char) -> Status;
         fn cuGetErrorString(Status, *mut *const c_char) -> Status;
     }
-    // From CUDA 12.4.
+    // From CUDA 12.3 and 12.4.
     optional {
+        fn cuGraphNodeGetDependentNodes_v2(CUgraphNode, *mut CUgraphNode, *mut EdgeData, *mut usize) -> Status;
         fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize) -> Status;
     }
 }

@@ -77,6 +77,8 @@ calls! {
 
     fn begin_capture(*mut V::Stream, V::CaptureMode);
     fn end_capture(*mut V::Stream, *mut *mut V::Graph);
+    fn capture_info(*mut V::Stream, *mut c_int, *mut u64, *mut *mut V::Graph, *mut *const *mut V::Node, *mut usize);
+    fn add_dependencies(*mut V::Graph, *const *mut V::Node, *const *mut V::Node, usize);
     fn instantiate(*mut *mut V::Executable, *mut V::Graph, u64);
     fn destroy_graph(*mut V::Graph);
     fn launch_executable(*mut V::Executable, *mut V::Stream);

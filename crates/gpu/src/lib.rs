@@ -10,6 +10,7 @@ mod compiler;
 mod device;
 mod diagnosis;
 mod graph;
+mod graph_editor;
 mod kernel;
 mod loader;
 pub mod mask;

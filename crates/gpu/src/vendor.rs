@@ -43,6 +43,8 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     type Function;
     /// What a captured graph's handle points to.
     type Graph;
+    /// What the handle of one of its nodes points to.
+    type Node;
     /// What the handle of a graph that is ready to launch points to.
     type Executable;
     /// An address on the device.
@@ -128,6 +130,24 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
 
     /// Queues a two-dimensional copy within the device.
     unsafe fn copy_rows(&self, stream: *mut Self::Stream, dst: u64, src: u64, rows: Rows) -> Outcome;
+
+    /// Writes the first `count` of the nodes that depend directly on `node` to `found`. If that is null, it counts them.
+    unsafe fn dependents(
+        &self,
+        node: *mut Self::Node,
+        found: *mut *mut Self::Node,
+        count: &mut usize,
+    ) -> Outcome;
+
+    /// Adds a node that copies within the device, and depends on `before`.
+    unsafe fn add_copy(
+        &self,
+        graph: *mut Self::Graph,
+        before: &[*mut Self::Node],
+        dst: u64,
+        src: u64,
+        bytes: usize,
+    ) -> Outcome<*mut Self::Node>;
 
     /// Lets launches of a kernel ask for `bytes` of dynamic shared memory.
     unsafe fn allow_shared(&self, _function: *mut Self::Function, _bytes: c_int) -> Outcome {

@@ -1,7 +1,7 @@
 //! One open GPU, as far as HIP differs from CUDA.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::with_exposed_provenance_mut;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyaccel_core::Settings;
@@ -65,6 +65,7 @@ unsafe impl Vendor for Hip {
     type Module = c_void;
     type Function = c_void;
     type Graph = c_void;
+    type Node = c_void;
     type Executable = c_void;
     type Address = *mut c_void;
     type Context = c_int;
@@ -156,6 +157,31 @@ unsafe impl Vendor for Hip {
         }
     }
 
+    unsafe fn dependents(&self, node: *mut c_void, found: *mut *mut c_void, count: &mut usize) -> Outcome {
+        // SAFETY: the caller vouches for the node and the room.
+        unsafe { call!(self.api.table, hipGraphNodeGetDependentNodes(node, found, count)) }
+    }
+
+    unsafe fn add_copy(
+        &self,
+        graph: *mut c_void,
+        before: &[*mut c_void],
+        dst: u64,
+        src: u64,
+        bytes: usize,
+    ) -> Outcome<*mut c_void> {
+        let (dst, src, kind) = (Self::address(dst), Self::address(src), table::DEVICE_TO_DEVICE);
+        let (mut node, count) = (null_mut(), before.len());
+        // SAFETY: the caller vouches for the handles and the ranges.
+        unsafe {
+            call!(
+                self.api.table,
+                hipGraphAddMemcpyNode1D(&mut node, graph, before.as_ptr(), count, dst, src, bytes, kind)
+            )
+        }
+        .map(|()| node)
+    }
+
     fn load_blas(&self) -> (Option<anyaccel_gpu::Lt>, anyaccel_core::driver::LibraryReport) {
         crate::blas::load(&self.settings)
     }
@@ -232,6 +258,8 @@ fn calls(table: &Table) -> Calls<Hip> {
         launch: named!(table.hipModuleLaunchKernel),
         begin_capture: named!(table.hipStreamBeginCapture),
         end_capture: named!(table.hipStreamEndCapture),
+        capture_info: named!(table.hipStreamGetCaptureInfo_v2),
+        add_dependencies: named!(table.hipGraphAddDependencies),
         instantiate: named!(table.hipGraphInstantiateWithFlags),
         destroy_graph: named!(table.hipGraphDestroy),
         launch_executable: named!(table.hipGraphLaunch),

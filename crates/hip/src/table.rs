@@ -8,7 +8,7 @@ use crate::function_table;
 
 /// No enum, because newer runtimes add codes.
 type Status = c_int;
-/// A stream, event, module, kernel, graph or compilation.
+/// A stream, event, module, kernel, graph, node or compilation.
 type Handle = *mut c_void;
 type Address = *mut c_void;
 type Texts = *const *const c_char;
@@ -97,6 +97,10 @@ function_table! {
             fn hipStreamBeginCapture(Handle, c_int) -> Status;
             fn hipStreamIsCapturing(Handle, *mut c_int) -> Status;
             fn hipStreamEndCapture(Handle, *mut Handle) -> Status;
+            fn hipStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize) -> Status;
+            fn hipGraphNodeGetDependentNodes(Handle, *mut Handle, *mut usize) -> Status;
+            fn hipGraphAddMemcpyNode1D(*mut Handle, Handle, *const Handle, usize, Address, *const c_void, usize, c_int) -> Status;
+            fn hipGraphAddDependencies(Handle, *const Handle, *const Handle, usize) -> Status;
             fn hipGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> Status;
             fn hipGraphLaunch(Handle, Handle) -> Status;
             fn hipGraphDestroy(Handle) -> Status;

@@ -30,9 +30,9 @@ shapes! {
     (): table::Properties, rocm_5::hipDeviceProp_t, rocm_7::hipDeviceProp_tR0600;
     c_void: c_void, rocm_7::_hiprtcProgram,
         rocm_5::ihipStream_t, rocm_5::ihipEvent_t, rocm_5::ihipModule_t, rocm_5::ihipModuleSymbol_t,
-        rocm_5::ihipGraph, rocm_5::hipGraphExec,
+        rocm_5::ihipGraph, rocm_5::hipGraphExec, rocm_5::hipGraphNode,
         rocm_7::ihipStream_t, rocm_7::ihipEvent_t, rocm_7::ihipModule_t, rocm_7::ihipModuleSymbol_t,
-        rocm_7::ihipGraph, rocm_7::hipGraphExec;
+        rocm_7::ihipGraph, rocm_7::hipGraphExec, rocm_7::hipGraphNode;
 }
 
 // AMD has added `const` to several pointers over the years.

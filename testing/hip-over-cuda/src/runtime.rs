@@ -1,7 +1,7 @@
 //! The HIP runtime's functions. Handles and device addresses pass through as they are.
 
 use std::ffi::{c_char, c_int};
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 use anyaccel_gpu::{Failed, Status};
 
@@ -36,6 +36,27 @@ struct Copy2D {
 impl Side {
     fn on_device(device: usize, pitch: usize) -> Self {
         Self { x: 0, y: 0, memory_type: 2, host: 0, device, array: 0, pitch }
+    }
+}
+
+/// One half of `CUDA_MEMCPY3D`.
+#[repr(C)]
+#[derive(Default)]
+struct Side3D {
+    offsets: [usize; 4],
+    memory_type: u32,
+    host: usize,
+    device: usize,
+    array_and_layout: [usize; 4],
+}
+
+/// From and to, and the size along each axis.
+#[repr(C)]
+struct Copy3D([Side3D; 2], [usize; 3]);
+
+impl Side3D {
+    fn on_device(device: usize) -> Self {
+        Self { memory_type: 2, device, ..Self::default() }
     }
 }
 
@@ -113,6 +134,10 @@ forward! {
     hipStreamBeginCapture => cuStreamBeginCapture_v2(stream: usize, mode: c_int);
     hipStreamIsCapturing => cuStreamIsCapturing(stream: usize, status: *mut c_int);
     hipStreamEndCapture => cuStreamEndCapture(stream: usize, graph: *mut usize);
+    hipStreamGetCaptureInfo_v2 => cuStreamGetCaptureInfo_v2(
+        stream: usize, status: *mut c_int, id: usize, graph: usize, nodes: usize, count: usize
+    );
+    hipGraphAddDependencies => cuGraphAddDependencies(graph: usize, from: usize, to: usize, count: usize);
     hipGraphInstantiateWithFlags => cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64);
     hipGraphLaunch => cuGraphLaunch(executable: usize, stream: usize);
     hipGraphDestroy => cuGraphDestroy(graph: usize);
@@ -193,6 +218,22 @@ exports! {
         }
         let copy = Copy2D { from: Side::on_device(from, from_pitch), to: Side::on_device(to, to_pitch), width, rows };
         cuda!(cuMemcpy2DAsync_v2(&copy => *const Copy2D, stream => usize))
+    }
+    fn hipGraphNodeGetDependentNodes(node: usize, found: usize, count: *mut usize) {
+        let mut edges = vec![0u64; *count];
+        let edges = if found == 0 { null_mut() } else { edges.as_mut_ptr() };
+        cuda!(cuGraphNodeGetDependentNodes_v2(node => usize, found => usize, edges => *mut u64, count => *mut usize))
+    }
+    fn hipGraphAddMemcpyNode1D(
+        node: usize, graph: usize, before: usize, count: usize, to: usize, from: usize, bytes: usize, kind: c_int
+    ) {
+        if kind != DEVICE_TO_DEVICE {
+            return Err(Failed::INVALID_VALUE);
+        }
+        let (copy, owner) = (Copy3D([from, to].map(Side3D::on_device), [bytes, 1, 1]), context(DEVICE.get())?);
+        cuda!(cuGraphAddMemcpyNode(
+            node => usize, graph => usize, before => usize, count => usize, &copy => *const Copy3D, owner => usize
+        ))
     }
 }
 

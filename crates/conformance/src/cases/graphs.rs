@@ -16,6 +16,7 @@ cases! {
     step_may_fork_to_other_streams,
     step_owns_what_it_allocates,
     step_reuses_the_temporaries_that_it_drops,
+    what_a_step_allocates_keeps_what_is_written_to_it,
     replay_waits_for_outside_work,
     outside_work_waits_for_a_replay,
     outside_work_waits_for_the_last_of_many_replays,
@@ -120,6 +121,11 @@ fn step_owns_what_it_allocates(rig: &Rig) -> Verdict {
 
 fn step_reuses_the_temporaries_that_it_drops(rig: &Rig) -> Verdict {
     let (kernels, a, b) = (need_graphs(rig)?, rig.stream()?, rig.stream()?);
+    let mut addresses = [0; 2];
+    let temporary = |address: &mut u64| Buffer::<u32>::zeroed(1, &a).map(|buffer| *address = buffer.raw());
+    let _probe = Graph::capture(&a, || addresses.iter_mut().try_for_each(temporary))?;
+    require(addresses[0] == addresses[1], "the backend has no `GraphEditor`")?;
+
     let (mut input, mut result) = (rig.filled(0, &a)?, None);
     let before = rig.device.memory_stats()?.live_bytes;
     let mut graph = Graph::capture(&a, || {
@@ -140,6 +146,29 @@ fn step_reuses_the_temporaries_that_it_drops(rig: &Rig) -> Verdict {
         result.iter().try_for_each(|result| holds(result, value + 21))?;
     }
     Ok(())
+}
+
+fn what_a_step_allocates_keeps_what_is_written_to_it(rig: &Rig) -> Verdict {
+    let (kernels, a, b) = (need_graphs(rig)?, rig.stream()?, rig.stream()?);
+    let (mut output, mut kept) = (rig.filled(0, &a)?, Vec::new());
+    let mut graph = Graph::capture(&a, || {
+        let mut temporaries =
+            [(); 3].map(|()| Buffer::<u32>::new(LEN, &a)).into_iter().collect::<Result<Vec<_>, _>>()?;
+        temporaries.iter_mut().zip([&a, &b, &b]).try_for_each(|(buffer, stream)| buffer.fill(99, stream))?;
+        drop(temporaries);
+        let (mut sum, input) = (Buffer::new(LEN, &a)?, Buffer::new(LEN, &a)?);
+        kernels.scale_and_add(&mut sum, [10, 1], &b)?;
+        kernels.copy(&mut output, &input, &a)?;
+        kept = vec![sum, input, Buffer::new(LEN, &a)?];
+        Ok(())
+    })?;
+    graph.replay(&a)?;
+    // The graph is changed for each in turn.
+    for (buffer, value) in kept.iter_mut().zip([2, 3, 4]) {
+        buffer.fill(value, &b)?;
+        graph.replay(&a)?;
+    }
+    kept.iter().chain([&output]).zip([2111, 3, 4, 3]).try_for_each(|(buffer, value)| holds(buffer, value))
 }
 
 fn replay_waits_for_outside_work(rig: &Rig) -> Verdict {

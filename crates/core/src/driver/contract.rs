@@ -282,6 +282,11 @@ pub unsafe trait GraphDriver: Send + Sync {
         true
     }
 
+    /// With this, a capture's later buffers reuse the memory of those that it has dropped.
+    fn editor(&self) -> Option<&dyn super::GraphEditor> {
+        None
+    }
+
     /// Starts capturing a stream that core created and uses for nothing else.
     unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult;
 

@@ -9,6 +9,7 @@ mod collective;
 mod compiler;
 mod contract;
 mod failure;
+mod graph_editor;
 mod handle;
 mod info;
 mod library;
@@ -26,6 +27,7 @@ pub use collective::{
 pub use compiler::{Compiled, Compiler, Source};
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
+pub use graph_editor::{CaptureMark, GraphEditor, InsertedCopy};
 pub use handle::{
     Argument, Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule,
     RawStream, Rows,

@@ -7,17 +7,14 @@ use smallvec::SmallVec;
 
 use crate::Result;
 use crate::driver::RawStream;
-use crate::order::{Access, Attachment, Extent, ReplayLog, Shared, Tracker, Uses, when_queued};
-use crate::stream::capture::Captured;
-use crate::stream::{Stream, Work};
+use crate::order::{Access, Attachment, Extent, ReplayLog, Shared, Tracker, Use, Uses, when_queued};
+use crate::stream::{Captured, Stream, Work};
 
 pub(super) const REPLAY: &str = "graph replay";
 
 pub(super) struct Buffers {
     /// For each buffer, the ranges that the graph uses.
     buffers: Vec<(Arc<Shared>, Vec<Captured>)>,
-    /// The numbers of the buffers that are [at risk](Captured::is_at_risk).
-    at_risk: Vec<usize>,
     /// Orders the replays among themselves.
     replays: Tracker,
     log: Arc<Mutex<ReplayLog>>,
@@ -28,22 +25,15 @@ impl Buffers {
         let with_history = |ranges: Vec<Captured>| Some((ranges.first()?.shared().clone(), ranges));
         let buffers: Vec<_> = buffers.into_iter().filter_map(with_history).collect();
         let log = ReplayLog { last: None, detached: (0..buffers.len()).collect() };
-        let at_risk = (0..buffers.len()).filter(|&buffer| buffers[buffer].1[0].is_at_risk()).collect();
-        Self { buffers, at_risk, replays: Tracker::new(stream.sequence(), 0), log: Arc::new(Mutex::new(log)) }
+        Self { buffers, replays: Tracker::new(stream.sequence(), 0), log: Arc::new(Mutex::new(log)) }
     }
 
     pub(super) fn ranges(&self) -> impl Iterator<Item = &Captured> {
         self.buffers.iter().flat_map(|(_, ranges)| ranges)
     }
 
-    /// Runs `replay`, unless it would destroy what the program has put into a buffer.
-    #[inline]
-    pub(super) fn guarding_contents(&mut self, replay: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let check = |&buffer: &usize| self.buffers[buffer].1[0].check_contents(self.replays.has_contents());
-        self.at_risk.iter().try_for_each(check)?;
-        let replayed = replay(self);
-        self.at_risk.iter().for_each(|&buffer| self.buffers[buffer].1[0].note_replayed());
-        replayed
+    pub(super) fn last_replay(&self) -> Option<Use> {
+        self.replays.last_write()
     }
 
     pub(super) fn unfinished_replays(&mut self) -> Uses {

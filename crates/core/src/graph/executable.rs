@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 
 use crate::device::OpenDevice;
-use crate::driver::{GraphDriver, RawGraph, RawStream};
+use crate::driver::{DriverResult, GraphDriver, InsertedCopy, RawGraph, RawStream};
 use crate::{Error, Result};
 
 /// Dropping it destroys the graph, so it must be kept until its replays have run.
@@ -21,10 +21,23 @@ impl Executable {
     /// # Safety
     /// The stream is of its device, and this and the graph's buffers are kept until the replay has run.
     pub(super) unsafe fn launch(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the graph is live, and the caller vouches for the rest.
+        self.call(|graph| unsafe { self.graphs.launch_graph(graph, stream) })
+    }
+
+    /// # Safety
+    /// The marks are of its capture, and the ranges are kept until its replays have run.
+    pub(super) unsafe fn insert_copies(&self, copies: &[InsertedCopy<'_>]) -> Result<()> {
+        let editor = self.graphs.editor().ok_or_else(|| self.open.device.unsupported("changing a graph"))?;
+        // SAFETY: the graph is live and locked, and the caller vouches for the rest.
+        self.call(|graph| unsafe { editor.insert_copies(graph, copies) })
+    }
+
+    #[inline]
+    fn call(&self, call: impl FnOnce(RawGraph) -> DriverResult) -> Result<()> {
         let raw = self.raw.lock();
         let graph = raw.ok_or_else(|| Error::invalid("the graph has ended with its communicator"))?;
-        // SAFETY: the graph is live, and the caller vouches for the rest.
-        self.open.call(|_| unsafe { self.graphs.launch_graph(graph, stream) })
+        self.open.call(|_| call(graph))
     }
 
     /// # Safety

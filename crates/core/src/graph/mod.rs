@@ -4,6 +4,7 @@ mod buffers;
 mod collectives;
 mod executable;
 mod replay;
+mod survivors;
 
 pub(crate) use collectives::{Collectives, QueueGraph, attach};
 pub(crate) use executable::Executable;

@@ -1,14 +1,16 @@
 //! A captured step, and replaying it.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::buffers::{Buffers, REPLAY};
 use super::collectives::{self, Collectives};
 use super::executable::Executable;
+use super::survivors::Survivors;
 use crate::Result;
 use crate::device::Device;
 use crate::order::Access;
-use crate::stream::capture;
+use crate::stream::capture::{self, Recorded};
 use crate::stream::{Place, Stream, Work};
 use crate::wait::drop_after;
 
@@ -16,7 +18,8 @@ use crate::wait::drop_after;
 ///
 /// A graph keeps every buffer that it uses alive, also those allocated and dropped within the capture. Each
 /// replay is ordered with outside work on those buffers, so change its inputs by writing to them between replays.
-/// A buffer that is allocated within the capture starts each replay with unspecified contents, so allocate state before it.
+/// Within the capture a new buffer reuses the memory of dropped ones. Until outside work writes to it, it starts each replay
+/// with unspecified contents; from then on they are kept, by two copies in each replay. So allocate inputs and state before.
 ///
 /// ```
 /// use anyaccel::{Buffer, Graph, Requirements};
@@ -35,6 +38,7 @@ pub struct Graph {
     executable: Arc<Executable>,
     collectives: Option<Box<dyn Collectives>>,
     buffers: Buffers,
+    survivors: Option<Box<Survivors>>,
 }
 
 impl Graph {
@@ -50,11 +54,13 @@ impl Graph {
             capture::refuse("another capture")?;
             // A capture that failed may have left some.
             collectives::take();
-            let (raw, buffers) = capture::record(stream, graphs, || stream.scope(step))?;
+            let Recorded { graph, buffers, survivors } =
+                capture::record(stream, graphs, || stream.scope(step))?;
             let (executable, mut collectives) =
-                (Arc::new(Executable::new(open, graphs, raw)), collectives::take());
+                (Arc::new(Executable::new(open, graphs, graph)), collectives::take());
             collectives.iter_mut().try_for_each(|collectives| collectives.bind(&executable))?;
-            Ok(Self { executable, collectives, buffers: Buffers::new(buffers, stream) })
+            let survivors = (!survivors.is_empty()).then(|| Box::new(Survivors::new(survivors)));
+            Ok(Self { executable, collectives, buffers: Buffers::new(buffers, stream), survivors })
         })
     }
 
@@ -67,18 +73,25 @@ impl Graph {
     ///
     /// Collectives in it have their communicator's deadline. Once that is aborted or dropped, a replay is an error.
     pub fn replay<'s>(&mut self, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
-        let Self { executable, collectives, buffers } = self;
+        let Self { executable, collectives, buffers, survivors } = self;
         executable.open.check()?;
-        // SAFETY: the graph and its buffers are kept until this has run.
-        let launch = |raw| unsafe { executable.launch(raw) };
         Stream::or_current(stream.into(), executable.open.device, |stream| {
             capture::refuse(REPLAY)?;
-            buffers.guarding_contents(|buffers| {
-                let Some(collectives) = collectives else { return buffers.submit(stream, launch) };
-                let submit =
-                    |accesses: &mut [Access<'_>]| stream.submit(Work::Uncaptured(REPLAY), accesses, launch);
-                collectives.replay(stream, &mut buffers.accesses(), &submit)
-            })
+            let survivors = survivors.as_deref_mut().map(|survivors| {
+                survivors.detach();
+                (RefCell::new(survivors), buffers.last_replay())
+            });
+            let launch = |raw| {
+                if let Some((survivors, last_replay)) = &survivors {
+                    survivors.borrow_mut().save(*last_replay, executable, stream, raw)?;
+                }
+                // SAFETY: the graph and its buffers are kept until this has run.
+                unsafe { executable.launch(raw) }
+            };
+            let Some(collectives) = collectives else { return buffers.submit(stream, launch) };
+            let submit =
+                |accesses: &mut [Access<'_>]| stream.submit(Work::Uncaptured(REPLAY), accesses, launch);
+            collectives.replay(stream, &mut buffers.accesses(), &submit)
         })
     }
 }
@@ -87,9 +100,9 @@ impl Drop for Graph {
     fn drop(&mut self) {
         if self.executable.open.is_forked() {
             self.buffers.abandon();
-            return std::mem::forget(self.executable.clone());
+            return std::mem::forget((self.executable.clone(), self.survivors.take()));
         }
-        drop_after(&self.buffers.unfinished_replays(), self.executable.clone());
+        drop_after(&self.buffers.unfinished_replays(), (self.executable.clone(), self.survivors.take()));
     }
 }
 

@@ -68,10 +68,7 @@ impl<'a> ArgList<'a> {
 
     /// Adds one argument that holds the addresses of several buffers or ranges, as a struct of pointers does.
     /// Each is ordered as an argument is.
-    pub fn push_array(
-        &mut self,
-        buffers: impl IntoIterator<Item = impl Arg + BufferArg + 'a>,
-    ) -> &mut Self {
+    pub fn push_array(&mut self, buffers: impl IntoIterator<Item = impl Arg + BufferArg + 'a>) -> &mut Self {
         let buffers = buffers.into_iter().map(|buffer| Box::new(buffer) as Box<dyn ErasedArg>);
         self.0.push(ListEntry::Array(buffers.collect(), Vec::new()));
         self

@@ -1,7 +1,7 @@
 //! Reusing, within one capture, the memory of buffers that were allocated and dropped in it.
 //!
 //! The graph keeps that memory, so the cache cannot have it back. A later buffer of the same capture can: in the graph,
-//! its first write follows the last uses of those that had the memory before.
+//! its first use follows the last uses of those that had the memory before.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -12,8 +12,7 @@ use super::holders::Caller;
 use super::owner::{Memory, Whole};
 use crate::Result;
 use crate::order::{Extent, Tracker};
-use crate::stream::Stream;
-use crate::stream::capture::{self, Node};
+use crate::stream::{Node, Stream, capture};
 
 /// The memory of a buffer that was allocated within a capture.
 pub(super) struct Temporary {

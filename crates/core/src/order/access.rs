@@ -190,7 +190,6 @@ impl Access<'_> {
     /// `sources`. Returns whether an event should follow it.
     #[inline]
     pub(crate) fn note(&mut self, sequence: &Sequence, at: Option<Use>, sources: &Uses) -> bool {
-        let replaces = !self.reads();
         match self {
             Self::None => false,
             Self::Read(tracker, _) => tracker.inspect(|history| {
@@ -199,7 +198,6 @@ impl Access<'_> {
             }),
             Self::Write(tracker, extent) | Self::Replace(tracker, extent) => tracker.update(|history| {
                 history.note_write(at);
-                history.is_replaced |= replaces;
                 history.sources.set(*extent, sources);
                 history.crossing.note_use(sequence)
             }),

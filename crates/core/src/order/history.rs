@@ -12,8 +12,6 @@ pub(super) struct History {
     /// Whether anything has been put into the buffer since it was allocated.
     pub(super) has_contents: bool,
     pub(super) forbids_capture: bool,
-    /// See [`Tracker::is_replaced`](super::Tracker::is_replaced).
-    pub(super) is_replaced: bool,
     pub(super) home: &'static Sequence,
     pub(super) write: Option<Use>,
     home_read: Latest,
@@ -34,7 +32,6 @@ impl History {
             crossing: Crossing::default(),
             sources: Sources::default(),
             has_contents: false,
-            is_replaced: false,
             forbids_capture: false,
         }
     }
@@ -42,18 +39,9 @@ impl History {
     /// Makes it as [`new`](Self::new), in place.
     #[inline(always)]
     pub(super) fn restart(&mut self, new_home: &'static Sequence, position: u64) {
-        let Self {
-            has_contents,
-            is_replaced,
-            forbids_capture,
-            home,
-            write,
-            home_read,
-            other_reads,
-            crossing,
-            sources,
-        } = self;
-        (*has_contents, *is_replaced, *forbids_capture, *home) = (false, false, false, new_home);
+        let Self { has_contents, forbids_capture, home, write, home_read, other_reads, crossing, sources } =
+            self;
+        (*has_contents, *forbids_capture, *home) = (false, false, new_home);
         (*write, *home_read) = ((position > 0).then(|| new_home.at(position)), Latest::default());
         (*crossing, *sources) = Default::default();
         other_reads.get_mut().clear();

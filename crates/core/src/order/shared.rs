@@ -7,7 +7,7 @@ use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use super::history::History;
 use super::poison::Extent;
 use super::replay_log::Attachment;
-use super::sequence::{Sequence, Uses};
+use super::sequence::{Sequence, Use, Uses};
 
 /// What a captured buffer, its parts and its graphs have in common. Whichever goes last frees the memory.
 pub(crate) struct Shared {
@@ -70,6 +70,11 @@ impl Shared {
 
     pub(super) fn with_history<R>(&self, visit: impl FnOnce(&mut History) -> R) -> R {
         visit(&mut self.lock().borrow_mut().history)
+    }
+
+    /// Whether anything has been put into the buffer after its write `at`, or with `None` ever.
+    pub(crate) fn is_written_after(&self, at: Option<Use>) -> bool {
+        self.with_history(|history| if at.is_some() { history.write != at } else { history.has_contents })
     }
 
     /// Calls `free` with the unfinished uses, once no buffer and no graph refers to this state.

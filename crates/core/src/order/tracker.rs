@@ -121,22 +121,6 @@ impl Tracker {
         shared.chunk_by(|a, b| Arc::ptr_eq(a, b)).all(|ours| Arc::strong_count(ours[0]) == ours.len())
     }
 
-    /// Whether any of a captured buffer has been filled, uploaded or copied to since [`clear_replaced`](Self::clear_replaced).
-    pub(crate) fn is_replaced(&self) -> bool {
-        self.inspect(|history| history.is_replaced)
-    }
-
-    /// For work that replaced `extent`, although its access had to count as keeping the contents.
-    pub(crate) fn mark_replaced(&mut self, extent: Extent) {
-        self.update(|history| history.is_replaced = true);
-        let touched = self.touched(extent);
-        self.parts[touched].iter_mut().for_each(|part| part.tracker.mark_replaced(extent));
-    }
-
-    pub(crate) fn clear_replaced(&mut self) {
-        self.update(|history| history.is_replaced = false);
-    }
-
     pub(crate) fn forbid_capture(&mut self) {
         self.update(|history| history.forbids_capture = true);
         self.parts.iter_mut().for_each(|part| part.tracker.forbid_capture());

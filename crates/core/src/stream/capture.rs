@@ -8,13 +8,13 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
+use super::footprint::{Captured, Footprint, Node, Survivor};
 use super::handle::Stream;
 use super::work::Work;
 use crate::device::OpenDevice;
-use crate::driver::{GraphDriver, RawEvent, RawGraph, RawStream};
+use crate::driver::{CaptureMark, GraphDriver, GraphEditor, RawEvent, RawGraph, RawStream};
 use crate::order::{Access, Extent, Shared, Tracker, by_parts, destroy_event};
 use crate::process::Table;
 use crate::{Error, Result};
@@ -30,14 +30,12 @@ static IDLE_STREAMS: Table<Mutex<Vec<(i32, RawStream)>>> = Table::new();
 /// What cannot be captured of a buffer that forbids it.
 pub(crate) const BORROWED: &str = "work on memory that another library has lent";
 
-/// An operation in the capture: its capture stream, and the event behind it.
-pub(crate) type Node = (RawStream, RawEvent);
-
 struct Capture {
     open: &'static OpenDevice,
     /// The user's stream and its capture stream. The first is the one on which the capture began.
     streams: Vec<(Stream, RawStream)>,
     allows_circular_waits: bool,
+    editor: Option<&'static dyn GraphEditor>,
     /// The first marks the start.
     events: Vec<RawEvent>,
     buffers: FxHashMap<*const Shared, Footprint>,
@@ -47,102 +45,6 @@ struct Capture {
     allocator: Option<Box<dyn Any>>,
     /// What the graph is to keep, by the stream that it is for.
     kept: Vec<(Stream, Arc<dyn Any + Send + Sync>)>,
-}
-
-struct Footprint {
-    tracker: Tracker,
-    write: Option<Node>,
-    reads: Vec<Node>,
-    /// The addresses that the graph reads before it has written them.
-    inputs: RangeSet<u64>,
-    outputs: RangeSet<u64>,
-    /// Whether it held nothing when it was captured.
-    was_blank: bool,
-    /// All of it, if it has the memory of temporaries that were dropped earlier in the capture.
-    reused: Option<Extent>,
-}
-
-/// How each replay uses one range of a buffer.
-pub(crate) struct Captured {
-    tracker: Tracker,
-    extent: Extent,
-    reads: bool,
-    writes: bool,
-    /// Whether the program could put something there for the graph to read or leave alone, which temporaries would destroy.
-    is_at_risk: bool,
-}
-
-/// Why a buffer that outlives its capture cannot have the memory of temporaries.
-const NOT_KEPT: &str = "a buffer that is allocated within a capture keeps no contents from one replay to the next, \
-    so the graph must write it; allocate inputs and state before the capture";
-
-impl Captured {
-    /// Stands for `values`, which are dropped once the graph is gone and its replays have run.
-    fn keeping(stream: &Stream, values: Vec<(Stream, Arc<dyn Any + Send + Sync>)>) -> Self {
-        let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
-        let tracker = Tracker::new(stream.sequence(), 0);
-        tracker.share().defer_free(move |replays| crate::wait::drop_after(&replays, values));
-        Self { tracker, extent: Extent::ALL, reads: false, writes: true, is_at_risk: false }
-    }
-
-    pub(crate) fn is_at_risk(&self) -> bool {
-        self.is_at_risk
-    }
-
-    /// For one that is at risk: fails if a replay would destroy what the program has put there.
-    pub(crate) fn check_contents(&self, has_replayed: bool) -> Result<()> {
-        // Work in place on an output, such as scaling a gradient, puts nothing there for the next replay.
-        let is_filled = if has_replayed { self.tracker.is_replaced() } else { self.tracker.has_contents() };
-        if is_filled { Err(Error::invalid(NOT_KEPT)) } else { Ok(()) }
-    }
-
-    /// For one that is at risk: says that its contents are the last replay's.
-    pub(crate) fn note_replayed(&mut self) {
-        self.tracker.clear_replaced();
-    }
-
-    pub(crate) fn shared(&self) -> &Arc<Shared> {
-        self.tracker.share()
-    }
-
-    #[inline]
-    pub(crate) fn access(&mut self) -> Access<'_> {
-        match (self.reads, self.writes) {
-            (true, true) => Access::Write(&mut self.tracker, self.extent),
-            (false, true) => Access::Replace(&mut self.tracker, self.extent),
-            (_, false) => Access::Read(&self.tracker, self.extent),
-        }
-    }
-}
-
-impl Footprint {
-    /// Whether the program still has it, or another graph does.
-    fn outlives_capture(&self) -> bool {
-        Arc::strong_count(self.tracker.share()) > 1
-    }
-
-    fn into_ranges(mut self) -> Vec<Captured> {
-        let is_partly_unwritten = |all: std::ops::Range<u64>| self.outputs.gaps(&all).next().is_some();
-        let is_at_risk = self.reused.and_then(Extent::range).is_some_and(|all| {
-            (!self.inputs.is_empty() || is_partly_unwritten(all))
-                && (self.outlives_capture() || self.tracker.has_contents())
-        });
-        // The temporaries before it write all over it.
-        self.outputs.extend(self.reused.and_then(Extent::range));
-        // A temporary starts each replay with unspecified contents, so it carries nothing over from the last.
-        let is_temporary = self.was_blank && !self.outlives_capture();
-        let range = |range: &std::ops::Range<u64>, reads, writes| {
-            let extent = Extent::from(range.clone());
-            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes, is_at_risk }
-        };
-        if self.inputs == self.outputs {
-            return self.outputs.iter().map(|output| range(output, !is_temporary, true)).collect();
-        }
-        // Writing any of a buffer orders all of it.
-        let inputs = self.inputs.iter().filter(|_| !is_temporary || self.outputs.is_empty());
-        let inputs = inputs.map(|input| range(input, true, false));
-        inputs.chain(self.outputs.iter().map(|output| range(output, false, true))).collect()
-    }
 }
 
 #[inline]
@@ -169,12 +71,20 @@ fn with<R>(visit: impl FnOnce(&mut Capture) -> Result<R>) -> Result<R> {
     })
 }
 
-/// Runs `step` with this thread's work recorded and not run. With the graph come the ranges that it uses of each buffer.
+/// What a capture gives.
+pub(crate) struct Recorded {
+    pub(crate) graph: RawGraph,
+    /// For each buffer, the ranges that the graph uses.
+    pub(crate) buffers: Vec<Vec<Captured>>,
+    pub(crate) survivors: Vec<Survivor>,
+}
+
+/// Runs `step` with this thread's work recorded and not run.
 pub(crate) fn record(
     stream: &Stream,
-    graphs: &dyn GraphDriver,
+    graphs: &'static dyn GraphDriver,
     step: impl FnOnce() -> Result<()>,
-) -> Result<(RawGraph, Vec<Vec<Captured>>)> {
+) -> Result<Recorded> {
     refuse("another capture")?;
     CAPTURE.try_with(|_| ()).map_err(|_| Error::invalid("a thread that is ending cannot capture"))?;
     let open = stream.open();
@@ -182,6 +92,7 @@ pub(crate) fn record(
         open,
         streams: Vec::new(),
         allows_circular_waits: graphs.allows_circular_waits(),
+        editor: graphs.editor(),
         events: Vec::new(),
         buffers: FxHashMap::default(),
         failure: None,
@@ -203,10 +114,10 @@ pub(crate) fn record(
 
     let forks: Vec<_> = capture.streams[1..].iter().map(|&(_, raw)| raw).collect();
     let joined = forks.into_iter().try_for_each(|raw| capture.order(raw, origin));
-    let is_unwritten =
-        |buffer: &Footprint| buffer.reused.is_some() && buffer.write.is_none() && buffer.outlives_capture();
-    let unwritten = capture.buffers.values().any(is_unwritten).then(|| Error::invalid(NOT_KEPT));
-    let joined = capture.failure.take().or(unwritten).map_or(joined, Err);
+    let joined = capture.failure.take().map_or(joined, Err);
+    for unused in capture.buffers.values_mut().filter(|buffer| buffer.lacks_mark()) {
+        unused.first_use = Some(mark(open, capture.editor, origin));
+    }
     // SAFETY: the capture stream is capturing.
     let ended = open.call(|_| unsafe { graphs.end_capture(origin) });
     if ended.is_err() {
@@ -220,9 +131,16 @@ pub(crate) fn record(
     }
     stepped.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     joined?;
-    let buffers = capture.buffers.into_values().map(Footprint::into_ranges);
-    let kept = (!capture.kept.is_empty()).then(|| vec![Captured::keeping(stream, capture.kept)]);
-    Ok((ended?, buffers.chain(kept).collect()))
+    let (mut buffers, survivors): (Vec<_>, Vec<_>) =
+        capture.buffers.into_values().map(Footprint::finish).unzip();
+    buffers.extend((!capture.kept.is_empty()).then(|| vec![Captured::keeping(stream, capture.kept)]));
+    Ok(Recorded { graph: ended?, buffers, survivors: survivors.into_iter().flatten().collect() })
+}
+
+/// A failure matters only if a copy is to go there.
+fn mark(open: &OpenDevice, editor: Option<&dyn GraphEditor>, raw: RawStream) -> Result<Option<CaptureMark>> {
+    // SAFETY: the capture stream is capturing.
+    editor.map_or(Ok(None), |editor| open.call(|_| unsafe { editor.mark(raw) }))
 }
 
 #[cold]
@@ -300,11 +218,11 @@ pub(crate) fn reuse(tracker: &Tracker, extent: Extent, nodes: Vec<Node>) -> Resu
     })
 }
 
-/// The graph's last uses of a buffer, if it has any and nothing else shares the buffer.
+/// The graph's last uses of a buffer, if it has any, nothing else shares the buffer, and its memory can be reused.
 pub(crate) fn last_uses_if_alone(tracker: &Tracker) -> Option<Vec<Node>> {
     let shared = tracker.shared().filter(|shared| is_active() && Arc::strong_count(shared) == 2)?;
     let nodes = |buffer: &Footprint| buffer.write.iter().chain(&buffer.reads).copied().collect();
-    with(|capture| Ok(capture.buffers.get(&Arc::as_ptr(shared)).map(nodes))).ok()?
+    with(|capture| Ok(capture.editor.and(capture.buffers.get(&Arc::as_ptr(shared))).map(nodes))).ok()?
 }
 
 impl Capture {
@@ -367,15 +285,7 @@ impl Capture {
 
     fn buffer(&mut self, tracker: &Tracker) -> &mut Footprint {
         let was_blank = tracker.is_blank();
-        self.buffers.entry(Arc::as_ptr(tracker.share())).or_insert_with(|| Footprint {
-            tracker: tracker.of_part(Extent::ALL),
-            write: None,
-            reads: Vec::new(),
-            inputs: RangeSet::new(),
-            outputs: RangeSet::new(),
-            was_blank,
-            reused: None,
-        })
+        self.buffers.entry(Arc::as_ptr(tracker.share())).or_insert_with(|| Footprint::new(tracker, was_blank))
     }
 
     fn before(&mut self, stream: &Stream, accesses: &mut [Access<'_>]) -> Result<RawStream> {
@@ -383,9 +293,16 @@ impl Capture {
         for access in accesses {
             let Some(tracker) = access.tracker() else { continue };
             let buffer = self.buffer(tracker);
-            let reads = buffer.reads.iter().filter(|_| access.writes());
+            let lacks_mark = buffer.lacks_mark();
+            let reads = buffer.reads.iter().filter(|_| access.writes() || lacks_mark);
             let earlier: Vec<Node> = buffer.write.iter().chain(reads).copied().collect();
             earlier.into_iter().try_for_each(|node| self.follow(raw, node))?;
+            if lacks_mark {
+                // All of its uses follow this place, where a copy may come to write it.
+                let (node, mark) = ((raw, self.record(raw)?), mark(self.open, self.editor, raw));
+                let buffer = self.buffer(tracker);
+                (buffer.write, buffer.reads, buffer.first_use) = (Some(node), Vec::new(), Some(mark));
+            }
             access.share_late_reads();
         }
         Ok(raw)

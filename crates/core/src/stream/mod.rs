@@ -3,6 +3,7 @@
 pub(crate) mod capture;
 pub(crate) mod context;
 mod deferred;
+mod footprint;
 mod handle;
 mod lease;
 pub(crate) mod pool;
@@ -13,6 +14,7 @@ mod work;
 
 pub use context::{Context, Place};
 pub(crate) use deferred::DeferredQueue;
+pub(crate) use footprint::{Captured, Node, Survivor};
 pub use handle::Stream;
 pub use priority::Priority;
 pub use range::NamedRange;

@@ -46,7 +46,6 @@ pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream
                 },
             )?;
         if inline {
-            dst.tracker.mark_replaced(dst.extent());
             return Ok(());
         }
     }

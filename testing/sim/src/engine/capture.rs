@@ -1,9 +1,9 @@
-//! Stream capture and graphs.
+//! Stream capture.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
 
+use super::graph::Graph;
 use super::table::new_handle;
 use super::{Engine, StreamId, Vendor, Work};
 use crate::ledger::refuse;
@@ -51,8 +51,9 @@ pub struct Capture {
     mode: CaptureMode,
     thread: usize,
     valid: bool,
-    /// Each node's work, and the nodes that it comes after.
-    nodes: Vec<(Work, BTreeSet<usize>)>,
+    pub(super) graph: Graph,
+    /// What [`Engine::frontier`] gave last.
+    listed: Vec<usize>,
     /// Pairs of streams, of which the second waited for the first and is not the origin. HIP ends a capture
     /// by following these, with no check for cycles.
     children: BTreeSet<(usize, usize)>,
@@ -67,27 +68,7 @@ impl Capture {
         }
         !left.is_empty()
     }
-
-    /// The nodes that `last` come after, in an order that the dependencies allow. Branches that were
-    /// captured later go first, so that a missing dependency shows.
-    fn schedule(&self, last: &BTreeSet<usize>) -> Vec<Work> {
-        let (mut order, mut seen) = (Vec::new(), BTreeSet::new());
-        let mut stack: Vec<_> = last.iter().map(|&node| (node, false)).collect();
-        while let Some((node, ready)) = stack.pop() {
-            let (work, earlier) = &self.nodes[node];
-            if ready {
-                order.push(work.clone());
-            } else if seen.insert(node) {
-                stack.push((node, true));
-                stack.extend(earlier.iter().map(|&node| (node, false)));
-            }
-        }
-        order
-    }
 }
-
-#[derive(Clone)]
-pub struct Graph(Work);
 
 impl Engine {
     pub fn is_capturing(&mut self, stream: StreamId) -> Result<bool> {
@@ -142,7 +123,8 @@ impl Engine {
                 mode,
                 thread: this_thread(),
                 valid: true,
-                nodes: Vec::new(),
+                graph: Graph::default(),
+                listed: Vec::new(),
                 children: BTreeSet::new(),
             },
         );
@@ -152,10 +134,17 @@ impl Engine {
     pub(super) fn capture_work(&mut self, stream: StreamId, work: Work) -> Result {
         let frontier = self.streams.get(stream.handle)?.capture.as_mut().ok_or(Status::ILLEGAL_STATE)?;
         let capture = self.captures.get_mut(&frontier.capture).filter(|capture| capture.valid);
-        let nodes = &mut capture.ok_or(Status::STREAM_CAPTURE_INVALIDATED)?.nodes;
-        let earlier = std::mem::replace(&mut frontier.nodes, [nodes.len()].into());
-        nodes.push((work, earlier));
+        let graph = &mut capture.ok_or(Status::STREAM_CAPTURE_INVALIDATED)?.graph;
+        frontier.nodes = [graph.push(work, std::mem::take(&mut frontier.nodes))].into();
         Ok(())
+    }
+
+    /// The nodes that the stream's next work would come after. The next call reuses the array.
+    pub fn frontier(&mut self, stream: StreamId) -> Result<&[usize]> {
+        let frontier = self.streams.get(stream.handle)?.capture.as_ref().ok_or(Status::ILLEGAL_STATE)?;
+        let capture = self.captures.get_mut(&frontier.capture).ok_or(Status::ILLEGAL_STATE)?;
+        capture.listed = frontier.nodes.iter().copied().collect();
+        Ok(&capture.listed)
     }
 
     /// Makes `stream` wait for a captured event, which draws it into the capture.
@@ -179,6 +168,10 @@ impl Engine {
             }
         };
         frontier.nodes.extend(event.nodes);
+        // HIP keeps edges that others imply. CUDA does not promise to.
+        if id.device.vendor == Vendor::Cuda && frontier.nodes.len() > 1 {
+            frontier.nodes = &frontier.nodes - &capture.graph.ancestors(&frontier.nodes);
+        }
         Ok(())
     }
 
@@ -197,33 +190,7 @@ impl Engine {
         if capture.has_cycle() {
             return Err(refuse(Status::UNKNOWN, "streams waited for each other, so HIP overflows its stack"));
         }
-        let nodes = capture.schedule(&last.nodes);
-        require(nodes.len() == capture.nodes.len(), Status::STREAM_CAPTURE_UNJOINED)?;
-        let blocks = nodes.iter().flat_map(|work| work.blocks.clone()).collect();
-        let replay = Work::new(blocks, move || nodes.iter().try_for_each(|work| (work.action)()));
-        Ok(self.graphs.insert(Graph(replay)))
-    }
-
-    pub fn instantiate(&mut self, graph: usize) -> Result<usize> {
-        let graph = self.graphs.get(graph)?.clone();
-        Ok(self.executables.insert(graph))
-    }
-
-    pub fn launch_graph(&mut self, executable: usize, stream: StreamId) -> Result {
-        let Graph(mut work) = self.executables.get(executable)?.clone();
-        self.forbid_while_capturing(stream)?;
-        if work.blocks.iter().any(|block| block.freed.load(Ordering::SeqCst)) {
-            let fault = refuse(Status::ILLEGAL_ADDRESS, "the graph uses memory that was freed");
-            work = Work::new(Vec::new(), move || Err(fault));
-        }
-        self.submit(stream, work)
-    }
-
-    pub fn destroy_graph(&mut self, graph: usize) -> Result {
-        self.graphs.remove(graph).map(drop)
-    }
-
-    pub fn destroy_executable(&mut self, executable: usize) -> Result {
-        self.executables.remove(executable).map(drop)
+        require(capture.graph.ends_with(&last.nodes), Status::STREAM_CAPTURE_UNJOINED)?;
+        Ok(self.graphs.insert(capture.graph))
     }
 }

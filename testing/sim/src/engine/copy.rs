@@ -105,6 +105,18 @@ pub fn copy(stream: StreamId, to: Region, mut from: Region, width: usize, rows: 
 }
 
 impl Engine {
+    /// A copy within `device`, for a graph.
+    pub fn copy_on(&self, device: Device, to: usize, from: usize, len: usize) -> Result<Work> {
+        require(len > 0, Status::INVALID_VALUE)?;
+        let blocks = vec![self.known_block(to, len)?, self.known_block(from, len)?];
+        blocks.iter().try_for_each(|block| block.check_access(device))?;
+        Ok(Work::new(blocks, move || {
+            // SAFETY: each side is inside a block that the work keeps alive.
+            unsafe { ptr::copy(from as *const u8, to as *mut u8, len) };
+            Ok(())
+        }))
+    }
+
     /// Queues writing `count` copies of `pattern`.
     pub fn fill(&mut self, stream: StreamId, address: usize, pattern: &[u8], count: usize) -> Result {
         let len = count.checked_mul(pattern.len()).ok_or(Status::INVALID_VALUE)?;

@@ -4,6 +4,7 @@ mod capture;
 mod copy;
 mod device;
 mod event;
+mod graph;
 mod memory;
 mod module;
 mod queue;
@@ -33,8 +34,8 @@ pub struct Engine {
     modules: Table<module::Module>,
     functions: Table<module::Function>,
     captures: BTreeMap<usize, capture::Capture>,
-    graphs: Table<capture::Graph>,
-    executables: Table<capture::Graph>,
+    graphs: Table<graph::Graph>,
+    executables: Table<graph::Executable>,
     gates: BTreeMap<usize, std::sync::mpsc::Sender<()>>,
 }
 

@@ -20,7 +20,7 @@ pub fn context_handle(device: Option<Device>) -> usize {
     device.map_or(0, |device| FIRST_CONTEXT + 16 * device.ordinal)
 }
 
-fn context(handle: usize) -> Result<Device> {
+pub fn context(handle: usize) -> Result<Device> {
     let device = Device { vendor: Cuda, ordinal: handle.wrapping_sub(FIRST_CONTEXT) / 16 };
     if !engine().has_context(device) {
         return Err(refuse(

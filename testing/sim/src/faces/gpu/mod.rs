@@ -3,6 +3,7 @@
 mod blas;
 mod card;
 mod cuda;
+mod graph;
 mod hip;
 mod nccl;
 mod nvml;

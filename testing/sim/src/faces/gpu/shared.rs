@@ -325,39 +325,6 @@ exports! {
         engine().function(function)?;
         out.set(BLOCKS_PER_PROCESSOR)
     }
-
-    fn cuStreamBeginCapture_v2 | hipStreamBeginCapture(stream: usize, mode: i32) {
-        let stream = runtime::stream(vendor, stream)?;
-        engine().begin_capture(stream, CaptureMode::new(mode)?)
-    }
-    fn cuStreamEndCapture | hipStreamEndCapture(stream: usize, out: Out<usize>) {
-        let stream = runtime::stream(vendor, stream)?;
-        out.set(0)?;
-        out.set(engine().end_capture(stream)?)
-    }
-    fn cuStreamIsCapturing | hipStreamIsCapturing(stream: usize, out: Out<i32>) {
-        let stream = runtime::stream(vendor, stream)?;
-        out.set(engine().capture_is_valid(stream)?.map_or(0, |valid| if valid { 1 } else { 2 }))
-    }
-    fn cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags(out: Out<usize>, graph: usize, _flags: u64) {
-        stage_arguments(current(vendor)?, true);
-        out.set(engine().instantiate(graph)?)
-    }
-    fn cuGraphInstantiate_v2 | hipGraphInstantiate(out: Out<usize>, graph: usize, _node: usize, _log: usize, _len: usize) {
-        current(vendor)?;
-        out.set(engine().instantiate(graph)?)
-    }
-    fn cuGraphLaunch | hipGraphLaunch(executable: usize, stream: usize) {
-        let stream = current_stream(vendor, stream)?;
-        stage_arguments(stream.device, true);
-        engine().launch_graph(executable, stream)
-    }
-    fn cuGraphDestroy | hipGraphDestroy(graph: usize) {
-        engine().destroy_graph(graph)
-    }
-    fn cuGraphExecDestroy | hipGraphExecDestroy(executable: usize) {
-        engine().destroy_executable(executable)
-    }
 }
 
 exports! {

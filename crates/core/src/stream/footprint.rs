@@ -1,0 +1,124 @@
+//! What a capture does with each buffer, and so how each replay uses it.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+
+use super::handle::Stream;
+use crate::Result;
+use crate::driver::{CaptureMark, RawEvent, RawStream};
+use crate::order::{Access, Extent, Shared, Tracker};
+
+/// An operation in the capture: its capture stream, and the event behind it.
+pub(crate) type Node = (RawStream, RawEvent);
+
+pub(super) struct Footprint {
+    tracker: Tracker,
+    pub(super) write: Option<Node>,
+    pub(super) reads: Vec<Node>,
+    /// The addresses that the graph reads before it has written them.
+    pub(super) inputs: RangeSet<u64>,
+    pub(super) outputs: RangeSet<u64>,
+    /// Whether it held nothing when it was captured.
+    was_blank: bool,
+    /// All of it, if it has the memory of temporaries that were dropped earlier in the capture.
+    pub(super) reused: Option<Extent>,
+    /// For such a one, the place between those and its own uses, once it has any.
+    pub(super) first_use: Option<Result<Option<CaptureMark>>>,
+}
+
+/// How each replay uses one range of a buffer.
+pub(crate) struct Captured {
+    tracker: Tracker,
+    extent: Extent,
+    reads: bool,
+    writes: bool,
+}
+
+/// A buffer in which the program can put something for the graph to read or leave alone, which temporaries would destroy.
+pub(crate) struct Survivor {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) extent: Extent,
+    /// The place behind those temporaries.
+    pub(crate) first_use: Result<CaptureMark>,
+}
+
+impl Captured {
+    /// Stands for `values`, which are dropped once the graph is gone and its replays have run.
+    pub(super) fn keeping(stream: &Stream, values: Vec<(Stream, Arc<dyn Any + Send + Sync>)>) -> Self {
+        let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
+        let tracker = Tracker::new(stream.sequence(), 0);
+        tracker.share().defer_free(move |replays| crate::wait::drop_after(&replays, values));
+        Self { tracker, extent: Extent::ALL, reads: false, writes: true }
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        self.tracker.share()
+    }
+
+    #[inline]
+    pub(crate) fn access(&mut self) -> Access<'_> {
+        match (self.reads, self.writes) {
+            (true, true) => Access::Write(&mut self.tracker, self.extent),
+            (false, true) => Access::Replace(&mut self.tracker, self.extent),
+            (_, false) => Access::Read(&self.tracker, self.extent),
+        }
+    }
+}
+
+impl Footprint {
+    pub(super) fn new(tracker: &Tracker, was_blank: bool) -> Self {
+        Self {
+            tracker: tracker.of_part(Extent::ALL),
+            write: None,
+            reads: Vec::new(),
+            inputs: RangeSet::new(),
+            outputs: RangeSet::new(),
+            was_blank,
+            reused: None,
+            first_use: None,
+        }
+    }
+
+    /// Whether it has the memory of temporaries, and no uses of its own so far.
+    pub(super) fn lacks_mark(&self) -> bool {
+        self.reused.is_some() && self.first_use.is_none()
+    }
+
+    /// Its ranges, and whether it is a survivor.
+    pub(super) fn finish(mut self) -> (Vec<Captured>, Option<Survivor>) {
+        // The program still has it, or another graph does.
+        let outlives_capture = Arc::strong_count(self.tracker.share()) > 1;
+        let mut survivor = None;
+        if let Some(all) = self.reused.and_then(Extent::range) {
+            if outlives_capture || self.tracker.has_contents() {
+                // What the graph leaves alone passes through it.
+                self.inputs.extend(self.outputs.gaps(&all));
+                let first_use =
+                    self.first_use.and_then(Result::transpose).filter(|_| !self.inputs.is_empty());
+                let (shared, extent) = (self.tracker.share().clone(), all.clone().into());
+                survivor = first_use.map(|first_use| Survivor { shared, extent, first_use });
+            }
+            // The temporaries before it write all over it.
+            self.outputs.insert(all);
+        }
+        // A temporary starts each replay with unspecified contents, so it carries nothing over from the last.
+        let is_temporary = self.was_blank && !outlives_capture;
+        let range = |range: &Range<u64>, reads, writes| {
+            let extent = Extent::from(range.clone());
+            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes }
+        };
+        if self.inputs == self.outputs {
+            return (
+                self.outputs.iter().map(|output| range(output, !is_temporary, true)).collect(),
+                survivor,
+            );
+        }
+        // Writing any of a buffer orders all of it.
+        let inputs = self.inputs.iter().filter(|_| !is_temporary || self.outputs.is_empty());
+        let inputs = inputs.map(|input| range(input, true, false));
+        (inputs.chain(self.outputs.iter().map(|output| range(output, false, true))).collect(), survivor)
+    }
+}
