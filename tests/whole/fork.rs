@@ -56,6 +56,23 @@ fn a_process_lists_devices_and_its_child_uses_one() {
 }
 
 #[test]
+fn a_child_gets_that_error_on_a_new_stream_while_another_thread_holds_the_allocators_lock() {
+    Sim::none().run(|_| {
+        // The lock is held while their caches are listed.
+        let used: Vec<_> = (0..2000).map(|_| stream(assigned())).collect();
+        used.iter().for_each(|stream| drop(Buffer::<u8>::new(1, stream).unwrap()));
+        let (device, new) = (assigned(), stream(assigned()));
+        std::thread::scope(|scope| {
+            let allocate = || assert!(matches!(Buffer::<u8>::new(1, &new), Err(Error::Forked { .. })));
+            let forking = scope.spawn(move || (0..200).for_each(|_| in_a_child(allocate)));
+            while !forking.is_finished() {
+                device.memory_stats().unwrap();
+            }
+        });
+    });
+}
+
+#[test]
 fn a_child_forked_after_the_start_gets_an_error_and_leaves_the_driver_alone() {
     Sim::cuda().run(|sim| use_then_fork(|| sim.count("")));
 }

@@ -65,9 +65,11 @@ impl<T: Pod> Buffer<T> {
     #[inline(always)]
     fn take_cached(len: usize, place: Place<'_>) -> Option<((Block, u64), &'static Cache)> {
         let bytes = bytes_of::<T>(len).ok().filter(|&bytes| bytes > 0 && !capture::is_active())?;
-        let cache =
-            place.given().map_or_else(|| Cache::current(place.device()), |stream| Some(Cache::of(stream)))?;
-        cache.home.open.check().ok()?;
+        // The check comes first, as in a forked child a new cache could wait for ever for a lock.
+        let cache = match place.given() {
+            Some(stream) => stream.open().check().ok().map(|()| Cache::of(stream))?,
+            None => Cache::current(place.device())?,
+        };
         Some((cache.take(bytes)?, cache))
     }
 
