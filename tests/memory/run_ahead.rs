@@ -1,10 +1,11 @@
 //! A host that drops memory faster than the device finishes with it.
 
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use anyaccel::{Buffer, Graph, Grid, Kernel, PinnedBuffer, Program, Stream};
+use anyaccel::{Buffer, Graph, Grid, Kernel, PinnedBuffer, Prefetcher, Program, Stream};
 
-use crate::support::{Gate, MIB, stream};
+use crate::support::{GLIMPSE, Gate, MIB, in_time, stream};
 use crate::{cpu_with, marked, stats};
 
 const SIZE: usize = 16 * MIB;
@@ -76,4 +77,26 @@ fn a_capture_never_waits_for_the_backlog() {
     };
     // A wait would last this long each time.
     assert!((0..5).map(time_in_a_capture).any(|time| time < Duration::from_millis(250)));
+}
+
+#[test]
+fn polling_a_prefetcher_does_not_wait_for_memory_even_for_batches_drawn_before_it_was_async() {
+    let work = stream(cpu_with(true, Some(2 * MIB)));
+    let gate = Gate::close(&work);
+    drop(marked(2 * MIB, 1, &work).unwrap());
+    let batches = Prefetcher::new([vec![1u8], vec![2]], 3, work.device()).unwrap();
+    std::thread::sleep(GLIMPSE);
+    let mut batches = in_time(|| {
+        let mut batches = batches.into_async();
+        for _ in 0..2 {
+            assert!(
+                std::pin::pin!(batches.next()).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+            );
+        }
+        batches
+    });
+    drop(gate);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let all = std::iter::from_fn(|| runtime.block_on(batches.next())).map(|batch| batch?.to_vec(None));
+    assert_eq!(all.collect::<anyaccel::Result<Vec<_>>>().unwrap(), [[1], [2]]);
 }

@@ -11,9 +11,11 @@ use bytemuck::Pod;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Batch;
+use super::small::SmallBatch;
 use super::uploader::{Ready, Uploader};
 use crate::device::{Device, OpenDevice};
 use crate::memory::{Buffer, ViewMut};
+use crate::process::Worker;
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream, capture};
 use crate::{Error, Result};
@@ -58,6 +60,8 @@ struct LineState<D> {
     dropped: bool,
     /// Whether the batches go to async code, which should call no driver to get one.
     is_async: bool,
+    /// Whether the next batch is out of `ready`, with [`upload_aside`](Line::upload_aside).
+    is_uploading: bool,
 }
 
 impl<D> Line<D> {
@@ -102,6 +106,23 @@ impl<D> Line<D> {
     }
 }
 
+impl<D: Send + 'static> Line<D> {
+    /// Has another thread upload a batch that was left for its taker before that turned out to be async code. The
+    /// prefetcher's own may have ended, or be blocked in the user's iterator.
+    fn upload_aside(self: Arc<Self>, batch: SmallBatch<D>) {
+        let put_back = |line: &Self, batch: Result<D>| {
+            line.publish(|state| {
+                state.ready.push_front(batch.map(Ready::Uploaded));
+                state.is_uploading = false;
+            })
+        };
+        let line = self.clone();
+        if let Err(error) = Worker::new("anyaccel-prefetch").run(move || put_back(&line, batch.upload())) {
+            put_back(&self, Err(error));
+        }
+    }
+}
+
 impl<D: Send + 'static> Prefetcher<D> {
     /// Starts uploading `batches` to `device`, keeping `depth` of them ahead: from 1 to 1,024, and usually 2.
     ///
@@ -116,8 +137,14 @@ impl<D: Send + 'static> Prefetcher<D> {
             )));
         }
         let stream = Pools::of(device)?.exclusive(Priority::NORMAL)?;
-        let state =
-            LineState { ready: VecDeque::new(), waker: None, ended: false, dropped: false, is_async: false };
+        let state = LineState {
+            ready: VecDeque::new(),
+            waker: None,
+            ended: false,
+            dropped: false,
+            is_async: false,
+            is_uploading: false,
+        };
         let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new() });
         let (prefetcher, batches) =
             (Self { line: line.clone(), open: stream.open(), grace: GRACE }, batches.into_iter());
@@ -142,7 +169,7 @@ impl<D: Send + 'static> Prefetcher<D> {
         if !self.open.is_forked() {
             self.line.state.lock().is_async = true;
         }
-        AsyncPrefetcher(self)
+        AsyncPrefetcher { prefetcher: self, upload_aside: Line::upload_aside }
     }
 }
 
@@ -211,7 +238,11 @@ impl<D> Drop for Prefetcher<D> {
 
 /// A [`Prefetcher`] whose batches are awaited. It is also a `futures` stream.
 #[derive(Debug)]
-pub struct AsyncPrefetcher<D>(Prefetcher<D>);
+pub struct AsyncPrefetcher<D> {
+    prefetcher: Prefetcher<D>,
+    /// Taken where `D` is known to be `Send`.
+    upload_aside: fn(Arc<Line<D>>, SmallBatch<D>),
+}
 
 impl<D> AsyncPrefetcher<D> {
     /// The next batch. Cancelling this future loses none.
@@ -224,18 +255,27 @@ impl<D> futures_core::Stream for AsyncPrefetcher<D> {
     type Item = Result<D>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<D>>> {
-        let prefetcher = &self.0;
+        let Self { prefetcher, upload_aside } = &*self;
         if let Some(error) = prefetcher.forked() {
             return Poll::Ready(Some(Err(error)));
         }
         let mut state = prefetcher.line.state.lock();
-        if state.ended || !state.ready.is_empty() {
-            let ready = state.ready.pop_front();
-            drop(state);
-            return Poll::Ready(ready.map(|ready| prefetcher.hand_over(ready)));
+        if state.is_uploading || (state.ready.is_empty() && !state.ended) {
+            state.waker = Some(context.waker().clone());
+            return Poll::Pending;
         }
-        state.waker = Some(context.waker().clone());
-        Poll::Pending
+        match state.ready.pop_front() {
+            Some(Ok(Ready::Small(batch))) => {
+                (state.waker, state.is_uploading) = (Some(context.waker().clone()), true);
+                drop(state);
+                upload_aside(prefetcher.line.clone(), batch);
+                Poll::Pending
+            }
+            ready => {
+                drop(state);
+                Poll::Ready(ready.map(|ready| prefetcher.hand_over(ready)))
+            }
+        }
     }
 }
 
