@@ -68,5 +68,5 @@ pub mod __private {
     pub use crate::collective::replicas::{bucket_ranges, first_rank_to_differ, invalid_argument};
     pub use crate::kernel::{PRELUDE, portable_headers, standard_headers};
     pub use crate::manager::{Registration, choose, find, grant_of, load_collectives};
-    pub use crate::process::{Worker, poll_until};
+    pub use crate::process::{Job, Worker, poll_until};
 }

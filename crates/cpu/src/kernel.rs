@@ -91,7 +91,7 @@ unsafe impl KernelDriver for Kernels {
             Some(body) => Work::Kernel(body),
             None if launch.function.0 != NO_CODE => {
                 // SAFETY: the function came from `source::function`, and the caller vouches for its code.
-                Work::Source(unsafe { source::bind(launch, self.cores) }?)
+                Work::Source(Box::new(unsafe { source::bind(launch, self.cores) }?))
             }
             None => return Err(DriverError::new(Failure::Unsupported, "kernels without a Rust body")),
         };

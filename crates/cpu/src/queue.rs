@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyaccel_core::__private::Worker;
+use anyaccel_core::__private::{Job, Worker};
 use anyaccel_core::driver::{DriverError, DriverResult, Failure, RawStream};
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
@@ -43,17 +43,64 @@ pub(crate) type Recording = Arc<Mutex<Option<Vec<Work>>>>;
 
 pub(crate) struct Queue {
     pub(crate) health: &'static Health,
-    worker: Worker,
+    worker: Worker<Queued>,
     /// Held while a job is added, so that jobs are counted in their order.
-    queued: Mutex<u64>,
-    done: Done,
+    intake: CachePadded<Mutex<Intake>>,
+    done: CachePadded<Done>,
     delays: Option<Mutex<fastrand::Rng>>,
-    recording: Mutex<Option<Recording>>,
+}
+
+#[repr(align(128))]
+#[derive(Default)]
+struct CachePadded<T>(T);
+
+/// What only those who queue work use.
+#[derive(Default)]
+struct Intake {
+    queued: u64,
+    /// At least this many have run.
+    known_done: u64,
+    recording: Option<Recording>,
+}
+
+impl Intake {
+    fn recording(&mut self) -> Option<&Recording> {
+        self.recording.take_if(|recording| recording.lock().is_none());
+        self.recording.as_ref()
+    }
+}
+
+struct Queued(&'static Queue, Task);
+
+enum Task {
+    Work(Work),
+    Call(Box<dyn FnOnce() -> DriverResult + Send>),
+}
+
+impl Job for Queued {
+    /// If it fails, that is the device's fault, and later jobs are skipped.
+    fn run(self) {
+        let Self(queue, task) = self;
+        queue.delay();
+        // Dropping a job can run users' code too, and the job must be counted whatever that does.
+        let ran = catch_unwind(AssertUnwindSafe(|| {
+            queue.health.check()?;
+            match { task } {
+                // SAFETY: this is its place in its stream, and whoever submitted it vouched for its memory.
+                Task::Work(work) => unsafe { work.run(queue.health) },
+                Task::Call(call) => call(),
+            }
+        }));
+        let panicked = |_| Err(DriverError::new(Failure::Fatal, "dropping a kernel's Rust body panicked"));
+        if let Err(fault) = ran.unwrap_or_else(panicked) {
+            queue.health.fail(fault);
+        }
+        queue.done.0.add_one();
+    }
 }
 
 /// How many jobs have run. The thread that runs them wakes nobody before their count is reached.
 #[derive(Default)]
-#[repr(align(128))]
 struct Done {
     count: AtomicU64,
     /// The least count that a thread sleeps for, or less.
@@ -90,10 +137,9 @@ impl Queue {
         RawStream::from_ptr(Box::leak(Box::new(Self {
             health,
             worker: Worker::new("anyaccel-cpu"),
-            queued: Mutex::default(),
-            done: Done::default(),
+            intake: CachePadded::default(),
+            done: CachePadded::default(),
             delays: delay_seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
-            recording: Mutex::default(),
         })))
     }
 
@@ -104,42 +150,35 @@ impl Queue {
         unsafe { &*raw.as_ptr() }
     }
 
-    /// Queues a job. If it fails, that is the device's fault, and later jobs are skipped.
-    pub(crate) fn run(&'static self, job: impl FnOnce() -> DriverResult + Send + 'static) -> DriverResult {
-        self.health.check()?;
-        let mut queued = self.queued.lock();
-        while let Some(behind) = queued.checked_sub(DEPTH - 1).filter(|&behind| self.done.get() < behind) {
-            MutexGuard::unlocked(&mut queued, || self.done.wait_for(behind));
-        }
-        let added = self.worker.run(move || {
-            self.delay();
-            // Dropping a job can run users' code too, and the job must be counted whatever that does.
-            let ran = catch_unwind(AssertUnwindSafe(|| self.health.check().and_then(|()| job())));
-            let panicked =
-                |_| Err(DriverError::new(Failure::Fatal, "dropping a kernel's Rust body panicked"));
-            if let Err(fault) = ran.unwrap_or_else(panicked) {
-                self.health.fail(fault);
-            }
-            self.done.add_one();
-        });
-        added.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
-        *queued += 1;
-        Ok(())
+    /// Queues a call, even in a capture.
+    pub(crate) fn run(&'static self, call: impl FnOnce() -> DriverResult + Send + 'static) -> DriverResult {
+        self.push(self.intake.0.lock(), Task::Call(Box::new(call)))
     }
 
     /// Queues work, or adds it to the capture that this stream is in.
     ///
     /// # Safety
     /// Its memory must stay allocated until it has run.
+    #[inline]
     pub(crate) unsafe fn submit(&'static self, work: Work) -> DriverResult {
-        match self.recording() {
-            Some(recording) => {
-                recording.lock().get_or_insert_default().push(work);
-                Ok(())
-            }
-            // SAFETY: it runs at its place in this stream.
-            None => self.run(move || unsafe { work.run(self.health) }),
+        let mut intake = self.intake.0.lock();
+        let Some(recording) = intake.recording() else { return self.push(intake, Task::Work(work)) };
+        recording.lock().get_or_insert_default().push(work);
+        Ok(())
+    }
+
+    #[inline]
+    fn push(&'static self, mut intake: MutexGuard<'_, Intake>, task: Task) -> DriverResult {
+        self.health.check()?;
+        while intake.queued - intake.known_done >= DEPTH {
+            let behind = intake.queued - (DEPTH - 1);
+            MutexGuard::unlocked(&mut intake, || self.done.0.wait_for(behind));
+            intake.known_done = self.done.0.get();
         }
+        let added = self.worker.push(Queued(self, task));
+        added.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
+        intake.queued += 1;
+        Ok(())
     }
 
     fn delay(&self) {
@@ -153,15 +192,15 @@ impl Queue {
 
     /// The capture that this stream is in, if that has not ended.
     pub(crate) fn recording(&self) -> Option<Recording> {
-        self.recording.lock().clone().filter(|recording| recording.lock().is_some())
+        self.intake.0.lock().recording().cloned()
     }
 
     pub(crate) fn join(&self, recording: Recording) {
-        *self.recording.lock() = Some(recording);
+        self.intake.0.lock().recording = Some(recording);
     }
 
     pub(crate) fn queued(&self) -> u64 {
-        *self.queued.lock()
+        self.intake.0.lock().queued
     }
 
     /// Whether all of its jobs have run, so that work done on the caller's thread now is in order too.
@@ -170,12 +209,12 @@ impl Queue {
     }
 
     pub(crate) fn has_run(&self, jobs: u64) -> DriverResult<bool> {
-        let finished = self.done.get() >= jobs;
+        let finished = self.done.0.get() >= jobs;
         self.health.check().map(|()| finished)
     }
 
     pub(crate) fn wait_for(&self, jobs: u64) -> DriverResult {
-        self.done.wait_for(jobs);
+        self.done.0.wait_for(jobs);
         self.health.check()
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use super::host_body::{HostBody, NamedBody};
 
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident)*) => {$(
@@ -125,9 +125,6 @@ pub struct Argument<'a> {
     pub is_buffer: bool,
 }
 
-/// A kernel's Rust body, given one pointer and one [`Param`] for each argument.
-pub(crate) type ErasedBody = dyn Fn(&[*mut c_void], &[Param]) + Send + Sync;
-
 /// One launch. It borrows the arguments, which must be copied before the driver returns.
 #[non_exhaustive]
 pub struct Launch<'a> {
@@ -144,8 +141,8 @@ pub struct Launch<'a> {
     /// A pointer to each argument's value, as `cuLaunchKernel` takes them.
     pub values: &'a [*mut c_void],
     pub(crate) params: &'a [Param],
-    pub(crate) name: &'a Arc<str>,
-    pub(crate) body: Option<&'a Arc<ErasedBody>>,
+    pub(crate) name: &'a str,
+    pub(crate) body: Option<&'a Arc<NamedBody>>,
 }
 
 impl std::fmt::Debug for Launch<'_> {
@@ -166,55 +163,20 @@ impl Launch<'_> {
 
     /// Its arguments.
     pub fn arguments(&self) -> impl Iterator<Item = Argument<'_>> {
-        self.values.iter().zip(self.params).map(|(&value, param)| Argument {
+        self.values_and_params().map(|(bytes, param)| Argument { bytes, is_buffer: param.is_buffer })
+    }
+
+    #[inline]
+    fn values_and_params(&self) -> impl Iterator<Item = (&[u8], &Param)> + Clone {
+        self.values.iter().zip(self.params).map(|(&value, param)| {
             // SAFETY: each of `values` points to `param.size` initialized bytes during the launch.
-            bytes: unsafe { std::slice::from_raw_parts(value.cast::<u8>(), param.size) },
-            is_buffer: param.is_buffer,
+            (unsafe { std::slice::from_raw_parts(value.cast::<u8>(), param.size) }, param)
         })
     }
 
     /// The kernel's Rust body with a copy of the arguments, for a backend whose memory the host can address.
+    #[inline]
     pub fn host_body(&self) -> Option<HostBody> {
-        let (name, body, params) = (self.name.clone(), self.body?.clone(), SmallVec::from_slice(self.params));
-        let mut values = SmallVec::new();
-        self.arguments().for_each(|argument| values.extend_from_slice(argument.bytes));
-        Some(HostBody { name, body, values, params })
-    }
-}
-
-/// A kernel's Rust body, bound to the arguments of one launch.
-#[derive(Clone)]
-pub struct HostBody {
-    name: Arc<str>,
-    body: Arc<ErasedBody>,
-    /// One after another, with no padding.
-    values: SmallVec<[u8; 40]>,
-    params: SmallVec<[Param; 4]>,
-}
-
-impl std::fmt::Debug for HostBody {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("HostBody").field("name", &self.name).finish_non_exhaustive()
-    }
-}
-
-impl HostBody {
-    /// Runs the body. A panic comes back as a fatal error that names the kernel.
-    ///
-    /// # Safety
-    /// Call it at the launch's place in its stream, on a backend whose device addresses are host addresses.
-    pub unsafe fn run(&self) -> super::DriverResult {
-        let mut next = self.values.as_ptr().cast_mut();
-        let address = |param: &Param| {
-            let value = next;
-            next = next.wrapping_add(param.size);
-            value.cast()
-        };
-        let values: SmallVec<[_; 8]> = self.params.iter().map(address).collect();
-        let run = std::panic::AssertUnwindSafe(|| (self.body)(&values, &self.params));
-        std::panic::catch_unwind(run).map_err(|payload| {
-            let error = crate::Error::panicked(&format!("kernel {:?}", self.name), &*payload);
-            super::DriverError::new(super::Failure::Fatal, error.to_string())
-        })
+        Some(HostBody::new(self.body?.clone(), self.values_and_params()))
     }
 }

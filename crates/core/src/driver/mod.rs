@@ -11,6 +11,7 @@ mod contract;
 mod failure;
 mod graph_editor;
 mod handle;
+mod host_body;
 mod info;
 mod library;
 mod pci;
@@ -28,11 +29,13 @@ pub use compiler::{Compiled, Compiler, Source};
 pub use contract::{DeviceDriver, Driver, GraphDriver, KernelDriver, PeerDriver};
 pub use failure::{DriverError, DriverResult, Failure};
 pub use graph_editor::{CaptureMark, GraphEditor, InsertedCopy};
+pub(crate) use handle::Param;
 pub use handle::{
-    Argument, Code, CopyKind, HostBody, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule,
-    RawStream, Rows,
+    Argument, Code, CopyKind, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
+    Rows,
 };
-pub(crate) use handle::{ErasedBody, Param};
+pub use host_body::HostBody;
+pub(crate) use host_body::{ErasedBody, NamedBody, PackedArgs};
 pub use info::{
     Availability, Capabilities, DeviceInfo, DeviceTraits, Diagnosis, LibraryReport, MaskReport, MemoryInfo,
 };

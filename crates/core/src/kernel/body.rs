@@ -1,13 +1,11 @@
 //! A kernel's Rust body: a plain function over slices and values.
 
-use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::args::{Mode, Shape, for_each_arity};
-use crate::driver::{ErasedBody, Param};
+use crate::driver::{ErasedBody, PackedArgs};
 
 /// A function of up to 16 parameters, each `&[T]`, `&mut [T]` or a plain value, in the order of the GPU kernel's.
 ///
@@ -26,7 +24,7 @@ impl<F: sealed::Body<Signature>, Signature> Body<Signature> for F {}
 pub struct Erased {
     pub(super) shapes: Vec<Shape>,
     /// Sound to call only with arguments that `shapes` accept, whose buffers nothing else is using.
-    pub(super) call: Arc<ErasedBody>,
+    pub(super) call: ErasedBody,
 }
 
 pub(super) mod sealed {
@@ -42,8 +40,8 @@ pub trait Parameter<Marker> {
     fn shape() -> Shape;
 
     /// # Safety
-    /// `value` and `param` must describe an argument of this shape that is valid for `'a`.
-    unsafe fn take<'a>(value: *mut c_void, param: Param) -> Self::Item<'a>;
+    /// The next argument must be one of this shape that is valid for `'a`.
+    unsafe fn take<'a>(arguments: &mut PackedArgs<'_>) -> Option<Self::Item<'a>>;
 }
 
 impl<T: Pod> Parameter<()> for T {
@@ -53,20 +51,15 @@ impl<T: Pod> Parameter<()> for T {
         Shape::of::<T>(Mode::Value)
     }
 
-    unsafe fn take<'a>(value: *mut c_void, _: Param) -> Self::Item<'a> {
-        // SAFETY: the caller vouches that `value` holds a `T`.
-        unsafe { value.cast::<T>().read_unaligned() }
+    unsafe fn take<'a>(arguments: &mut PackedArgs<'_>) -> Option<Self::Item<'a>> {
+        arguments.value().map(bytemuck::pod_read_unaligned)
     }
 }
 
-/// # Safety
-/// `value` must hold a buffer's address.
-unsafe fn elements<T>(value: *mut c_void, param: Param) -> *mut [T] {
-    // SAFETY: passed on to the caller.
-    let address = unsafe { value.cast::<u64>().read_unaligned() };
+fn elements<T>((len, address): (usize, u64)) -> *mut [T] {
     let start =
         NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize)).unwrap_or(NonNull::dangling());
-    std::ptr::slice_from_raw_parts_mut(start.as_ptr(), param.len)
+    std::ptr::slice_from_raw_parts_mut(start.as_ptr(), len)
 }
 
 impl<T: Pod> Parameter<((),)> for &[T] {
@@ -76,9 +69,9 @@ impl<T: Pod> Parameter<((),)> for &[T] {
         Shape::of::<T>(Mode::Read)
     }
 
-    unsafe fn take<'a>(value: *mut c_void, param: Param) -> &'a [T] {
+    unsafe fn take<'a>(arguments: &mut PackedArgs<'_>) -> Option<&'a [T]> {
         // SAFETY: the buffer is aligned and initialized, and ordering keeps writers away while the body runs.
-        unsafe { &*elements(value, param) }
+        Some(unsafe { &*elements(arguments.buffer()?) })
     }
 }
 
@@ -89,9 +82,9 @@ impl<T: Pod> Parameter<((),)> for &mut [T] {
         Shape::of::<T>(Mode::Write)
     }
 
-    unsafe fn take<'a>(value: *mut c_void, param: Param) -> &'a mut [T] {
+    unsafe fn take<'a>(arguments: &mut PackedArgs<'_>) -> Option<&'a mut [T]> {
         // SAFETY: the buffer is aligned and initialized, and ordering keeps all others away while the body runs.
-        unsafe { &mut *elements(value, param) }
+        Some(unsafe { &mut *elements(arguments.buffer()?) })
     }
 }
 
@@ -107,16 +100,14 @@ macro_rules! bodies {
                 fn call<$($name),*>(body: impl Fn($($name),*), $($name: $name),*) {
                     body($($name),*);
                 }
-                let call = move |values: &[*mut c_void], params: &[Param]| {
-                    let mut given = values.iter().zip(params);
+                let call = move |mut arguments: PackedArgs<'_>| {
                     $(
-                        let Some((&value, &param)) = given.next() else { return };
                         // SAFETY: the launch checked its arguments against `shapes`.
-                        let $name = unsafe { $name::take(value, param) };
+                        let Some($name) = (unsafe { $name::take(&mut arguments) }) else { return };
                     )*
                     call(&self, $($name),*);
                 };
-                Erased { shapes: vec![$($name::shape()),*], call: Arc::new(call) }
+                Erased { shapes: vec![$($name::shape()),*], call: Box::new(call) }
             }
         }
     };

@@ -10,7 +10,7 @@ use super::module::Loader;
 use super::program::{Text, check_name};
 use super::{ArgList, Args, Body, Grid, Program};
 use crate::device::{Device, OpenDevice};
-use crate::driver::{DeviceProperties, KernelDriver, Launch, LaunchLimits, Param, RawFunction};
+use crate::driver::{DeviceProperties, KernelDriver, Launch, LaunchLimits, NamedBody, Param, RawFunction};
 use crate::order::Access;
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
@@ -42,10 +42,11 @@ pub struct Kernel(Arc<Loaded>);
 struct Loaded {
     open: &'static OpenDevice,
     kernels: &'static dyn KernelDriver,
-    name: Arc<str>,
+    name: Box<str>,
     function: RawFunction,
     limits: LaunchLimits,
-    body: Option<Erased>,
+    /// With the types of its parameters.
+    body: Option<(Arc<NamedBody>, Vec<Shape>)>,
     /// The sizes of its parameters, where the driver knows them.
     sizes: Option<Vec<usize>>,
     /// The address of the last `shapes` that was accepted. Functions at one address give the same shapes.
@@ -63,7 +64,7 @@ impl Loaded {
 
     #[cold]
     fn accept(&self, given: &[Shape]) -> Result<()> {
-        let wanted = self.body.as_ref().map_or(given, |body| &body.shapes);
+        let wanted = self.body.as_ref().map_or(given, |(_, shapes)| shapes);
         if wanted.len() != given.len()
             || !wanted.iter().zip(given).all(|(wanted, given)| wanted.accepts(given))
         {
@@ -166,6 +167,8 @@ impl Kernel {
         let (function, limits) = loader.find(program, name, body.is_none() || !kernels.runs_host_bodies())?;
         // SAFETY: the function has just come from this driver.
         let sizes = open.call(|_| unsafe { kernels.parameter_sizes(function) })?;
+        let body =
+            body.map(|Erased { shapes, call }| (Arc::new(NamedBody { name: name.into(), call }), shapes));
         let (name, accepted) = (name.into(), AtomicUsize::new(0));
         Ok(Self(Arc::new(Loaded { open, kernels, name, function, limits, body, sizes, accepted })))
     }
@@ -258,7 +261,7 @@ impl Kernel {
             values,
             params,
             name: &kernel.name,
-            body: kernel.body.as_ref().map(|body| &body.call),
+            body: kernel.body.as_ref().map(|(body, _)| body),
         };
         Stream::or_current(stream, self.device(), |stream| {
             stream.submit(Work::Device(&kernel.name), accesses, |raw| {

@@ -18,39 +18,57 @@ const LINGER: Duration = Duration::from_secs(2);
 /// Beyond this many idle threads in the process, one that runs out of work ends at once.
 const MOST_IDLE: usize = 64;
 
-type Job = Box<dyn FnOnce() + Send>;
+/// What a [`Worker`] runs. A type of the caller's own is queued with no allocation.
+pub trait Job: Send + 'static {
+    /// Runs it, on the worker's thread.
+    fn run(self);
+}
+
+type Closure = Box<dyn FnOnce() + Send>;
+
+impl Job for Closure {
+    fn run(self) {
+        self();
+    }
+}
 
 /// Runs jobs one after another, on a thread that exists only while there is work.
-#[derive(Clone)]
-pub struct Worker(Arc<Owner>);
+pub struct Worker<J = Closure>(Arc<Owner<J>>);
 
 /// Dropping it tells the thread that no more work can come.
-struct Owner(Arc<WorkerState>);
+struct Owner<J>(Arc<WorkerState<J>>);
 
-struct WorkerState {
+struct WorkerState<J> {
     name: &'static str,
     generation: u32,
-    jobs: Mutex<Jobs>,
+    jobs: Mutex<Jobs<J>>,
     arrived: Condvar,
 }
 
-#[derive(Default)]
-struct Jobs {
-    waiting: VecDeque<Job>,
+struct Jobs<J> {
+    waiting: VecDeque<J>,
     has_thread: bool,
     closed: bool,
 }
 
 impl Worker {
+    /// As [`push`](Self::push), for a closure.
+    pub fn run(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.push(Box::new(job))
+    }
+}
+
+impl<J: Job> Worker<J> {
     /// `name` names the thread. None is started yet.
     pub fn new(name: &'static str) -> Self {
-        let state =
-            WorkerState { name, generation: fork::watch(), jobs: Mutex::default(), arrived: Condvar::new() };
+        let jobs = Mutex::new(Jobs { waiting: VecDeque::new(), has_thread: false, closed: false });
+        let state = WorkerState { name, generation: fork::watch(), jobs, arrived: Condvar::new() };
         Self(Arc::new(Owner(Arc::new(state))))
     }
 
     /// Queues a job. A job that panics does not stop later ones. Fails if no thread can be started.
-    pub fn run(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+    #[inline]
+    pub fn push(&self, job: J) -> Result<()> {
         let state = &self.0.0;
         let mut jobs = state.jobs.lock();
         if !jobs.has_thread {
@@ -60,14 +78,20 @@ impl Worker {
                 .map_err(|cause| Error::host(format!("cannot start the thread {}: {cause}", state.name)))?;
             jobs.has_thread = true;
         }
-        jobs.waiting.push_back(Box::new(job));
+        jobs.waiting.push_back(job);
         drop(jobs);
         state.arrived.notify_one();
         Ok(())
     }
 }
 
-impl Drop for Owner {
+impl<J> Clone for Worker<J> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<J> Drop for Owner<J> {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread that no longer exists.
         if self.0.generation == fork::generation() {
@@ -77,21 +101,21 @@ impl Drop for Owner {
     }
 }
 
-impl WorkerState {
+impl<J: Job> WorkerState<J> {
     fn serve(&self) {
         let (mut jobs, mut taken) = (self.jobs.lock(), VecDeque::new());
         while !jobs.waiting.is_empty() || self.linger(&mut jobs) {
             std::mem::swap(&mut jobs.waiting, &mut taken);
             MutexGuard::unlocked(&mut jobs, || {
                 // The panic hook has already reported a panic.
-                taken.drain(..).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))));
+                taken.drain(..).for_each(|job| drop(catch_unwind(AssertUnwindSafe(|| job.run()))));
             });
         }
-        jobs.has_thread = false;
+        (jobs.has_thread, jobs.waiting) = (false, VecDeque::new());
     }
 
     /// Says whether more work has come.
-    fn linger(&self, jobs: &mut MutexGuard<'_, Jobs>) -> bool {
+    fn linger(&self, jobs: &mut MutexGuard<'_, Jobs<J>>) -> bool {
         static IDLE: Table<AtomicUsize> = Table::new();
         // Yielding instead would cost it its turn on a busy machine.
         MutexGuard::unlocked(jobs, || {
@@ -109,7 +133,7 @@ impl WorkerState {
     }
 }
 
-impl std::fmt::Debug for Worker {
+impl<J> std::fmt::Debug for Worker<J> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Worker").field(&self.0.0.name).finish()
     }
