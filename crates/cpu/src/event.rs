@@ -64,7 +64,7 @@ impl Event {
             Record::Queued { queue, jobs, .. } if queue.has_run(jobs).unwrap_or(false) => {
                 waiter.health.check()?
             }
-            Record::Queued { queue, jobs, .. } => waiter.run(move || queue.wait_for(jobs))?,
+            Record::Queued { queue, jobs, .. } => waiter.run(move || queue.follow(jobs))?,
             Record::Captured(recording) => waiter.join(recording),
         }
         Ok(())

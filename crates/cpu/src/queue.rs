@@ -1,9 +1,10 @@
 //! A stream: a thread that runs jobs in order.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyaccel_core::__private::{Job, Worker};
 use anyaccel_core::driver::{DriverError, DriverResult, Failure, RawStream};
@@ -13,6 +14,11 @@ use crate::work::Work;
 
 /// Like a GPU's, a queue has a depth past which the host waits.
 const DEPTH: u64 = 1 << 14;
+/// How long a stream that waits for another yields before it sleeps. Were it shorter than waking a thread takes, two
+/// that wait for each other would go on sleeping in turn.
+const YIELD: Duration = Duration::from_micros(60);
+/// On a busy core a yield can give away a whole time slice. After one this long, the thread makes none for 50 times as long.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
 
 /// A device's first fault. Copies run under the read lock, so that none is running once a fault can be seen.
 #[derive(Default)]
@@ -211,6 +217,20 @@ impl Queue {
     pub(crate) fn has_run(&self, jobs: u64) -> DriverResult<bool> {
         let finished = self.done.0.get() >= jobs;
         self.health.check().map(|()| finished)
+    }
+
+    /// As [`wait_for`](Self::wait_for), on another stream's thread.
+    pub(crate) fn follow(&self, jobs: u64) -> DriverResult {
+        thread_local!(static YIELDS_FROM: Cell<Option<Instant>> = const { Cell::new(None) });
+        let start = Instant::now();
+        if YIELDS_FROM.get().is_none_or(|from| from <= start) {
+            while self.done.0.get() < jobs && start.elapsed() < YIELD {
+                std::thread::yield_now();
+            }
+            let took = start.elapsed();
+            YIELDS_FROM.set((took > SLOW_YIELD).then(|| start + 50 * took));
+        }
+        self.wait_for(jobs)
     }
 
     pub(crate) fn wait_for(&self, jobs: u64) -> DriverResult {
