@@ -194,3 +194,30 @@ fn rocm_6_2_conforms() {
         anyaccel_conformance::Suite::new(&anyaccel::manager_for("hip").unwrap()).run().assert_passed()
     });
 }
+
+#[test]
+fn before_6_3_a_step_on_several_streams_is_captured_as_one_chain() {
+    Sim::hip().rocm(6, 2).run(|_| {
+        let (a, b, mut kept) = (stream(), stream(), None);
+        let [mut x, mut y, mut z] = [(); 3].map(|()| Buffer::<u8>::zeroed(1, &a).unwrap());
+        // There, the runtime would lose the edge from the fill of `y` to the last copy.
+        let step = || {
+            x.fill(1, &a).and(y.fill(2, &b))?;
+            drop(y.clone_to(&b)?);
+            x.copy_from(&y, &a)?;
+            z.copy_from(&*kept.insert(Buffer::new(1, &b)?), &b)
+        };
+        let mut graph = Graph::capture(&a, step).unwrap();
+        kept.unwrap().fill(3, None).unwrap();
+        graph.replay(&b).unwrap();
+        assert_eq!([x, z].map(|buffer| buffer.to_vec(None).unwrap()), [[2], [3]]);
+    });
+}
+
+#[test]
+fn before_5_4_a_capture_is_refused() {
+    Sim::hip().rocm(5, 3).run(|_| {
+        let refusal = Graph::capture(&stream(), || unreachable!()).unwrap_err();
+        assert!(matches!(refusal, anyaccel::Error::Unsupported { .. }), "{refusal}");
+    });
+}

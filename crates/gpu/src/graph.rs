@@ -2,10 +2,12 @@
 
 use std::ptr::null_mut;
 
-use anyaccel_core::driver::{DriverResult, GraphDriver, GraphEditor, RawGraph, RawStream};
+use anyaccel_core::driver::{
+    DriverError, DriverResult, Failure, GraphDriver, GraphEditor, RawGraph, RawStream,
+};
 
 use crate::calls::run;
-use crate::{Gpu, Outcome, Vendor};
+use crate::{Gpu, Graphs, Outcome, Vendor};
 
 /// What a [`RawGraph`] points to.
 pub(crate) struct Graph<V: Vendor> {
@@ -34,11 +36,18 @@ unsafe impl<V: Vendor> GraphDriver for Gpu<V> {
         V::CIRCULAR_WAITS
     }
 
+    fn allows_branches(&self) -> bool {
+        self.vendor.graphs() == Graphs::All
+    }
+
     fn editor(&self) -> Option<&dyn GraphEditor> {
-        Some(self)
+        self.allows_branches().then_some(self)
     }
 
     unsafe fn begin_capture(&self, stream: RawStream) -> DriverResult {
+        if self.vendor.graphs() == Graphs::None {
+            return Err(DriverError::new(Failure::Unsupported, "graphs with a runtime as old as this one"));
+        }
         // SAFETY: the caller vouches for the stream.
         self.enter(|calls| unsafe { run!(calls.begin_capture, stream.as_ptr(), V::RELAXED_CAPTURE) })
     }

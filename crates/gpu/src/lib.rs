@@ -34,7 +34,7 @@ pub use nccl::Nccl;
 pub use pip::{pip_folders, pip_packages};
 pub use startup::{Listing, Startup};
 pub use status::{Failed, Outcome, Status, static_text, text};
-pub use vendor::{FunctionLimit, PropertyCodes, Vendor};
+pub use vendor::{FunctionLimit, Graphs, PropertyCodes, Vendor};
 pub use virtual_memory::MappingCalls;
 
 use anyaccel_core::driver::{Capabilities, Kind};

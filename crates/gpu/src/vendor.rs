@@ -23,6 +23,17 @@ pub struct PropertyCodes<A> {
     pub cooperative_launch: A,
 }
 
+/// Which graphs a version of a vendor's library runs correctly.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Graphs {
+    /// It cannot capture a launch.
+    None,
+    /// Those whose nodes form one chain.
+    Chains,
+    /// All.
+    All,
+}
+
 /// One open device, as far as CUDA and HIP differ.
 ///
 /// # Safety
@@ -114,6 +125,11 @@ pub unsafe trait Vendor: Send + Sync + Sized + 'static {
     /// Follows each failed call that does not go to [`error`](Self::error), so that foreign code on this thread
     /// does not find it as the last error.
     fn forget_failure(&self) {}
+
+    /// Which graphs it runs correctly.
+    fn graphs(&self) -> Graphs {
+        Graphs::All
+    }
 
     /// Whether graphs may mix up their kernels' arguments with those of another thread's launch.
     fn graphs_race_with_launches(&self) -> bool {

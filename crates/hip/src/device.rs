@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{Compiler, DeviceProperties, DriverError, DriverResult, Failure, Launch, Rows};
 use anyaccel_gpu::{
-    Calls, Failed, FunctionLimit, Gpu, LazyCompiler, Nccl, Outcome, PropertyCodes, Vendor, call, named,
-    values_of,
+    Calls, Failed, FunctionLimit, Gpu, Graphs, LazyCompiler, Nccl, Outcome, PropertyCodes, Vendor, call,
+    named, values_of,
 };
 
 use crate::compiler::Target;
@@ -133,6 +133,16 @@ unsafe impl Vendor for Hip {
 
     fn forget_failure(&self) {
         self.api.forget_failure();
+    }
+
+    /// Before 5.4, a module's kernel runs at once and is left out of the capture. Before 6.3, the split of a graph into
+    /// lists of nodes can lose an edge between two branches.
+    fn graphs(&self) -> Graphs {
+        match self.api.version {
+            Some(version) if version < (5, 4) => Graphs::None,
+            Some(version) if version >= (6, 3) => Graphs::All,
+            _ => Graphs::Chains,
+        }
     }
 
     /// Both put them into the kernel's one object, which before 6.3 only a launch locks.

@@ -282,6 +282,12 @@ pub unsafe trait GraphDriver: Send + Sync {
         true
     }
 
+    /// Whether a graph may have branches. If not, core captures the work of all streams on one, in the order in which
+    /// it is queued.
+    fn allows_branches(&self) -> bool {
+        true
+    }
+
     /// With this, a capture's later buffers reuse the memory of those that it has dropped.
     fn editor(&self) -> Option<&dyn super::GraphEditor> {
         None

@@ -34,6 +34,7 @@ struct Capture {
     open: &'static OpenDevice,
     /// The user's stream and its capture stream. The first is the one on which the capture began.
     streams: Vec<(Stream, RawStream)>,
+    allows_branches: bool,
     allows_circular_waits: bool,
     editor: Option<&'static dyn GraphEditor>,
     /// The first marks the start.
@@ -91,6 +92,7 @@ pub(crate) fn record(
     let mut capture = Capture {
         open,
         streams: Vec::new(),
+        allows_branches: graphs.allows_branches(),
         allows_circular_waits: graphs.allows_circular_waits(),
         editor: graphs.editor(),
         events: Vec::new(),
@@ -240,7 +242,9 @@ impl Capture {
         if stream.device() != self.open.device {
             return Err(Error::NotCapturable { what: "work on another device" });
         }
-        if let Some(&(_, raw)) = self.streams.iter().find(|(known, _)| known == stream) {
+        if let Some(&(_, raw)) =
+            self.streams.iter().find(|(known, _)| known == stream || !self.allows_branches)
+        {
             return Ok(raw);
         }
         let raw = self.add_stream(stream)?;

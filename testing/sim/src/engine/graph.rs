@@ -83,9 +83,13 @@ impl Engine {
         self.graphs.get(graph)?.add_edge(from, to)
     }
 
-    pub fn instantiate(&mut self, graph: usize) -> Result<usize> {
+    pub fn instantiate(&mut self, graph: usize, loses_edges: bool) -> Result<usize> {
         let graph = self.graphs.get(graph)?;
         let order = graph.schedule(graph.0.keys().copied());
+        let is_chain = || order.windows(2).all(|pair| graph.0[&pair[1]].1.iter().eq(&pair[..1]));
+        if loses_edges && !is_chain() {
+            return Err(refuse(Status::UNKNOWN, "before ROCm 6.3, a graph with branches can lose an edge"));
+        }
         let nodes: Vec<_> = order.iter().map(|node| graph.0[node].0.clone()).collect();
         let blocks = nodes.iter().flat_map(|work| work.blocks.clone()).collect();
         let replay = Work::new(blocks, move || nodes.iter().try_for_each(|work| (work.action)()));

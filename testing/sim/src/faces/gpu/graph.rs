@@ -1,7 +1,7 @@
 //! Capturing, changing and launching graphs.
 
 use super::cuda::context;
-use super::rocm::stage_arguments;
+use super::rocm::{is_before, stage_arguments};
 use super::runtime::{self, current, current_stream, healthy};
 use crate::abi::{In, Out, exports};
 use crate::engine::{CaptureMode, Device, Vendor, engine};
@@ -99,11 +99,11 @@ exports! {
     }
     fn cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags(out: Out<usize>, graph: usize, _flags: u64) {
         stage_arguments(current(vendor)?, true);
-        out.set(engine().instantiate(graph)?)
+        out.set(engine().instantiate(graph, is_before(vendor, (6, 3)))?)
     }
     fn cuGraphInstantiate_v2 | hipGraphInstantiate(out: Out<usize>, graph: usize, _node: usize, _log: usize, _len: usize) {
         current(vendor)?;
-        out.set(engine().instantiate(graph)?)
+        out.set(engine().instantiate(graph, is_before(vendor, (6, 3)))?)
     }
     fn cuGraphLaunch | hipGraphLaunch(executable: usize, stream: usize) {
         let stream = current_stream(vendor, stream)?;
