@@ -145,6 +145,25 @@ fn a_graph_replays_again_once_its_inputs_are_restored() {
 }
 
 #[test]
+fn a_table_that_a_graph_only_reads_is_not_poisoned_for_having_a_temporarys_memory() {
+    cpu(2).run(|sim| {
+        let (device, mut gradients, mut output, mut table) = (devices()[0], ones(4), ones(4), None);
+        let mut step = Graph::capture(device, || {
+            drop(gradients.clone_to(device)?);
+            output.copy_from(&*table.insert(Buffer::new(4, device)?), None)
+        })
+        .unwrap();
+        let mut table = table.unwrap();
+        table.fill(3.0, None).unwrap();
+        abort_a_sum(sim, &mut gradients, |_| step.replay(None).unwrap());
+        assert_holds(&table, 3.0);
+        gradients.fill(5.0, None).unwrap();
+        step.replay(None).unwrap();
+        assert_holds(&output, 3.0);
+    });
+}
+
+#[test]
 fn a_replay_does_not_clear_the_poison_of_what_it_only_keeps() {
     cpu(2).run(|sim| {
         let (device, mut kept) = (devices()[0], None);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyaccel::{Buffer, Error, Graph, Grid, Kernel, Program, Result, Stream};
 use anyaccel_harness::Sim;
 
-use crate::support::{Gate, MIB, assigned, stream};
+use crate::support::{GLIMPSE, Gate, MIB, assigned, stream};
 use crate::{cpu_with, stats};
 
 fn after_a_temporary(len: usize, stream: &Stream) -> Result<Buffer<u8>> {
@@ -90,6 +90,73 @@ fn a_table_that_another_thread_fills_during_the_capture_is_kept() {
 }
 
 #[test]
+fn a_write_within_lend_reaches_a_replay_within_it() {
+    let stream = stream(cpu_with(true, None));
+    let (mut graph, mut input, output) = copying_a_survivor(1, &stream);
+    let address = std::ptr::with_exposed_provenance_mut::<u8>(input.raw() as usize);
+    let write_and_replay = |_, _| {
+        // SAFETY: the CPU's addresses are the host's, the buffer is lent, and its stream is idle.
+        unsafe { address.write(7) };
+        graph.replay(&stream)
+    };
+    stream.lend((&mut input,), write_and_replay).unwrap().unwrap();
+    assert_eq!(output.to_vec(None).unwrap(), [7]);
+}
+
+#[test]
+fn a_replay_waits_for_a_loan_of_one_that_it_only_restores() {
+    let (stream, mut kept) = (stream(cpu_with(true, None)), None);
+    let mut graph =
+        Graph::capture(&stream, || after_a_temporary(1, &stream).map(|new| kept = Some(new))).unwrap();
+    let (kept, stream) = (kept.unwrap(), &stream);
+    std::thread::scope(|scope| {
+        let beside_a_replay = |_, _| {
+            let replaying = scope.spawn(move || graph.replay(stream).unwrap());
+            std::thread::sleep(GLIMPSE);
+            assert!(!replaying.is_finished());
+        };
+        stream.lend((&kept,), beside_a_replay).unwrap();
+    });
+}
+
+#[test]
+fn a_dropped_graph_lets_go_at_once_and_finishes_its_replay() {
+    let work = stream(cpu_with(true, None));
+    let (mut graph, mut input, output) = copying_a_survivor(MIB, &work);
+    input.fill(7, &work).unwrap();
+    graph.replay(&work).unwrap();
+    let held = stream(work.device());
+    let gate = Gate::close(&held);
+    graph.replay(&held).unwrap();
+    drop(graph);
+    input.forbid_capture().unwrap();
+    assert_eq!(stats(work.device()).live_bytes, 2 * MIB as u64);
+    drop(gate);
+    assert!(output.to_vec(None).unwrap() == vec![7; MIB]);
+}
+
+#[test]
+fn a_dropped_graphs_backup_is_not_reused_before_the_last_replay_has_read_it() {
+    let first = stream(cpu_with(true, None));
+    let (second, (mut input, mut gate)) = (stream(first.device()), (None, None));
+    let mut output = Buffer::<u8>::zeroed(MIB, &first).unwrap();
+    let mut graph = Graph::capture(&first, || {
+        gate = Some(Gate::close(&first));
+        output.copy_from(&*input.insert(after_a_temporary(MIB, &first)?), &first)
+    })
+    .unwrap();
+    input.unwrap().fill(7, &first).unwrap();
+    gate.as_ref().unwrap().let_one_pass();
+    graph.replay(&first).and_then(|()| graph.replay(&second)).unwrap();
+    drop(graph);
+    // By now the second replay has saved the input, and stands before the copy that restores it.
+    std::thread::sleep(GLIMPSE);
+    Buffer::<u8>::zeroed(MIB, &first).and_then(|_| first.synchronize()).unwrap();
+    drop(gate);
+    assert!(output.to_vec(None).unwrap() == vec![7; MIB]);
+}
+
+#[test]
 fn a_replay_that_is_already_queued_does_not_read_the_backup() {
     let stream = stream(cpu_with(true, None));
     let (mut graph, mut input, output) = copying_a_survivor(1, &stream);
@@ -154,24 +221,28 @@ fn a_driver_that_refuses_the_change_fails_only_the_replays_that_need_it() {
 
 #[test]
 fn failing_any_call_of_the_replay_that_changes_the_graph_gives_an_error_or_the_right_result() {
-    Sim::cuda().run(|sim| {
-        // Dropping one would call the driver in the background.
-        let (stream, mut graphs) = (stream(assigned()), Vec::new());
-        for nth in 1.. {
-            let (mut graph, mut input, output) = copying_a_survivor(1, &stream);
-            input.fill(7, None).unwrap();
-            sim.fail("", nth, 1);
-            let replayed = graph.replay(&stream);
-            let failed = sim.stop_failing();
-            if replayed.or_else(|_| graph.replay(&stream)).is_ok() {
-                assert_eq!(output.to_vec(None).unwrap(), [7], "{failed:?}");
+    let folder = tempfile::tempdir().unwrap();
+    let traced = Sim::cuda().env("ANYACCEL_TRACE", folder.path().join("trace.json"));
+    [Sim::cuda(), traced].into_iter().for_each(|machine| {
+        machine.run(|sim| {
+            // Dropping one would call the driver in the background.
+            let (stream, mut graphs) = (stream(assigned()), Vec::new());
+            for nth in 1.. {
+                let (mut graph, mut input, output) = copying_a_survivor(1, &stream);
+                input.fill(7, None).unwrap();
+                sim.fail("", nth, 1);
+                let replayed = graph.replay(&stream);
+                let failed = sim.stop_failing();
+                if replayed.or_else(|_| graph.replay(&stream)).is_ok() {
+                    assert_eq!(output.to_vec(None).unwrap(), [7], "{failed:?}");
+                }
+                assert_eq!(input.to_vec(None).unwrap(), [7], "{failed:?}");
+                graphs.push(graph);
+                if failed.is_empty() {
+                    return assert!(nth > 8);
+                }
             }
-            assert_eq!(input.to_vec(None).unwrap(), [7], "{failed:?}");
-            graphs.push(graph);
-            if failed.is_empty() {
-                return assert!(nth > 8);
-            }
-        }
+        })
     });
 }
 

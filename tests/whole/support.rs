@@ -30,7 +30,7 @@ pub fn stream(device: Device) -> Stream {
 }
 
 /// Holds a CPU stream until it is dropped.
-pub struct Gate(#[allow(dead_code)] mpsc::Sender<()>);
+pub struct Gate(mpsc::Sender<()>);
 
 impl Gate {
     pub fn close(stream: &Stream) -> Self {
@@ -42,6 +42,12 @@ impl Gate {
         // SAFETY: the kernel takes no arguments.
         unsafe { kernel.launch(anyaccel::Grid::linear(1), (), stream) }.unwrap();
         Self(sender)
+    }
+
+    /// For one that was captured: lets one replay through.
+    #[allow(dead_code, reason = "only the tests of memory use it")]
+    pub fn let_one_pass(&self) {
+        self.0.send(()).unwrap();
     }
 }
 

@@ -123,8 +123,9 @@ impl CapturedCalls {
         let launched = launch(accesses);
         let mut sources = Dependencies::of(accesses, stream.sequence()).sources;
         positions.iter().for_each(|&at| keep_latest(&mut sources, at));
+        let tail = stream.sequence().tail();
         for output in accesses.iter_mut().filter(|access| access.writes()) {
-            output.note(stream.sequence(), Some(stream.sequence().tail()), &sources);
+            output.note(stream.sequence(), Some(tail), &sources);
         }
         let end = launched.and(stream.record())?;
         for (world, at) in worlds.iter().zip(positions) {

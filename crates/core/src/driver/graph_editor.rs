@@ -33,6 +33,7 @@ pub unsafe trait GraphEditor: Send + Sync {
     unsafe fn mark(&self, stream: RawStream) -> DriverResult<Option<CaptureMark>>;
 
     /// Makes the graph's later launches run each copy as if it had been captured at its mark. Launches that are already
-    /// queued stay as they are, and after an error so do later ones. Core makes no other call on the graph meanwhile.
+    /// queued stay as they are. Core makes no other call on the graph meanwhile, and after an error launches it only if a
+    /// later call, with these copies among its own, succeeds.
     unsafe fn insert_copies(&self, graph: RawGraph, copies: &[InsertedCopy<'_>]) -> DriverResult;
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::collectives::Collectives;
 use crate::Result;
 use crate::driver::RawStream;
 use crate::order::{Access, Attachment, Extent, ReplayLog, Shared, Tracker, Use, Uses, when_queued};
@@ -45,15 +46,33 @@ impl Buffers {
         std::mem::forget(std::mem::take(&mut self.buffers));
     }
 
-    /// How a replay uses all of them, for a graph that never goes through [`submit`](Self::submit).
-    pub(super) fn accesses(&mut self) -> SmallVec<[Access<'_>; 16]> {
-        let ranges = self.buffers.iter_mut().flat_map(|(_, ranges)| ranges).map(Captured::access);
-        ranges.chain([Access::Replace(&mut self.replays, Extent::ALL)]).collect()
+    /// Queues `launch` as a replay. If that visits any buffer, `on_locked` first runs under the locks.
+    #[inline]
+    pub(super) fn replay(
+        &mut self,
+        collectives: Option<&dyn Collectives>,
+        stream: &Stream,
+        on_locked: impl Fn() -> Result<()>,
+        launch: impl Fn(RawStream) -> Result<()>,
+    ) -> Result<()> {
+        let Some(collectives) = collectives else { return self.submit(stream, on_locked, launch) };
+        let ranges =
+            self.buffers.iter_mut().flat_map(|(_, ranges)| ranges).map(Captured::access_if_abortable);
+        let mut all: SmallVec<[_; 16]> =
+            ranges.chain([Access::Replace(&mut self.replays, Extent::ALL)]).collect();
+        collectives.replay(stream, &mut all, &|accesses| {
+            on_locked().and_then(|()| stream.submit(Work::Uncaptured(REPLAY), accesses, &launch))
+        })
     }
 
-    /// Queues `launch` as a replay, visiting only the buffers that are detached.
+    /// The same with no collectives, visiting only the buffers that are detached.
     #[inline]
-    pub(super) fn submit(&mut self, stream: &Stream, launch: impl Fn(RawStream) -> Result<()>) -> Result<()> {
+    fn submit(
+        &mut self,
+        stream: &Stream,
+        on_locked: impl Fn() -> Result<()>,
+        launch: impl Fn(RawStream) -> Result<()>,
+    ) -> Result<()> {
         loop {
             let mut log = self.log.lock();
             if log.detached.is_empty() {
@@ -65,7 +84,7 @@ impl Buffers {
             log.detached.sort_unstable();
             let detached = SmallVec::<[usize; 16]>::from_slice(&log.detached);
             drop(log);
-            if self.submit_with(&detached, stream, &launch)? {
+            if self.submit_with(&detached, stream, &on_locked, &launch)? {
                 return Ok(());
             }
         }
@@ -76,6 +95,7 @@ impl Buffers {
         &mut self,
         detached: &[usize],
         stream: &Stream,
+        on_locked: &dyn Fn() -> Result<()>,
         launch: &dyn Fn(RawStream) -> Result<()>,
     ) -> Result<bool> {
         let is_all = detached.len() == self.buffers.len();
@@ -94,6 +114,7 @@ impl Buffers {
         let queued = when_queued(&mut accesses, stream.sequence(), |accesses, dependencies| {
             // Every output inherits them.
             has_sources = !dependencies.sources.is_empty();
+            on_locked()?;
             let mut log = self.log.lock();
             if log.detached.len() > detached.len() || (has_sources && !is_all) {
                 return Ok(false);

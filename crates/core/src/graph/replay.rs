@@ -9,9 +9,8 @@ use super::executable::Executable;
 use super::survivors::Survivors;
 use crate::Result;
 use crate::device::Device;
-use crate::order::Access;
 use crate::stream::capture::{self, Recorded};
-use crate::stream::{Place, Stream, Work};
+use crate::stream::{Place, Stream};
 use crate::wait::drop_after;
 
 /// Recorded work that is replayed with one driver call.
@@ -77,21 +76,18 @@ impl Graph {
         executable.open.check()?;
         Stream::or_current(stream.into(), executable.open.device, |stream| {
             capture::refuse(REPLAY)?;
-            let survivors = survivors.as_deref_mut().map(|survivors| {
-                survivors.detach();
-                (RefCell::new(survivors), buffers.last_replay())
-            });
-            let launch = |raw| {
-                if let Some((survivors, last_replay)) = &survivors {
-                    survivors.borrow_mut().save(*last_replay, executable, stream, raw)?;
-                }
-                // SAFETY: the graph and its buffers are kept until this has run.
-                unsafe { executable.launch(raw) }
+            // SAFETY: the graph and its buffers are kept until this has run.
+            let launch = |raw| unsafe { executable.launch(raw) };
+            let Some(survivors) = survivors else {
+                return buffers.replay(collectives.as_deref(), stream, || Ok(()), launch);
             };
-            let Some(collectives) = collectives else { return buffers.submit(stream, launch) };
-            let submit =
-                |accesses: &mut [Access<'_>]| stream.submit(Work::Uncaptured(REPLAY), accesses, launch);
-            collectives.replay(stream, &mut buffers.accesses(), &submit)
+            let (survivors, last_replay) = (RefCell::new(survivors), buffers.last_replay());
+            let prepare = || survivors.borrow_mut().prepare(last_replay, executable, stream);
+            prepare()?;
+            // Again under the locks, in case another thread has written to one meanwhile.
+            buffers.replay(collectives.as_deref(), stream, prepare, |raw| {
+                survivors.borrow_mut().save(stream).and_then(|()| launch(raw))
+            })
         })
     }
 }
@@ -102,7 +98,10 @@ impl Drop for Graph {
             self.buffers.abandon();
             return std::mem::forget((self.executable.clone(), self.survivors.take()));
         }
-        drop_after(&self.buffers.unfinished_replays(), (self.executable.clone(), self.survivors.take()));
+        if let Some(survivors) = self.survivors.take() {
+            survivors.release(self.buffers.last_replay());
+        }
+        drop_after(&self.buffers.unfinished_replays(), self.executable.clone());
     }
 }
 

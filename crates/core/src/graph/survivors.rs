@@ -3,56 +3,41 @@
 //! Most are outputs, and cost nothing. Once outside work has written to one, each replay first copies it to a backup, and
 //! the graph copies it back behind the temporaries.
 
+use super::buffers::REPLAY;
 use super::executable::Executable;
-use crate::driver::{CopyKind, InsertedCopy, RawStream};
-use crate::memory::Buffer;
-use crate::order::Use;
-use crate::stream::{Stream, Survivor};
+use crate::driver::{CopyKind, InsertedCopy};
+use crate::memory::{Buffer, ViewMut};
+use crate::order::{Access, Extent, Use, Uses};
+use crate::stream::{Stream, Survivor, Work};
 use crate::{Error, Result};
 
-#[derive(Default)]
 pub(super) struct Survivors {
     /// Those that nothing but replays has written.
     unwritten: Vec<Survivor>,
     /// Those that lack a backup so far.
     written: Vec<Survivor>,
-    /// Each with its buffer's address. They must be kept until the replays have run.
+    /// Each with its buffer's address.
     backups: Vec<(u64, Buffer<u8>)>,
 }
 
 impl Survivors {
     pub(super) fn new(unwritten: Vec<Survivor>) -> Self {
-        Self { unwritten, ..Self::default() }
+        Self { unwritten, written: Vec::new(), backups: Vec::new() }
     }
 
-    /// Has the next replay lock those that [`save`](Self::save) looks at.
-    pub(super) fn detach(&self) {
-        self.unwritten.iter().for_each(|survivor| survivor.shared.detach());
-    }
-
-    /// Queues the copies to the backups. Call it within a replay, just before the launch.
-    pub(super) fn save(
+    /// Gives a backup to each that has been written since the last replay. Call it before a replay takes any lock,
+    /// as allocating may wait. It detaches the others, so that the replay locks them.
+    pub(super) fn prepare(
         &mut self,
         last_replay: Option<Use>,
         executable: &Executable,
         stream: &Stream,
-        raw: RawStream,
     ) -> Result<()> {
         let is_written = |survivor: &mut Survivor| survivor.shared.is_written_after(last_replay);
         self.written.extend(self.unwritten.extract_if(.., is_written));
-        if !self.written.is_empty() {
-            self.add_backups(executable, stream)?;
+        if self.written.is_empty() {
+            return Ok(());
         }
-        self.backups.iter().try_for_each(|(address, backup)| {
-            // SAFETY: the replay writes the buffer, so it has its turn on it. Only replays use the backup, one at a time,
-            // and the first was on the stream that allocated it.
-            stream.open().call(|driver| unsafe {
-                driver.copy(raw, CopyKind::OnDevice, backup.address, *address, backup.len)
-            })
-        })
-    }
-
-    fn add_backups(&mut self, executable: &Executable, stream: &Stream) -> Result<()> {
         let (mut backups, mut copies) = (Vec::new(), Vec::new());
         for Survivor { extent, first_use, .. } in &self.written {
             let (at, (address, bytes)) = (first_use.as_ref().map_err(not_kept)?, extent.span());
@@ -65,6 +50,28 @@ impl Survivors {
         self.backups.append(&mut backups);
         self.written.clear();
         Ok(())
+    }
+
+    /// Queues the copies to the backups. Call it within a replay, which has waited for the buffers and for the last
+    /// replay, just before the launch.
+    pub(super) fn save(&mut self, stream: &Stream) -> Result<()> {
+        self.backups.iter_mut().try_for_each(|(address, backup)| {
+            let (dst, bytes) = (backup.address, backup.len);
+            stream.submit(Work::Uncaptured(REPLAY), &mut [ViewMut::from(backup).into_overwrite()], |raw| {
+                // SAFETY: the backup is tracked, and the replay orders and keeps the buffer.
+                stream
+                    .open()
+                    .call(|driver| unsafe { driver.copy(raw, CopyKind::OnDevice, dst, *address, bytes) })
+            })
+        })
+    }
+
+    /// Frees the backups behind the last replay, which reads them.
+    pub(super) fn release(self, last_replay: Option<Use>) {
+        let Some(at) = last_replay else { return };
+        for (_, backup) in self.backups {
+            Access::Read(&backup.tracker, Extent::ALL).note(at.sequence, Some(at), &Uses::new());
+        }
     }
 }
 

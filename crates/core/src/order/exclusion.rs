@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::access::{Access, Dependencies, by_parts};
+use super::poison::Extent;
 use super::sequence::Sequence;
 use super::shared::{Lent, Shared};
 use crate::process::{Table, fork};
@@ -104,7 +105,7 @@ fn lenders_in_the_way(accesses: &[Access<'_>]) -> Vec<usize> {
         let conflicts = |theirs: &&Lent| {
             theirs.thread != ours.thread
                 && (theirs.writes || ours.writes)
-                && theirs.extent.overlaps(ours.extent)
+                && (theirs.extent.overlaps(ours.extent) || ours.extent == Extent::ORDER_ONLY)
         };
         lenders.extend(shared.lock().borrow().lent.iter().filter(conflicts).map(|theirs| theirs.thread));
     }

@@ -17,6 +17,9 @@ impl Extent {
     /// All of a buffer that is only ever used whole.
     pub(crate) const ALL: Self = Self { start: 0, end: u64::MAX };
 
+    /// For work that must take turns with all other work on a buffer, loans too, and changes none of its contents.
+    pub(crate) const ORDER_ONLY: Self = Self { start: u64::MAX, end: 0 };
+
     /// `len` elements at `address`.
     #[inline]
     pub(crate) fn of<T>(address: u64, len: usize) -> Self {

@@ -74,7 +74,11 @@ impl Shared {
 
     /// Whether anything has been put into the buffer after its write `at`, or with `None` ever.
     pub(crate) fn is_written_after(&self, at: Option<Use>) -> bool {
-        self.with_history(|history| if at.is_some() { history.write != at } else { history.has_contents })
+        let state = self.lock();
+        let SharedState { history, lent, .. } = &*state.borrow();
+        // A loan's write is noted only when it ends.
+        lent.iter().any(|lent| lent.writes)
+            || if at.is_some() { history.write != at } else { history.has_contents }
     }
 
     /// Calls `free` with the unfinished uses, once no buffer and no graph refers to this state.

@@ -33,8 +33,16 @@ pub(super) struct Footprint {
 pub(crate) struct Captured {
     tracker: Tracker,
     extent: Extent,
-    reads: bool,
-    writes: bool,
+    usage: Usage,
+}
+
+#[derive(Clone, Copy)]
+enum Usage {
+    Read,
+    Write,
+    Replace,
+    /// Temporaries write there, and what the program has put there is restored.
+    Restore,
 }
 
 /// A buffer in which the program can put something for the graph to read or leave alone, which temporaries would destroy.
@@ -51,7 +59,7 @@ impl Captured {
         let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
         let tracker = Tracker::new(stream.sequence(), 0);
         tracker.share().defer_free(move |replays| crate::wait::drop_after(&replays, values));
-        Self { tracker, extent: Extent::ALL, reads: false, writes: true }
+        Self { tracker, extent: Extent::ALL, usage: Usage::Replace }
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -60,10 +68,19 @@ impl Captured {
 
     #[inline]
     pub(crate) fn access(&mut self) -> Access<'_> {
-        match (self.reads, self.writes) {
-            (true, true) => Access::Write(&mut self.tracker, self.extent),
-            (false, true) => Access::Replace(&mut self.tracker, self.extent),
-            (_, false) => Access::Read(&self.tracker, self.extent),
+        match self.usage {
+            Usage::Read => Access::Read(&self.tracker, self.extent),
+            Usage::Write => Access::Write(&mut self.tracker, self.extent),
+            Usage::Replace => Access::Replace(&mut self.tracker, self.extent),
+            Usage::Restore => Access::Replace(&mut self.tracker, Extent::ORDER_ONLY),
+        }
+    }
+
+    /// The same for a graph with collectives, which an abort may stop before it has restored anything.
+    pub(crate) fn access_if_abortable(&mut self) -> Access<'_> {
+        match self.usage {
+            Usage::Restore => Access::Write(&mut self.tracker, self.extent),
+            _ => self.access(),
         }
     }
 }
@@ -91,34 +108,32 @@ impl Footprint {
     pub(super) fn finish(mut self) -> (Vec<Captured>, Option<Survivor>) {
         // The program still has it, or another graph does.
         let outlives_capture = Arc::strong_count(self.tracker.share()) > 1;
-        let mut survivor = None;
+        let (mut survivor, mut restored) = (None, Vec::new());
         if let Some(all) = self.reused.and_then(Extent::range) {
             if outlives_capture || self.tracker.has_contents() {
-                // What the graph leaves alone passes through it.
-                self.inputs.extend(self.outputs.gaps(&all));
-                let first_use =
-                    self.first_use.and_then(Result::transpose).filter(|_| !self.inputs.is_empty());
-                let (shared, extent) = (self.tracker.share().clone(), all.clone().into());
+                restored.extend(self.outputs.gaps(&all));
+                let is_at_risk = !self.inputs.is_empty() || !restored.is_empty();
+                let first_use = self.first_use.and_then(Result::transpose).filter(|_| is_at_risk);
+                let (shared, extent) = (self.tracker.share().clone(), all.into());
                 survivor = first_use.map(|first_use| Survivor { shared, extent, first_use });
+            } else {
+                // The temporaries before it write all over it.
+                self.outputs.insert(all);
             }
-            // The temporaries before it write all over it.
-            self.outputs.insert(all);
         }
         // A temporary starts each replay with unspecified contents, so it carries nothing over from the last.
         let is_temporary = self.was_blank && !outlives_capture;
-        let range = |range: &Range<u64>, reads, writes| {
+        let range = |range: &Range<u64>, usage| {
             let extent = Extent::from(range.clone());
-            Captured { tracker: self.tracker.of_part(extent), extent, reads, writes }
+            Captured { tracker: self.tracker.of_part(extent), extent, usage }
         };
-        if self.inputs == self.outputs {
-            return (
-                self.outputs.iter().map(|output| range(output, !is_temporary, true)).collect(),
-                survivor,
-            );
-        }
+        let is_in_place = self.inputs == self.outputs;
+        let writes = if is_in_place && !is_temporary { Usage::Write } else { Usage::Replace };
         // Writing any of a buffer orders all of it.
-        let inputs = self.inputs.iter().filter(|_| !is_temporary || self.outputs.is_empty());
-        let inputs = inputs.map(|input| range(input, true, false));
-        (inputs.chain(self.outputs.iter().map(|output| range(output, false, true))).collect(), survivor)
+        let inputs =
+            self.inputs.iter().filter(|_| !is_in_place && (!is_temporary || self.outputs.is_empty()));
+        let ranges = inputs.map(|input| range(input, Usage::Read));
+        let ranges = ranges.chain(self.outputs.iter().map(|output| range(output, writes)));
+        (ranges.chain(restored.iter().map(|gap| range(gap, Usage::Restore))).collect(), survivor)
     }
 }
