@@ -42,6 +42,9 @@ struct Options {
     /// Show the results of an earlier `--json` and measure nothing
     #[arg(long, value_name = "FILE", conflicts_with = "groups")]
     from: Option<PathBuf>,
+    /// Also show the ratios of this earlier `--json`, as the manual's tables do
+    #[arg(long, value_name = "FILE")]
+    beside: Option<PathBuf>,
     #[arg(long, hide = true)]
     child: Option<Group>,
     #[arg(long, hide = true)]
@@ -65,14 +68,13 @@ fn run(options: Options) -> Result {
     if let Some(probe) = options.probe {
         return probe.print();
     }
+    let other = options.beside.as_deref().map(Report::read).transpose()?;
     let report = match &options.from {
-        Some(path) => serde_json::from_slice(
-            &std::fs::read(path).map_err(|cause| format!("cannot read {path:?}: {cause}"))?,
-        )?,
+        Some(path) => Report::read(path)?,
         None if options.groups.is_empty() => measure(Group::value_variants())?,
         None => measure(&options.groups)?,
     };
-    print!("{report}");
+    print!("{}", other.map_or_else(|| report.to_string(), |other| report.beside(&other)));
     let write = |path: Option<PathBuf>, text: String| {
         let Some(path) = path else { return Ok(()) };
         std::fs::write(&path, text).map_err(|cause| format!("cannot write {path:?}: {cause}"))

@@ -23,7 +23,7 @@ use crate::{Result, gpu};
 
 const DRIVER: &str = "raw driver";
 
-#[derive(Debug, Clone, Copy, ValueEnum, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Group {
     /// Current, pooled and exclusive streams, and contexts
     Streams,

@@ -9,6 +9,8 @@ use crate::measure::{Row, Unit, each};
 use crate::peers::raw;
 
 const CALLS: usize = 256;
+/// Several laps of the longest ring, so that its memory too is reused while work is in flight.
+const STEPS: usize = 1024;
 
 pub fn measure(device: Device) -> Result {
     let stream = gpu::stream(device)?;
@@ -45,10 +47,17 @@ pub fn measure(device: Device) -> Result {
     let (event, sum) = (raw::Event::new()?, Buffer::new(LANES, &stream)?);
     // SAFETY: the buffers outlive the rounds, which drain every stream.
     let launch = unsafe { raw::Launch::add(&add, &sum) }?;
-    let theirs = |ring: &[Stream]| raw_relay(ring, &event, &launch);
+    let theirs = |ring: &[Stream]| raw_relay(ring, std::slice::from_ref(&event), &launch);
     Row::new("The raw driver's wait and launch: 256 streams", "2 streams", None).pairs(
         41,
         || theirs(&many.streams),
+        || theirs(&few.streams),
+    )?;
+    // To free a buffer without waiting, its reader's event must last until it is known to have run.
+    let events = (0..STEPS).map(|_| raw::Event::new()).collect::<Result<Vec<_>>>()?;
+    Row::new("The same, with an event for each step", "2 streams", None).pairs(
+        41,
+        || raw_relay(&many.streams, &events, &launch),
         || theirs(&few.streams),
     )
 }
@@ -83,19 +92,22 @@ impl Ring {
         Row::new(format!("Allocate, wait, launch, free: {} streams", streams.len()), DRIVER, target).pairs(
             41,
             || self.relay(add),
-            || raw_relay(&streams, &event, &launch),
+            || raw_relay(&streams, std::slice::from_ref(&event), &launch),
         )
     }
 }
 
-fn raw_relay(streams: &[Stream], event: &raw::Event, launch: &raw::Launch) -> Result<f64> {
-    relay(streams, |before, stream| Ok(event.order(before, stream).and_then(|()| launch.on(stream))?))
+fn raw_relay(streams: &[Stream], events: &[raw::Event], launch: &raw::Launch) -> Result<f64> {
+    let mut events = events.iter().cycle();
+    relay(streams, |before, stream| {
+        events.next().ok_or("there is no event")?.order(before, stream)?;
+        Ok(launch.on(stream)?)
+    })
 }
 
 fn relay(streams: &[Stream], mut step: impl FnMut(&Stream, &Stream) -> Result) -> Result<f64> {
     let mut turns = 0..;
-    // Several laps of the longest ring, so that its memory too is reused while work is in flight.
-    let seconds = each(4 * CALLS, || {
+    let seconds = each(STEPS, || {
         let turn = turns.next().unwrap_or(0);
         step(&streams[turn % streams.len()], &streams[(turn + 1) % streams.len()])
     });
