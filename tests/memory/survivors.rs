@@ -38,7 +38,8 @@ fn state_is_kept_however_and_whenever_it_is_written() {
     let increment = incrementer(&stream);
     let seven = Buffer::from_slice(&[7u8], &stream).unwrap();
     let set = Kernel::new(&Program::source(""), "set", |x: &mut [u8]| x[0] = 7, stream.device()).unwrap();
-    let writes: [&dyn Fn(&mut Buffer<u8>) -> Result<()>; 5] = [
+    type Write<'a> = &'a dyn Fn(&mut Buffer<u8>) -> Result<()>;
+    let writes: [Write<'_>; 5] = [
         &|state| state.fill(7, None),
         &|state| state.upload(&[7], None),
         &|state| state.copy_from(&seven, None),

@@ -91,7 +91,7 @@ impl Job for Queued {
         // Dropping a job can run users' code too, and the job must be counted whatever that does.
         let ran = catch_unwind(AssertUnwindSafe(|| {
             queue.health.check()?;
-            match { task } {
+            match task {
                 // SAFETY: this is its place in its stream, and whoever submitted it vouched for its memory.
                 Task::Work(work) => unsafe { work.run(queue.health) },
                 Task::Call(call) => call(),
