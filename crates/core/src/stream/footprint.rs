@@ -33,11 +33,11 @@ pub(super) struct Footprint {
 pub(crate) struct Captured {
     tracker: Tracker,
     extent: Extent,
-    usage: Usage,
+    usage: RangeUse,
 }
 
 #[derive(Clone, Copy)]
-enum Usage {
+enum RangeUse {
     Read,
     Write,
     Replace,
@@ -59,7 +59,7 @@ impl Captured {
         let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
         let tracker = Tracker::new(stream.sequence(), 0);
         tracker.share().defer_free(move |replays| crate::wait::drop_after(&replays, values));
-        Self { tracker, extent: Extent::ALL, usage: Usage::Replace }
+        Self { tracker, extent: Extent::ALL, usage: RangeUse::Replace }
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -69,17 +69,17 @@ impl Captured {
     #[inline]
     pub(crate) fn access(&mut self) -> Access<'_> {
         match self.usage {
-            Usage::Read => Access::Read(&self.tracker, self.extent),
-            Usage::Write => Access::Write(&mut self.tracker, self.extent),
-            Usage::Replace => Access::Replace(&mut self.tracker, self.extent),
-            Usage::Restore => Access::Replace(&mut self.tracker, Extent::ORDER_ONLY),
+            RangeUse::Read => Access::Read(&self.tracker, self.extent),
+            RangeUse::Write => Access::Write(&mut self.tracker, self.extent),
+            RangeUse::Replace => Access::Replace(&mut self.tracker, self.extent),
+            RangeUse::Restore => Access::Replace(&mut self.tracker, Extent::ORDER_ONLY),
         }
     }
 
     /// The same for a graph with collectives, which an abort may stop before it has restored anything.
     pub(crate) fn access_if_abortable(&mut self) -> Access<'_> {
         match self.usage {
-            Usage::Restore => Access::Write(&mut self.tracker, self.extent),
+            RangeUse::Restore => Access::Write(&mut self.tracker, self.extent),
             _ => self.access(),
         }
     }
@@ -128,12 +128,12 @@ impl Footprint {
             Captured { tracker: self.tracker.of_part(extent), extent, usage }
         };
         let is_in_place = self.inputs == self.outputs;
-        let writes = if is_in_place && !is_temporary { Usage::Write } else { Usage::Replace };
+        let writes = if is_in_place && !is_temporary { RangeUse::Write } else { RangeUse::Replace };
         // Writing any of a buffer orders all of it.
         let inputs =
             self.inputs.iter().filter(|_| !is_in_place && (!is_temporary || self.outputs.is_empty()));
-        let ranges = inputs.map(|input| range(input, Usage::Read));
+        let ranges = inputs.map(|input| range(input, RangeUse::Read));
         let ranges = ranges.chain(self.outputs.iter().map(|output| range(output, writes)));
-        (ranges.chain(restored.iter().map(|gap| range(gap, Usage::Restore))).collect(), survivor)
+        (ranges.chain(restored.iter().map(|gap| range(gap, RangeUse::Restore))).collect(), survivor)
     }
 }
