@@ -51,17 +51,14 @@ pub(crate) struct Queue {
     pub(crate) health: &'static Health,
     worker: Worker<Queued>,
     /// Held while a job is added, so that jobs are counted in their order.
-    intake: CachePadded<Mutex<Intake>>,
-    done: CachePadded<Done>,
+    intake: Mutex<Intake>,
+    done: Done,
     delays: Option<Mutex<fastrand::Rng>>,
 }
 
-#[repr(align(128))]
-#[derive(Default)]
-struct CachePadded<T>(T);
-
 /// What only those who queue work use.
 #[derive(Default)]
+#[repr(align(128))]
 struct Intake {
     queued: u64,
     /// At least this many have run.
@@ -101,12 +98,13 @@ impl Job for Queued {
         if let Err(fault) = ran.unwrap_or_else(panicked) {
             queue.health.fail(fault);
         }
-        queue.done.0.add_one();
+        queue.done.add_one();
     }
 }
 
 /// How many jobs have run. The thread that runs them wakes nobody before their count is reached.
 #[derive(Default)]
+#[repr(align(128))]
 struct Done {
     count: AtomicU64,
     /// The least count that a thread sleeps for, or less.
@@ -143,8 +141,8 @@ impl Queue {
         RawStream::from_ptr(Box::leak(Box::new(Self {
             health,
             worker: Worker::new("anyaccel-cpu"),
-            intake: CachePadded::default(),
-            done: CachePadded::default(),
+            intake: Mutex::default(),
+            done: Done::default(),
             delays: delay_seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
         })))
     }
@@ -158,7 +156,7 @@ impl Queue {
 
     /// Queues a call, even in a capture.
     pub(crate) fn run(&'static self, call: impl FnOnce() -> DriverResult + Send + 'static) -> DriverResult {
-        self.push(self.intake.0.lock(), Task::Call(Box::new(call)))
+        self.push(self.intake.lock(), Task::Call(Box::new(call)))
     }
 
     /// Queues work, or adds it to the capture that this stream is in.
@@ -167,7 +165,7 @@ impl Queue {
     /// Its memory must stay allocated until it has run.
     #[inline]
     pub(crate) unsafe fn submit(&'static self, work: Work) -> DriverResult {
-        let mut intake = self.intake.0.lock();
+        let mut intake = self.intake.lock();
         let Some(recording) = intake.recording() else { return self.push(intake, Task::Work(work)) };
         recording.lock().get_or_insert_default().push(work);
         Ok(())
@@ -178,8 +176,8 @@ impl Queue {
         self.health.check()?;
         while intake.queued - intake.known_done >= DEPTH {
             let behind = intake.queued - (DEPTH - 1);
-            MutexGuard::unlocked(&mut intake, || self.done.0.wait_for(behind));
-            intake.known_done = self.done.0.get();
+            MutexGuard::unlocked(&mut intake, || self.done.wait_for(behind));
+            intake.known_done = self.done.get();
         }
         let added = self.worker.push(Queued(self, task));
         added.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
@@ -198,15 +196,15 @@ impl Queue {
 
     /// The capture that this stream is in, if that has not ended.
     pub(crate) fn recording(&self) -> Option<Recording> {
-        self.intake.0.lock().recording().cloned()
+        self.intake.lock().recording().cloned()
     }
 
     pub(crate) fn join(&self, recording: Recording) {
-        self.intake.0.lock().recording = Some(recording);
+        self.intake.lock().recording = Some(recording);
     }
 
     pub(crate) fn queued(&self) -> u64 {
-        self.intake.0.lock().queued
+        self.intake.lock().queued
     }
 
     /// Whether all of its jobs have run, so that work done on the caller's thread now is in order too.
@@ -215,7 +213,7 @@ impl Queue {
     }
 
     pub(crate) fn has_run(&self, jobs: u64) -> DriverResult<bool> {
-        let finished = self.done.0.get() >= jobs;
+        let finished = self.done.get() >= jobs;
         self.health.check().map(|()| finished)
     }
 
@@ -224,7 +222,7 @@ impl Queue {
         thread_local!(static YIELDS_FROM: Cell<Option<Instant>> = const { Cell::new(None) });
         let start = Instant::now();
         if YIELDS_FROM.get().is_none_or(|from| from <= start) {
-            while self.done.0.get() < jobs && start.elapsed() < YIELD {
+            while self.done.get() < jobs && start.elapsed() < YIELD {
                 std::thread::yield_now();
             }
             let took = start.elapsed();
@@ -234,7 +232,7 @@ impl Queue {
     }
 
     pub(crate) fn wait_for(&self, jobs: u64) -> DriverResult {
-        self.done.0.wait_for(jobs);
+        self.done.wait_for(jobs);
         self.health.check()
     }
 }
