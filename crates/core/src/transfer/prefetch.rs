@@ -51,6 +51,7 @@ pub struct Prefetcher<D> {
 struct Line<D> {
     state: Mutex<LineState<D>>,
     changed: Condvar,
+    depth: usize,
 }
 
 struct LineState<D> {
@@ -90,14 +91,18 @@ impl<D> Line<D> {
         waker.into_iter().for_each(Waker::wake);
     }
 
-    fn feed<B: Batch<OnDevice = D>>(
-        &self,
-        mut batches: impl Iterator<Item = B>,
-        stream: &Stream,
-        depth: usize,
-    ) {
-        let mut uploader = Uploader::new(stream, depth);
-        while !self.when(|state| state.dropped || state.ready.len() < depth).dropped {
+    /// Wakes the thread to replace a batch that was taken. For small ones that waits until a quarter of the line is
+    /// gone: waking takes longer than their step, and a device that has been idle then has other steps to run.
+    fn refill_after(&self, taken: &Result<Ready<D>>) {
+        let is_small = matches!(taken, Ok(Ready::Small(_)));
+        if !is_small || self.state.lock().ready.len() <= self.depth - self.depth / 4 {
+            self.changed.notify_all();
+        }
+    }
+
+    fn feed<B: Batch<OnDevice = D>>(&self, mut batches: impl Iterator<Item = B>, stream: &Stream) {
+        let mut uploader = Uploader::new(stream, self.depth);
+        while !self.when(|state| state.dropped || state.ready.len() < self.depth).dropped {
             let Some(batch) = batches.next() else { return };
             let is_async = self.state.lock().is_async;
             let ready = uploader.prepare(batch, !is_async);
@@ -126,7 +131,8 @@ impl<D: Send + 'static> Line<D> {
 impl<D: Send + 'static> Prefetcher<D> {
     /// Starts uploading `batches` to `device`, keeping `depth` of them ahead: from 1 to 1,024, and usually 2.
     ///
-    /// The device holds at most `2 * depth + 2` batches beyond those that the caller keeps. Those of up to 8 KiB are counted apart.
+    /// The device holds at most `2 * depth + 2` batches beyond those that the caller keeps. Those of up to 8 KiB are counted apart,
+    /// and may be drawn a quarter of `depth` at a time.
     pub fn new<I>(batches: I, depth: usize, device: Device) -> Result<Self>
     where
         I: IntoIterator<IntoIter: Send + 'static, Item: Batch<OnDevice = D>>,
@@ -145,11 +151,11 @@ impl<D: Send + 'static> Prefetcher<D> {
             is_async: false,
             is_uploading: false,
         };
-        let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new() });
+        let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new(), depth });
         let (prefetcher, batches) =
             (Self { line: line.clone(), open: stream.open(), grace: GRACE }, batches.into_iter());
         let feed = move || {
-            let fed = catch_unwind(AssertUnwindSafe(|| stream.scope(|| line.feed(batches, &stream, depth))));
+            let fed = catch_unwind(AssertUnwindSafe(|| stream.scope(|| line.feed(batches, &stream))));
             drop(stream);
             line.publish(|state| {
                 let failure = fed.err().map(|panic| Error::panicked("the source of batches", &*panic));
@@ -191,7 +197,7 @@ impl<T: Pod> Prefetcher<Buffer<T>> {
             Err(_) => return self.hand_over(ready).map(|_| true),
         };
         // Only now, as waking the thread takes longer than the copy, and the device may be idle.
-        self.line.changed.notify_all();
+        self.line.refill_after(&ready);
         copied.map(|()| true).inspect_err(|_| self.line.state.lock().ready.push_front(ready))
     }
 }
@@ -205,7 +211,7 @@ impl<D> Prefetcher<D> {
 
     fn hand_over(&self, ready: Result<Ready<D>>) -> Result<D> {
         if !self.open.is_forked() {
-            self.line.changed.notify_all();
+            self.line.refill_after(&ready);
         }
         ready?.into_uploaded()
     }
