@@ -68,6 +68,14 @@ fn drain(bins: &mut Bins) -> impl Iterator<Item = (Block, u64)> {
     bins.drain().flat_map(|(size, bin)| bin.into_iter().map(move |binned| binned.with_size(size)))
 }
 
+/// The position of a block's last use on `home`, if all its other uses are known to have run.
+fn last_at_home(uses: &Uses, home: &Sequence) -> Option<u64> {
+    uses.iter().try_fold(0, |position, at| match at.is_on(home) {
+        true => Some(at.position),
+        false => at.is_known_done().then_some(position),
+    })
+}
+
 #[derive(Default)]
 struct CacheState {
     /// The block that was freed last, and its size. It is the likeliest to be asked for, and is found with no hashing.
@@ -114,7 +122,10 @@ impl Cache {
         if self.observed || state.live_bytes + size as u64 > state.allowance {
             return None;
         }
-        let found = state.take(size)?;
+        let found = match state.take(size) {
+            Some(found) => found,
+            None => state.take_oldest_pending(size, self.home)?.with_size(size),
+        };
         state.lend(size);
         Some(found)
     }
@@ -213,11 +224,7 @@ impl Cache {
         let mut state = self.state.lock();
         let (before, mut unfinished) = (state.pending.len(), 0);
         while let (Some((_, uses)), true) = (state.pending.get(unfinished), unfinished < frees) {
-            let position = uses.iter().try_fold(0, |position, at| match at.is_on(self.home) {
-                true => Some(at.position),
-                false => at.is_known_done().then_some(position),
-            });
-            let Some(position) = position else {
+            let Some(position) = last_at_home(uses, self.home) else {
                 unfinished += 1;
                 continue;
             };
@@ -314,6 +321,14 @@ impl CacheState {
             return Some(binned.with_size(size));
         }
         self.bins[usize::from(large)].get_mut(&size)?.pop().map(|binned| binned.with_size(size))
+    }
+
+    /// A loop that hands its small buffers to another stream gets them back in order, with no detour through the bins.
+    #[inline(never)]
+    fn take_oldest_pending(&mut self, size: usize, home: &Sequence) -> Option<Binned> {
+        let (_, uses) = self.pending.front().filter(|(block, _)| block.size == size && size <= SMALL)?;
+        let position = last_at_home(uses, home)?;
+        self.pending.pop_front().map(|(Block { address, segment, .. }, _)| Binned { address, position, segment })
     }
 
     /// Says whether the live bytes are still within the allowance.
