@@ -328,7 +328,11 @@ impl CacheState {
     fn take_oldest_pending(&mut self, size: usize, home: &Sequence) -> Option<Binned> {
         let (_, uses) = self.pending.front().filter(|(block, _)| block.size == size && size <= SMALL)?;
         let position = last_at_home(uses, home)?;
-        self.pending.pop_front().map(|(Block { address, segment, .. }, _)| Binned { address, position, segment })
+        self.pending.pop_front().map(|(Block { address, segment, .. }, _)| Binned {
+            address,
+            position,
+            segment,
+        })
     }
 
     /// Says whether the live bytes are still within the allowance.
