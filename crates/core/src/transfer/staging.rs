@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 
 use super::helpers;
 use super::slots::{SLOT, Slots};
-use super::stores::Stores;
+use super::stores::{self, Stores};
 use crate::Result;
 use crate::driver::CopyKind;
 use crate::order::{Fence, Sequence};
@@ -27,14 +27,9 @@ const UPLOAD_RING: usize = 6;
 const DOWNLOAD_RING: usize = 8;
 /// The most runs that are queued and unfinished.
 const MOST_RUNS: usize = 8;
-/// A download of this size would only push other data out of the processor's caches.
-const LARGE_DOWNLOAD: usize = 16 << 20;
-/// The ends of an upload go past the caches. Its middle is quicker to write into them, but the device is slow to read
-/// what is still in a core's own. So the middle is queued only when this much more has been written.
-const LAG: usize = 4 << 20;
-const UPLOAD_ENDS: [usize; 2] = [4 << 20, 16 << 20];
-/// The least upload that has a middle.
-const LARGE_UPLOAD: usize = 48 << 20;
+/// From this size, a download would only push other data out of the processor's caches, and an upload is limited by
+/// the link, which reads the shared cache faster than memory.
+const LARGE: usize = 16 << 20;
 
 /// One copy between the host and a device.
 #[derive(Clone, Copy)]
@@ -123,10 +118,7 @@ struct Ring {
     piece: usize,
     pieces: usize,
     pieces_per_slot: usize,
-    /// The pieces that are written into the caches.
-    cached: Range<usize>,
-    /// How many pieces the device keeps behind those.
-    lag: usize,
+    stores: Stores,
     /// How many pieces threads have taken, and how many they may: those whose place is free, or has been downloaded to.
     claimed: AtomicUsize,
     allowed: AtomicUsize,
@@ -146,13 +138,10 @@ impl Ring {
         let (piece, addresses) = (PIECE.min(slots.size() / 2), slots.addresses().collect::<Vec<_>>());
         let (pieces, pieces_per_slot) = (transfer.bytes.div_ceil(piece), slots.size() / piece);
         let places = pieces.min(addresses.len() * pieces_per_slot);
-        let (cached, lag) = match (transfer.is_upload(), transfer.bytes) {
-            (false, ..LARGE_DOWNLOAD) => (0..pieces, 0),
-            (true, LARGE_UPLOAD..) => {
-                let lag = (LAG / piece).min(places / 4);
-                (UPLOAD_ENDS[0] / piece..pieces - UPLOAD_ENDS[1] / piece, lag)
-            }
-            _ => (0..0, 0),
+        let stores = match (transfer.is_upload(), transfer.bytes) {
+            (false, ..LARGE) => Stores::Cached,
+            (true, LARGE..) if stores::can_demote() => Stores::Demoted,
+            _ => Stores::Streaming,
         };
         Self {
             transfer,
@@ -160,8 +149,7 @@ impl Ring {
             piece,
             pieces,
             pieces_per_slot,
-            cached,
-            lag,
+            stores,
             claimed: AtomicUsize::new(0),
             allowed: AtomicUsize::new(if transfer.is_upload() { places } else { 0 }),
             copied: (0..places).map(|_| AtomicUsize::new(0)).collect(),
@@ -190,8 +178,7 @@ impl Ring {
         let (dst, src) = unsafe {
             (std::slice::from_raw_parts_mut(dst, range.len()), std::slice::from_raw_parts(src, range.len()))
         };
-        let stores = if self.cached.contains(&index) { Stores::Cached } else { Stores::Streaming };
-        stores.copy(dst, src);
+        self.stores.copy(dst, src, !self.transfer.is_upload());
         self.copied[index % self.copied.len()].store(index + 1, Ordering::Release);
         true
     }
@@ -219,9 +206,7 @@ impl Ring {
             if !is_upload && copied == self.pieces {
                 return Ok(());
             }
-            let held_back =
-                if copied < self.pieces { self.lag.min(copied.saturating_sub(self.cached.start)) } else { 0 };
-            while let Some(end) = self.next_run(queued, copied - held_back + device_lead, runs.len()) {
+            while let Some(end) = self.next_run(queued, copied + device_lead, runs.len()) {
                 let (range, staged) = self.locate(queued..end);
                 // SAFETY: no thread has these places, and the stream is drained before they or the device's range are given back.
                 unsafe { self.transfer.queue(range, staged, sequence) }?;

@@ -1,27 +1,53 @@
 //! Copying between ordinary memory and a slot, faster than `memcpy` does when neither is in the core's cache.
+//!
+//! A device reads or writes a line several times more slowly while a core has it in its own cache. So where the
+//! processor can, a slot's lines are demoted to the shared cache as soon as the host is done with them.
 
 /// Where a copy leaves what it writes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stores {
     Cached,
+    /// In the shared cache, if the processor [`can_demote`].
+    Demoted,
     /// In memory: non-temporal stores, which spare reading the destination first.
     Streaming,
 }
 
 impl Stores {
-    /// Both have one length.
-    pub(super) fn copy(self, dst: &mut [u8], src: &[u8]) {
+    /// Both have one length. With `demote_source`, what is read does not stay in the core's cache.
+    pub(super) fn copy(self, dst: &mut [u8], src: &[u8], demote_source: bool) {
+        assert_eq!(dst.len(), src.len());
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has AVX2.
-            return unsafe { x86::copy(dst, src, self) };
+            // SAFETY: the processor has AVX2, and the lengths agree.
+            return unsafe { x86::copy(dst, src, self, demote_source) };
         }
+        let _ = demote_source;
         dst.copy_from_slice(src);
+    }
+}
+
+/// Whether the processor has `CLDEMOTE`, as Xeons do since Sapphire Rapids.
+pub(super) fn can_demote() -> bool {
+    cfg_if::cfg_if! {
+        if #[cfg(all(target_arch = "x86_64", not(miri)))] {
+            // In a virtual machine, asking takes microseconds.
+            static CAN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+                #[allow(unused_unsafe, reason = "the oldest supported Rust needs it")]
+                // SAFETY: every x86-64 processor has the instruction. One with AVX2 has this leaf.
+                let features = || unsafe { std::arch::x86_64::__cpuid_count(7, 0) };
+                is_x86_feature_detected!("avx2") && features().ecx & (1 << 25) != 0
+            });
+            *CAN
+        } else {
+            false
+        }
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
+    use std::arch::asm;
     use std::arch::x86_64::*;
 
     use super::Stores;
@@ -30,16 +56,19 @@ mod x86 {
     const PAGE: usize = 4096;
     /// The processor prefetches only within a page, so this many are copied side by side.
     const PAGES: usize = 4;
+    const BLOCK: usize = PAGES * PAGE;
     const AHEAD: usize = 4 * LINE;
 
+    /// # Safety
+    /// The processor must have AVX2, and both slices one length.
     #[target_feature(enable = "avx2")]
-    pub(super) fn copy(dst: &mut [u8], src: &[u8], stores: Stores) {
+    pub(super) unsafe fn copy(dst: &mut [u8], src: &[u8], stores: Stores, demote_source: bool) {
         let head = (dst.as_ptr().addr().wrapping_neg() % LINE).min(dst.len());
-        let end = dst.len() - (dst.len() - head) % (PAGES * PAGE);
+        let end = dst.len() - (dst.len() - head) % BLOCK;
         dst[..head].copy_from_slice(&src[..head]);
         dst[end..].copy_from_slice(&src[end..]);
-        for start in (head..end).step_by(PAGES * PAGE) {
-            for line in 0..PAGES * PAGE / LINE {
+        for start in (head..end).step_by(BLOCK) {
+            for line in 0..BLOCK / LINE {
                 let offset = start + line % PAGES * PAGE + line / PAGES * LINE;
                 // SAFETY: the line is before `end`, so within both slices, and aligned in `dst`. A prefetch
                 // accesses nothing, wherever it points.
@@ -52,11 +81,23 @@ mod x86 {
                         _mm256_stream_si256(to.add(32).cast(), halves[1]);
                     } else {
                         let next = to.wrapping_add(AHEAD);
-                        std::arch::asm!("prefetchw [{}]", in(reg) next, options(nostack, readonly, preserves_flags));
+                        asm!("prefetchw [{}]", in(reg) next, options(nostack, readonly, preserves_flags));
                         to.cast::<[__m256i; 2]>().write(halves);
                     }
                 }
+                // A block behind, where the stores have finished. So it overlaps with waiting for memory.
+                if stores == Stores::Demoted && start > head {
+                    demote(&dst[offset - BLOCK]);
+                }
             }
+            if demote_source {
+                src[start..start + BLOCK].iter().step_by(LINE).for_each(demote);
+            }
+        }
+        if stores == Stores::Demoted {
+            dst[end.saturating_sub(BLOCK)..].iter().step_by(LINE).for_each(demote);
+        } else if demote_source {
+            src[end..].iter().step_by(LINE).for_each(demote);
         }
         // Streaming stores are not ordered with later ones until this.
         #[allow(unused_unsafe, reason = "the oldest supported Rust needs it")]
@@ -65,6 +106,12 @@ mod x86 {
             _mm_sfence();
         }
     }
+
+    #[inline(always)]
+    fn demote(byte: &u8) {
+        // SAFETY: it is a hint that changes no memory, and other processors take it for a no-op.
+        unsafe { asm!("cldemote [{}]", in(reg) byte, options(nostack, readonly, preserves_flags)) };
+    }
 }
 
 #[cfg(test)]
@@ -72,12 +119,13 @@ mod tests {
     use super::Stores;
 
     #[test]
-    fn both_kinds_copy_just_their_range_at_every_alignment() {
+    fn each_kind_copies_just_its_range_at_every_alignment() {
         let src: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8).collect();
-        for stores in [Stores::Cached, Stores::Streaming] {
+        let kinds = [Stores::Cached, Stores::Demoted, Stores::Streaming];
+        for (stores, demote_source) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
             for (start, len) in (0..65).flat_map(|start| [0, 1, 63, 16_384, 33_000].map(|len| (start, len))) {
                 let mut dst = vec![255; 34_000];
-                stores.copy(&mut dst[start..start + len], &src[3..3 + len]);
+                stores.copy(&mut dst[start..start + len], &src[3..3 + len], demote_source);
                 assert!(dst[start..start + len] == src[3..3 + len]);
                 assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
             }
