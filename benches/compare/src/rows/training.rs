@@ -52,6 +52,8 @@ pub fn measure(device: Device) -> Result {
         || seconds(ours(&world, Feeding::GraphInput, STEPS), expected),
         raw,
     )?;
+    Row::new("The raw driver's upload and graph", "cudarc with a graph", None)
+        .pairs(21, raw, || seconds(theirs(true, Trainer::step), expected))?;
     Row::new("The raw driver's upload and graph", "the graph alone", None)
         .pairs(5, raw, || Ok(theirs(true, |trainer, _, _| trainer.raw_step(None))?.0))
 }
