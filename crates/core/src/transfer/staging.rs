@@ -27,9 +27,12 @@ const UPLOAD_RING: usize = 6;
 const DOWNLOAD_RING: usize = 8;
 /// The most runs that are queued and unfinished.
 const MOST_RUNS: usize = 8;
-/// From this size, a download would only push other data out of the processor's caches, and an upload is limited by
-/// the link, which reads the shared cache faster than memory.
-const LARGE: usize = 16 << 20;
+/// A download of this size would only push other data out of the processor's caches.
+const LARGE_DOWNLOAD: usize = 16 << 20;
+/// The own caches of more cores would hold the whole ring, unless what they write pushes it out.
+const FEW_THREADS: usize = 8;
+/// So many fill the link even while they demote, and it reads the shared cache faster than memory.
+const MANY_THREADS: usize = 12;
 
 /// One copy between the host and a device.
 #[derive(Clone, Copy)]
@@ -83,7 +86,8 @@ pub(super) unsafe fn copy(transfer: HostCopy, sequence: &'static Sequence) -> Re
         // SAFETY: passed on to the caller.
         return unsafe { transfer.run_directly(UNPINNED_CHUNK, sequence) };
     }
-    let mut copying = Copying { ring: Arc::new(Ring::new(transfer, &slots)), slots, has_stopped: false };
+    let mut copying =
+        Copying { ring: Arc::new(Ring::new(transfer, &slots, threads)), slots, has_stopped: false };
     let ring = copying.ring.clone();
     helpers::start(open, threads, move || ring.help());
     let driven = copying.ring.drive(sequence);
@@ -134,14 +138,15 @@ unsafe impl Send for Ring {}
 unsafe impl Sync for Ring {}
 
 impl Ring {
-    fn new(transfer: HostCopy, slots: &Slots) -> Self {
+    fn new(transfer: HostCopy, slots: &Slots, threads: usize) -> Self {
         let (piece, addresses) = (PIECE.min(slots.size() / 2), slots.addresses().collect::<Vec<_>>());
         let (pieces, pieces_per_slot) = (transfer.bytes.div_ceil(piece), slots.size() / piece);
         let places = pieces.min(addresses.len() * pieces_per_slot);
-        let stores = match (transfer.is_upload(), transfer.bytes) {
-            (false, ..LARGE) => Stores::Cached,
-            (true, LARGE..) if stores::can_demote() => Stores::Demoted,
-            _ => Stores::Streaming,
+        // A device is several times slower to reach a line of a slot while a core has it in its own cache.
+        let stores = match (transfer.is_upload(), transfer.bytes, threads) {
+            (true, _, MANY_THREADS..) if stores::can_demote() => Stores::Demoted,
+            (true, ..) | (false, LARGE_DOWNLOAD.., ..=FEW_THREADS) => Stores::Streaming,
+            (false, ..) => Stores::Cached,
         };
         Self {
             transfer,
@@ -178,7 +183,7 @@ impl Ring {
         let (dst, src) = unsafe {
             (std::slice::from_raw_parts_mut(dst, range.len()), std::slice::from_raw_parts(src, range.len()))
         };
-        self.stores.copy(dst, src, !self.transfer.is_upload());
+        self.stores.copy(dst, src);
         self.copied[index % self.copied.len()].store(index + 1, Ordering::Release);
         true
     }

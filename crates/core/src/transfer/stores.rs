@@ -1,28 +1,24 @@
 //! Copying between ordinary memory and a slot, faster than `memcpy` does when neither is in the core's cache.
-//!
-//! A device reads or writes a line several times more slowly while a core has it in its own cache. So where the
-//! processor can, a slot's lines are demoted to the shared cache as soon as the host is done with them.
 
 /// Where a copy leaves what it writes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stores {
     Cached,
-    /// In the shared cache, if the processor [`can_demote`].
+    /// In the shared cache, if the processor [`can_demote`]. It halves the speed of a core.
     Demoted,
     /// In memory: non-temporal stores, which spare reading the destination first.
     Streaming,
 }
 
 impl Stores {
-    /// Both have one length. With `demote_source`, what is read does not stay in the core's cache.
-    pub(super) fn copy(self, dst: &mut [u8], src: &[u8], demote_source: bool) {
+    /// Both have one length.
+    pub(super) fn copy(self, dst: &mut [u8], src: &[u8]) {
         assert_eq!(dst.len(), src.len());
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             // SAFETY: the processor has AVX2, and the lengths agree.
-            return unsafe { x86::copy(dst, src, self, demote_source) };
+            return unsafe { x86::copy(dst, src, self) };
         }
-        let _ = demote_source;
         dst.copy_from_slice(src);
     }
 }
@@ -62,7 +58,7 @@ mod x86 {
     /// # Safety
     /// The processor must have AVX2, and both slices one length.
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn copy(dst: &mut [u8], src: &[u8], stores: Stores, demote_source: bool) {
+    pub(super) unsafe fn copy(dst: &mut [u8], src: &[u8], stores: Stores) {
         let head = (dst.as_ptr().addr().wrapping_neg() % LINE).min(dst.len());
         let end = dst.len() - (dst.len() - head) % BLOCK;
         dst[..head].copy_from_slice(&src[..head]);
@@ -90,14 +86,9 @@ mod x86 {
                     demote(&dst[offset - BLOCK]);
                 }
             }
-            if demote_source {
-                src[start..start + BLOCK].iter().step_by(LINE).for_each(demote);
-            }
         }
         if stores == Stores::Demoted {
             dst[end.saturating_sub(BLOCK)..].iter().step_by(LINE).for_each(demote);
-        } else if demote_source {
-            src[end..].iter().step_by(LINE).for_each(demote);
         }
         // Streaming stores are not ordered with later ones until this.
         #[allow(unused_unsafe, reason = "the oldest supported Rust needs it")]
@@ -121,11 +112,10 @@ mod tests {
     #[test]
     fn each_kind_copies_just_its_range_at_every_alignment() {
         let src: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8).collect();
-        let kinds = [Stores::Cached, Stores::Demoted, Stores::Streaming];
-        for (stores, demote_source) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+        for stores in [Stores::Cached, Stores::Demoted, Stores::Streaming] {
             for (start, len) in (0..65).flat_map(|start| [0, 1, 63, 16_384, 33_000].map(|len| (start, len))) {
                 let mut dst = vec![255; 34_000];
-                stores.copy(&mut dst[start..start + len], &src[3..3 + len], demote_source);
+                stores.copy(&mut dst[start..start + len], &src[3..3 + len]);
                 assert!(dst[start..start + len] == src[3..3 + len]);
                 assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
             }
