@@ -3,7 +3,7 @@
 use anyaccel::{Buffer, DeviceManager, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
 use anyaccel_harness::Sim;
 
-use crate::support::{MIB, assigned, stream};
+use crate::support::{GLIMPSE, MIB, PATIENCE, assigned, stream};
 use crate::trainer::Trainer;
 
 #[test]
@@ -49,6 +49,86 @@ fn small_buffers_that_cross_streams_are_reused_with_few_questions_to_the_driver(
         assert_eq!(last.to_vec(None).unwrap(), [7; 8]);
         assert!(sim.count("cuEventQuery") <= 640 / 8, "{:?}", sim.calls());
         assert_eq!(assigned().memory_stats().unwrap().reserved_bytes, reserved);
+    });
+}
+
+#[test]
+fn a_small_buffer_that_another_stream_still_reads_is_not_reused() {
+    Sim::cuda().run(|sim| {
+        let (home, reader) = (stream(assigned()), stream(assigned()));
+        let filled = |value: u32| {
+            let mut buffer = Buffer::new(8, &home).unwrap();
+            buffer.fill(value, &home).unwrap();
+            buffer
+        };
+        // The stream has held this much before, so it allocates by its shortest path.
+        drop(Buffer::<u8>::new(4096, &home).unwrap());
+        let gate = sim.hold(reader.raw().0);
+        let copy = filled(7).clone_to(&reader).unwrap();
+        assert_eq!(filled(9).to_vec(&home).unwrap(), [9; 8]);
+        drop(gate);
+        assert_eq!(copy.to_vec(&reader).unwrap(), [7; 8]);
+    });
+}
+
+#[test]
+fn a_small_download_behind_work_is_one_copy_and_one_wait() {
+    Sim::cuda().delays(1).run(|sim| {
+        let mut loss = Buffer::<u32>::new(128, assigned()).unwrap();
+        sim.reset_calls();
+        for value in 0..20 {
+            loss.fill(value, None).unwrap();
+            assert_eq!(loss.to_vec(None).unwrap(), [value; 128]);
+        }
+        let counts = ["cuMemcpy", "cuStreamSynchronize", "cuMemHostAlloc"].map(|call| sim.count(call));
+        assert_eq!(counts, [20, 20, 1], "{:?}", sim.calls());
+    });
+}
+
+#[test]
+fn a_driver_that_pins_nothing_is_not_asked_again_for_each_small_download() {
+    Sim::cuda().run(|sim| {
+        let loss = Buffer::from_slice(&[7u32; 128], assigned()).unwrap();
+        (1..=20).for_each(|nth| sim.fail("cuMemHostAlloc", nth, 2));
+        (0..20).for_each(|_| assert_eq!(loss.to_vec(None).unwrap(), [7; 128]));
+        assert_eq!(sim.stop_failing().len(), 4, "once for each page");
+    });
+}
+
+#[test]
+fn small_downloads_that_wait_hold_up_no_other_and_each_gets_its_own_data() {
+    Sim::cuda().run(|sim| {
+        let held: Vec<_> = (0..8).map(|_| stream(assigned())).collect();
+        let gates: Vec<_> = held.iter().map(|stream| sim.hold(stream.raw().0)).collect();
+        let download = |value: u32, stream| {
+            let mut buffer = Buffer::new(64, stream).unwrap();
+            buffer.fill(value, stream).unwrap();
+            assert_eq!(buffer.to_vec(stream).unwrap(), [value; 64]);
+        };
+        let free = stream(assigned());
+        sim.reset_calls();
+        std::thread::scope(|scope| {
+            (0..).zip(&held).for_each(|(value, stream)| _ = scope.spawn(move || download(value, stream)));
+            while sim.count("cuStreamSynchronize") < held.len() {
+                std::thread::yield_now();
+            }
+            download(99, &free);
+            drop(gates);
+        });
+    });
+}
+
+#[test]
+fn small_batches_are_drawn_again_once_a_quarter_of_the_line_is_taken() {
+    Sim::cuda().run(|_| {
+        let (drawn, draws) = std::sync::mpsc::channel();
+        let source = (0..).map(move |n: u32| (drawn.send(n), vec![n; 4]).1);
+        let mut batches = Prefetcher::new(source, 16, assigned()).unwrap();
+        for last in [15, 19, 23] {
+            while draws.recv_timeout(PATIENCE).unwrap() < last {}
+            assert!(draws.recv_timeout(GLIMPSE).is_err(), "the line is full, and the thread goes to sleep");
+            batches.by_ref().take(4).for_each(|batch| drop(batch.unwrap()));
+        }
     });
 }
 
@@ -130,6 +210,7 @@ fn a_steady_training_step_allocates_nothing_with_a_compiler() {
         let mut graph = Graph::capture(device, || model.train(&input)).unwrap();
         for (step, batch) in Prefetcher::new(std::iter::repeat_n(batch, 40), 2, device).unwrap().enumerate() {
             if step == 10 {
+                model.take_loss().unwrap();
                 sim.reset_calls();
             }
             input.copy_from(&batch.unwrap(), None).unwrap();

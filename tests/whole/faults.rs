@@ -217,6 +217,27 @@ fn a_failed_capture_call_leaves_the_stream_usable() {
 }
 
 #[test]
+fn a_page_that_a_failed_download_may_still_write_serves_no_other() {
+    Sim::cuda().run(|sim| {
+        let (held, free) = (stream(assigned()), stream(assigned()));
+        let other = Buffer::from_slice(&[9u8; 64], &free).unwrap();
+        let gate = sim.hold(held.raw().0);
+        let buffer = Buffer::<u8>::zeroed(64, &held).unwrap();
+        for call in ["cuStreamSynchronize", "cuStreamQuery", "cuEventSynchronize"] {
+            (1..=50).for_each(|nth| sim.fail(call, nth, 1));
+        }
+        let mut target = [1; 64];
+        assert!(matches!(buffer.download(&mut target, &held), Err(Error::Driver { .. })));
+        sim.stop_failing();
+        assert_eq!(other.to_vec(&free).unwrap(), [9; 64]);
+        assert_eq!(sim.count("cuMemHostAlloc"), 2);
+        drop(gate);
+        held.synchronize().unwrap();
+        assert_eq!(target, [1; 64]);
+    });
+}
+
+#[test]
 fn a_download_outlasts_a_driver_that_refuses_to_wait_for_it() {
     Sim::cuda().run(|sim| {
         let stream = stream(assigned());

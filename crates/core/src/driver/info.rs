@@ -75,6 +75,7 @@ pub struct DeviceTraits {
     pub pool_size: usize,
     /// The largest copy for which the driver is given ordinary host memory. Larger ones are staged
     /// through pinned memory, as are downloads and a prefetcher's uploads above a quarter of it; 0 stages all.
+    /// Unless it is `usize::MAX`, small downloads also go to pinned memory where they can.
     pub direct_copy_limit: usize,
     /// Another handle that means the default stream. Adopting it gives that stream.
     pub default_stream_alias: Option<super::RawStream>,

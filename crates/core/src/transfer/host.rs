@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use bytemuck::Pod;
 
+use super::landing;
 use super::staging::{self, HostCopy};
 use crate::driver::CopyKind;
 use crate::memory::{PinnedBuffer, PinnedView, PinnedViewMut, View, ViewMut};
@@ -77,15 +78,22 @@ pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream)
 /// Both ranges must be valid for the copy until this returns.
 unsafe fn copy_borrowed(transfer: HostCopy, stream: &Stream) -> Result<()> {
     let (sequence, open) = (stream.sequence(), stream.open());
+    let (is_upload, limit) = (transfer.kind == CopyKind::Upload, open.traits.direct_copy_limit);
+    // A driver overlaps the two halves of an upload better than those of a download, so staging pays later.
+    let is_staged = transfer.bytes > limit / if is_upload && !IN_BACKGROUND.get() { 1 } else { 4 };
+    // To a driver with no limit, pinned memory is like any other.
+    let may_land = !is_upload && !is_staged && limit < usize::MAX;
+    // SAFETY: passed on to the caller. What follows drains the stream or fails, and a failure counts as a use.
+    if may_land && unsafe { landing::download(transfer, sequence) }? {
+        return Ok(());
+    }
     // Wait here, holding nothing. Waiting in the driver or with a staging slot would hold up other streams' copies.
     if !sequence.tail().is_known_done() {
         sequence.synchronize()?;
     }
-    // A driver overlaps the two halves of an upload better than those of a download, so staging pays later.
-    let share = if transfer.kind == CopyKind::Upload && !IN_BACKGROUND.get() { 1 } else { 4 };
     // SAFETY: passed on to the caller.
     unsafe {
-        if transfer.bytes > open.traits.direct_copy_limit / share {
+        if is_staged {
             staging::copy(transfer, sequence)
         } else {
             transfer.run_directly(transfer.bytes, sequence)

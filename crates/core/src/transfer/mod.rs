@@ -5,6 +5,7 @@ mod bytes;
 mod device;
 mod helpers;
 mod host;
+mod landing;
 mod methods;
 mod owned;
 mod peer;

@@ -13,10 +13,10 @@ use crate::{Error, Result};
 pub(super) const SLOT: usize = 4 << 20;
 /// For a driver that copies nothing but pinned memory, and may pin little.
 const SMALLEST_SLOT: usize = 8 << 10;
-/// This caps a device's staging at 64 MiB.
-const MOST_SLOTS: usize = 16;
+/// With the [pages of small downloads](super::landing), this keeps a device's staging within 64 MiB.
+const MOST_SLOTS: usize = 15;
 /// So many are left to copies that have none yet.
-const RESERVE: usize = 4;
+const RESERVE: usize = 3;
 
 struct Pool {
     /// Those that are pinned come last, and are taken first.
