@@ -76,7 +76,7 @@ unsafe impl GraphEditor for CpuDevice {
         // SAFETY: the stream is ours.
         let recording = unsafe { Queue::from_raw(stream) }.recording();
         let place = recording.and_then(|recording| recording.lock().as_ref().map(Vec::len));
-        Ok(place.filter(|&place| place > 0).map(|place| Box::new(place) as CaptureMark))
+        Ok(place.filter(|&place| place > 0).map(CaptureMark::new))
     }
 
     unsafe fn insert_copies(&self, graph: RawGraph, copies: &[InsertedCopy<'_>]) -> DriverResult {

@@ -85,7 +85,7 @@ unsafe impl<V: Vendor> GraphEditor for Gpu<V> {
                 beside.extend(&next);
                 next = &self.dependents(&next)? - &beside;
             }
-            Ok((count > 0).then(|| Box::new(Mark { before, beside }) as CaptureMark))
+            Ok((count > 0).then(|| CaptureMark::new(Mark { before, beside })))
         })
     }
 

@@ -288,7 +288,7 @@ pub unsafe trait GraphDriver: Send + Sync {
         true
     }
 
-    /// With this, a capture's later buffers reuse the memory of those that it has dropped.
+    /// With this, a capture's later buffers reuse the memory of those that it has dropped. It must always give the same answer.
     fn editor(&self) -> Option<&dyn super::GraphEditor> {
         None
     }
