@@ -217,6 +217,17 @@ fn a_failed_capture_call_leaves_the_stream_usable() {
 }
 
 #[test]
+fn a_small_download_reports_a_wait_for_earlier_work_that_fails_once() {
+    Sim::cuda().run(|sim| {
+        let buffer = Buffer::<u8>::zeroed(64, assigned()).unwrap();
+        sim.fail("cuStreamSynchronize", 1, 1);
+        assert!(matches!(buffer.to_vec(None), Err(Error::Driver { .. })));
+        assert_eq!(buffer.to_vec(None).unwrap(), [0; 64]);
+        assert_eq!(sim.count("cuMemHostAlloc"), 1, "the page is not lost");
+    });
+}
+
+#[test]
 fn a_page_that_a_failed_download_may_still_write_serves_no_other() {
     Sim::cuda().run(|sim| {
         let (held, free) = (stream(assigned()), stream(assigned()));

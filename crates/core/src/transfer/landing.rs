@@ -37,7 +37,7 @@ impl Page {
 }
 
 /// Runs a download after the stream's work. Gives `false`, with the host's range untouched, if it is too large, no page
-/// is free, or the driver refuses to wait.
+/// is free, or the driver refuses to wait for the copy alone.
 ///
 /// # Safety
 /// Both ranges must be valid for the copy until this returns. Unless it gives `true`, the device's must stay so until
@@ -55,14 +55,18 @@ pub(super) unsafe fn download(transfer: HostCopy, sequence: &'static Sequence) -
     }
     // It is put back only when the device is known to be done with it, even if a driver panics.
     let Page::Pinned(block) = std::mem::replace(&mut *page, Page::Unusable) else { return Ok(false) };
+    let (landed, was_idle) = (block.address, sequence.tail().is_known_done());
     // SAFETY: the caller vouches for the device's range, and the page is ours alone until the stream is drained.
-    let queued = unsafe { transfer.queue(0..transfer.bytes, block.address, sequence) };
-    if sequence.drain().is_err() {
-        return queued.map(|()| false);
+    let queued = unsafe { transfer.queue(0..transfer.bytes, landed, sequence) };
+    let waited = sequence.synchronize();
+    if waited.is_ok() || sequence.drain().is_ok() {
+        *page = Page::Pinned(block);
     }
-    let landed = block.address;
-    *page = Page::Pinned(block);
     queued?;
+    if let Err(error) = waited {
+        // It may be the driver's only word of a failure in the earlier work.
+        return if was_idle { Ok(false) } else { Err(error) };
+    }
     // SAFETY: the page is still locked and has that many bytes, and the caller vouches for the host's range.
     unsafe { std::ptr::copy_nonoverlapping(landed, transfer.host, transfer.bytes) };
     Ok(true)
