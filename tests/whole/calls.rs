@@ -3,7 +3,7 @@
 use anyaccel::{Buffer, DeviceManager, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
 use anyaccel_harness::Sim;
 
-use crate::support::{GLIMPSE, MIB, PATIENCE, assigned, stream};
+use crate::support::{MIB, assigned, in_time, stream};
 use crate::trainer::Trainer;
 
 #[test]
@@ -119,16 +119,19 @@ fn small_downloads_that_wait_hold_up_no_other_and_each_gets_its_own_data() {
 }
 
 #[test]
-fn small_batches_are_drawn_again_once_a_quarter_of_the_line_is_taken() {
+fn a_taker_of_small_batches_may_wait_for_the_source_to_be_read() {
     Sim::cuda().run(|_| {
-        let (drawn, draws) = std::sync::mpsc::channel();
-        let source = (0..).map(move |n: u32| (drawn.send(n), vec![n; 4]).1);
-        let mut batches = Prefetcher::new(source, 16, assigned()).unwrap();
-        for last in [15, 19, 23] {
-            while draws.recv_timeout(PATIENCE).unwrap() < last {}
-            assert!(draws.recv_timeout(GLIMPSE).is_err(), "the line is full, and the thread goes to sleep");
-            batches.by_ref().take(4).for_each(|batch| drop(batch.unwrap()));
-        }
+        in_time(|| {
+            let (requests, source) = std::sync::mpsc::sync_channel(0);
+            let mut batches = Prefetcher::new(source, 16, assigned()).unwrap();
+            (0..16u32).for_each(|n| requests.send(vec![n; 4]).unwrap());
+            for n in 0..40u32 {
+                // The line is full, so the thread goes to sleep.
+                std::thread::sleep(std::time::Duration::from_millis(2));
+                assert_eq!(batches.next().unwrap().unwrap().to_vec(None).unwrap(), [n; 4]);
+                requests.send(vec![n + 16; 4]).unwrap();
+            }
+        })
     });
 }
 

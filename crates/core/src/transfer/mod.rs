@@ -6,6 +6,7 @@ mod device;
 mod helpers;
 mod host;
 mod landing;
+mod line;
 mod methods;
 mod owned;
 mod peer;

@@ -1,28 +1,24 @@
 //! Uploading the next batches while the current one is in use.
 
-use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytemuck::Pod;
-use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Batch;
+use super::line::Line;
 use super::small::SmallBatch;
-use super::uploader::{Ready, Uploader};
+use super::uploader::Ready;
 use crate::device::{Device, OpenDevice};
 use crate::memory::{Buffer, ViewMut};
-use crate::process::Worker;
 use crate::stream::pool::Pools;
 use crate::stream::{Priority, Stream, capture};
 use crate::{Error, Result};
 
 const DEEPEST: usize = 1024;
-/// Waking a thread costs more than a small step does, so each side looks again for this long before it sleeps.
-const SPIN: Duration = Duration::from_micros(60);
 /// How long dropping waits for the thread, which may be blocked in the user's iterator.
 const GRACE: Duration = Duration::from_millis(100);
 
@@ -48,91 +44,11 @@ pub struct Prefetcher<D> {
     grace: Duration,
 }
 
-struct Line<D> {
-    state: Mutex<LineState<D>>,
-    changed: Condvar,
-    depth: usize,
-}
-
-struct LineState<D> {
-    ready: VecDeque<Result<Ready<D>>>,
-    waker: Option<Waker>,
-    ended: bool,
-    dropped: bool,
-    /// Whether the batches go to async code, which should call no driver to get one.
-    is_async: bool,
-    /// Whether the next batch is out of `ready`, with [`upload_aside`](Line::upload_aside).
-    is_uploading: bool,
-}
-
-impl<D> Line<D> {
-    fn when(&self, condition: impl Fn(&LineState<D>) -> bool) -> MutexGuard<'_, LineState<D>> {
-        let mut start = None;
-        loop {
-            let mut state = self.state.lock();
-            if condition(&state) {
-                return state;
-            }
-            if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
-                self.changed.wait_while(&mut state, |state| !condition(state));
-                return state;
-            }
-            drop(state);
-            std::thread::yield_now();
-        }
-    }
-
-    fn publish(&self, change: impl FnOnce(&mut LineState<D>)) {
-        let mut state = self.state.lock();
-        change(&mut state);
-        let waker = state.waker.take();
-        drop(state);
-        self.changed.notify_all();
-        waker.into_iter().for_each(Waker::wake);
-    }
-
-    /// Wakes the thread to replace a batch that was taken. For small ones that waits until a quarter of the line is
-    /// gone: waking takes longer than their step, and a device that has been idle then has other steps to run.
-    fn refill_after(&self, taken: &Result<Ready<D>>) {
-        let is_small = matches!(taken, Ok(Ready::Small(_)));
-        if !is_small || self.state.lock().ready.len() <= self.depth - self.depth / 4 {
-            self.changed.notify_all();
-        }
-    }
-
-    fn feed<B: Batch<OnDevice = D>>(&self, mut batches: impl Iterator<Item = B>, stream: &Stream) {
-        let mut uploader = Uploader::new(stream, self.depth);
-        while !self.when(|state| state.dropped || state.ready.len() < self.depth).dropped {
-            let Some(batch) = batches.next() else { return };
-            let is_async = self.state.lock().is_async;
-            let ready = uploader.prepare(batch, !is_async);
-            self.publish(|state| state.ready.push_back(ready));
-        }
-    }
-}
-
-impl<D: Send + 'static> Line<D> {
-    /// Has another thread upload a batch that was left for its taker before that turned out to be async code. The
-    /// prefetcher's own may have ended, or be blocked in the user's iterator.
-    fn upload_aside(self: Arc<Self>, batch: SmallBatch<D>) {
-        let put_back = |line: &Self, batch: Result<D>| {
-            line.publish(|state| {
-                state.ready.push_front(batch.map(Ready::Uploaded));
-                state.is_uploading = false;
-            })
-        };
-        let line = self.clone();
-        if let Err(error) = Worker::new("anyaccel-prefetch").run(move || put_back(&line, batch.upload())) {
-            put_back(&self, Err(error));
-        }
-    }
-}
-
 impl<D: Send + 'static> Prefetcher<D> {
     /// Starts uploading `batches` to `device`, keeping `depth` of them ahead: from 1 to 1,024, and usually 2.
     ///
     /// The device holds at most `2 * depth + 2` batches beyond those that the caller keeps. Those of up to 8 KiB are counted apart,
-    /// and may be drawn a quarter of `depth` at a time.
+    /// and in a quick loop may be drawn a quarter of `depth` at a time.
     pub fn new<I>(batches: I, depth: usize, device: Device) -> Result<Self>
     where
         I: IntoIterator<IntoIter: Send + 'static, Item: Batch<OnDevice = D>>,
@@ -143,15 +59,7 @@ impl<D: Send + 'static> Prefetcher<D> {
             )));
         }
         let stream = Pools::of(device)?.exclusive(Priority::NORMAL)?;
-        let state = LineState {
-            ready: VecDeque::new(),
-            waker: None,
-            ended: false,
-            dropped: false,
-            is_async: false,
-            is_uploading: false,
-        };
-        let line = Arc::new(Line { state: Mutex::new(state), changed: Condvar::new(), depth });
+        let line = Arc::new(Line::new(depth));
         let (prefetcher, batches) =
             (Self { line: line.clone(), open: stream.open(), grace: GRACE }, batches.into_iter());
         let feed = move || {
@@ -204,9 +112,7 @@ impl<T: Pod> Prefetcher<Buffer<T>> {
 
 impl<D> Prefetcher<D> {
     fn wait_for_next(&self) -> Option<Result<Ready<D>>> {
-        self.forked()
-            .map(Err)
-            .or_else(|| self.line.when(|state| state.ended || !state.ready.is_empty()).ready.pop_front())
+        self.forked().map(Err).or_else(|| self.line.take())
     }
 
     fn hand_over(&self, ready: Result<Ready<D>>) -> Result<D> {
