@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyaccel::{Buffer, Communicator, Device, Graph, Prefetcher};
+use cudarc::driver::CudaContext;
 
 use super::DRIVER;
 use crate::Result;
@@ -54,6 +55,12 @@ pub fn measure(device: Device) -> Result {
     )?;
     Row::new("The raw driver's upload and graph", "cudarc with a graph", None)
         .pairs(21, raw, || seconds(theirs(true, Trainer::step), expected))?;
+    // How much the step depends on where its buffers happen to lie.
+    let moved = || {
+        let _unused = CudaContext::new(0)?.default_stream().alloc_zeros::<u8>(300 << 10)?;
+        raw()
+    };
+    Row::new("The same, after allocating an unused 300 KiB", "without it", None).pairs(21, moved, raw)?;
     Row::new("The raw driver's upload and graph", "the graph alone", None)
         .pairs(5, raw, || Ok(theirs(true, |trainer, _, _| trainer.raw_step(None))?.0))
 }
