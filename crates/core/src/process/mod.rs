@@ -1,11 +1,13 @@
 //! What lives as long as the process: tables of state, background threads, and knowing of a fork.
 
 pub(crate) mod fork;
+mod parallel;
 mod poll;
 pub(crate) mod sync;
 mod table;
 mod worker;
 
+pub use parallel::{parallel, parallel_for};
 pub use poll::poll_until;
 pub(crate) use poll::{pause_after, poll_before};
 pub(crate) use table::{Lazy, Table};

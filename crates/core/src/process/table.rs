@@ -11,6 +11,12 @@ pub(crate) struct Table<T> {
     buckets: [OnceLock<Box<[OnceLock<T>]>>; 33],
 }
 
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl<T> Table<T> {
     pub(crate) const fn new() -> Self {
         Self { buckets: [const { OnceLock::new() }; 33] }
