@@ -31,6 +31,9 @@ pub use anyaccel_cuda::CudaManager;
 pub use anyaccel_hip::HipManager;
 #[cfg(feature = "hpu")]
 pub use anyaccel_hpu::{HpuManager, ModuleId};
+#[cfg(feature = "ops")]
+#[doc(inline)]
+pub use anyaccel_ops as ops;
 pub use manager::Manager;
 pub use selection::{manager, manager_for, managers, select_device};
 
