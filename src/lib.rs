@@ -19,11 +19,25 @@
 //! # Ok::<(), anyaccel::Error>(())
 //! ```
 
+mod accelerators;
 mod manager;
+#[cfg(feature = "collectives")]
 pub mod replicas;
 mod selection;
 
+pub use accelerators::accelerators;
 pub use anyaccel_core::*;
+// Named again, so that the compiler tells a program which feature it lacks.
+#[cfg(feature = "kernels")]
+pub use anyaccel_core::{ArgList, Body, Grid, Kernel, Program};
+#[cfg(feature = "collectives")]
+pub use anyaccel_core::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Mesh};
+#[cfg(feature = "dlpack")]
+pub use anyaccel_core::{DlpackFormat, DlpackTensor};
+#[cfg(feature = "blas")]
+pub use anyaccel_core::{MatMul, MatMulElement};
+#[cfg(any(feature = "kernels", feature = "collectives", feature = "dlpack"))]
+pub use anyaccel_core::{Number, bf16, f16};
 pub use anyaccel_cpu::CpuManager;
 #[cfg(feature = "cuda")]
 pub use anyaccel_cuda::CudaManager;

@@ -67,6 +67,37 @@ fn broken_drivers() -> [(Sim, &'static str); 4] {
     .map(|(sim, cause)| (sim.pci_card(NVIDIA_CARD.0, NVIDIA_CARD.1), cause))
 }
 
+fn accelerators() -> Vec<String> {
+    anyaccel::accelerators().unwrap().iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn accelerators_are_the_visible_cards_of_every_backend_and_none_is_opened() {
+    with(every_vendor(), "HIP_VISIBLE_DEVICES=1 ANYACCEL_DEVICE=cpu").run(|sim| {
+        assert_eq!(accelerators(), ["cuda:0", "cuda:1", "hip:0", "hpu:0", "hpu:1"]);
+        assert!(sim.contexts().is_empty());
+    });
+}
+
+#[test]
+fn the_cpu_is_no_accelerator() {
+    warns(Sim::cuda().env("CUDA_VISIBLE_DEVICES", ""), &[], || assert!(accelerators().is_empty()));
+}
+
+#[test]
+fn an_unusable_card_is_left_out_of_the_accelerators_with_a_warning() {
+    for (sim, cause) in broken_drivers() {
+        warns(sim, &[cause], || assert!(accelerators().is_empty()));
+    }
+}
+
+#[test]
+fn a_bad_setting_does_not_look_like_a_machine_without_accelerators() {
+    Sim::cuda().env("ANYACCEL_MEMORY_LIMIT", "lots").run(|_| {
+        assert!(matches!(anyaccel::accelerators(), Err(Error::Setting { .. })));
+    });
+}
+
 #[test]
 fn under_each_launcher_a_rank_opens_its_own_device_and_no_other() {
     for (variables, name, rank, index) in [

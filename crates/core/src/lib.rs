@@ -12,6 +12,10 @@
 //! - **The current device and stream belong to the thread,** and every object works from any thread.
 //! - **Errors name their cause.** Destructors never panic, and after a fatal fault every call names that fault.
 
+// The plumbing that only kernels or collectives call is left to the linker to drop.
+#![cfg_attr(not(all(feature = "kernels", feature = "collectives")), allow(dead_code, unused_imports))]
+
+#[cfg_attr(not(feature = "collectives"), path = "collective/absent.rs")]
 mod collective;
 mod config;
 mod device;
@@ -34,7 +38,10 @@ mod transfer;
 mod wait;
 
 pub use bytemuck::Pod;
-pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Mesh, Number};
+#[cfg(feature = "half")]
+pub use collective::Number;
+#[cfg(feature = "collectives")]
+pub use collective::{CollectiveGroup, Communicator, CommunicatorId, CommunicatorOptions, Mesh};
 pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
 #[cfg(feature = "dlpack")]
@@ -45,9 +52,12 @@ pub use driver::{
 };
 pub use error::{Error, Result};
 pub use graph::{Graph, GraphPool};
+#[cfg(feature = "half")]
 pub use half::{bf16, f16};
 pub use job::{Launcher, Rank};
-pub use kernel::{Arg, ArgList, Args, Body, Grid, Kernel, Optional, Program};
+pub use kernel::{Arg, Args, Optional};
+#[cfg(feature = "kernels")]
+pub use kernel::{ArgList, Body, Grid, Kernel, Program};
 pub use manager::{DeviceChoice, DeviceManager, Requirements, registry};
 #[cfg(feature = "blas")]
 pub use matmul::{MatMul, MatMulElement};

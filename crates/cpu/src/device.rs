@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    CollectiveDriver, CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver,
-    KernelDriver, MemoryInfo, PeerDriver, RawEvent, RawStream,
+    CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver, MemoryInfo,
+    PeerDriver, RawEvent, RawStream,
 };
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
 use crate::event::Event;
 use crate::host_memory::HostMemory;
-use crate::kernel::Kernels;
 use crate::queue::{Health, Queue};
 use crate::work::Work;
 
@@ -22,7 +21,8 @@ pub(crate) struct CpuDevice {
     /// Gives each stream a seed of its own.
     seeds: Option<Mutex<fastrand::Rng>>,
     default_stream: RawStream,
-    kernels: Kernels,
+    #[cfg(feature = "kernels")]
+    kernels: crate::kernel::Kernels,
     memory: HostMemory,
     #[cfg(unix)]
     pages: Option<crate::virtual_memory::Pages>,
@@ -39,7 +39,8 @@ impl CpuDevice {
             health,
             seeds: seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
             default_stream: Queue::create(health, seed),
-            kernels: Kernels::new(settings),
+            #[cfg(feature = "kernels")]
+            kernels: crate::kernel::Kernels::new(settings),
             #[cfg(unix)]
             pages: crate::virtual_memory::Pages::new(memory.clone()),
             memory,
@@ -61,6 +62,7 @@ unsafe fn submit(stream: RawStream, work: Work) -> DriverResult {
 unsafe impl DeviceDriver for CpuDevice {
     fn traits(&self) -> DeviceTraits {
         let mut traits = DeviceTraits::default();
+        #[cfg(feature = "kernels")]
         self.kernels.describe(&mut traits);
         traits.priorities = -1..=1;
         traits.pool_size = 32;
@@ -192,7 +194,8 @@ unsafe impl DeviceDriver for CpuDevice {
         self.pages.as_ref().map(|pages| pages as _)
     }
 
-    fn kernels(&self) -> Option<&dyn KernelDriver> {
+    #[cfg(feature = "kernels")]
+    fn kernels(&self) -> Option<&dyn anyaccel_core::driver::KernelDriver> {
         Some(&self.kernels)
     }
 
@@ -205,7 +208,8 @@ unsafe impl DeviceDriver for CpuDevice {
         Some(&self.blas)
     }
 
-    fn collectives(&self) -> Option<&dyn CollectiveDriver> {
+    #[cfg(feature = "collectives")]
+    fn collectives(&self) -> Option<&dyn anyaccel_core::driver::CollectiveDriver> {
         Some(self)
     }
 

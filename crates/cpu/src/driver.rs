@@ -4,9 +4,10 @@ use std::sync::OnceLock;
 
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
-    Availability, Capabilities, Compiler, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind,
+    Availability, Capabilities, DeviceDriver, DeviceInfo, Driver, DriverResult, Kind,
 };
-use anyaccel_emulator::HostCompiler;
+#[cfg(feature = "kernels")]
+use {anyaccel_core::driver::Compiler, anyaccel_emulator::HostCompiler};
 
 use crate::device::CpuDevice;
 use crate::host_memory::HostMemory;
@@ -31,9 +32,13 @@ unsafe impl Driver for CpuDriver {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         capabilities.kind = Kind::Cpu;
-        (capabilities.streams, capabilities.kernels, capabilities.graphs) = (true, true, true);
+        (capabilities.streams, capabilities.graphs) = (true, true);
+        capabilities.kernels = cfg!(feature = "kernels");
         capabilities.matmul = cfg!(feature = "blas");
-        capabilities.collectives = crate::collective::support();
+        #[cfg(feature = "collectives")]
+        {
+            capabilities.collectives = crate::collective::support();
+        }
         capabilities
     }
 
@@ -49,6 +54,7 @@ unsafe impl Driver for CpuDriver {
         Ok(vec![info; settings.cpu_devices as usize])
     }
 
+    #[cfg(feature = "kernels")]
     fn compiler(&self, _architecture: &str, settings: &Settings) -> DriverResult<Box<dyn Compiler>> {
         Ok(Box::new(HostCompiler::find(settings.cpu_compiler.as_deref(), settings.cpu_warp_size)?))
     }

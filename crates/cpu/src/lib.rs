@@ -6,12 +6,14 @@
 
 #[cfg(feature = "blas")]
 mod blas;
+#[cfg(feature = "collectives")]
 mod collective;
 mod device;
 mod driver;
 mod event;
 mod graph;
 mod host_memory;
+#[cfg(feature = "kernels")]
 mod kernel;
 mod manager;
 mod queue;

@@ -121,6 +121,7 @@ impl Queue {
     }
 
     /// Whether all of its jobs have run, so that work done on the caller's thread now is in order too.
+    #[cfg(feature = "collectives")]
     pub(crate) fn is_idle(&self) -> bool {
         self.delays.is_none() && self.has_run(self.queued()).unwrap_or(false)
     }

@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance_mut as pointer;
 
-use anyaccel_core::driver::{DriverResult, HostBody};
+use anyaccel_core::driver::DriverResult;
 
 use crate::queue::Health;
 
@@ -21,10 +21,13 @@ pub(crate) enum Work {
         pattern: Vec<u8>,
         count: usize,
     },
-    Kernel(HostBody),
+    #[cfg(feature = "kernels")]
+    Kernel(anyaccel_core::driver::HostBody),
     #[cfg(feature = "blas")]
     Product(Box<crate::blas::Product>),
+    #[cfg(feature = "kernels")]
     Source(Box<crate::kernel::Bound>),
+    #[cfg(feature = "collectives")]
     Collective(Box<dyn Fn() -> DriverResult + Send + Sync>),
 }
 
@@ -53,10 +56,13 @@ impl Work {
                         filled += more;
                     }
                 }
+                #[cfg(feature = "collectives")]
                 Self::Collective(ref exchange) => exchange()?,
+                #[cfg(feature = "kernels")]
                 Self::Kernel(ref body) => body.run()?,
                 #[cfg(feature = "blas")]
                 Self::Product(ref product) => product.run(),
+                #[cfg(feature = "kernels")]
                 Self::Source(ref launch) => launch.run()?,
             }
         }

@@ -262,7 +262,7 @@ impl Joining {
 }
 
 fn engine(open: &'static OpenDevice) -> Result<&'static dyn CollectiveDriver> {
-    open.driver.collectives().ok_or_else(|| open.device.unsupported("collectives"))
+    open.driver.collectives().ok_or_else(|| open.device.lacks("collectives", "collectives"))
 }
 
 /// What two ranks have in common exactly when the engine would find them on one device.

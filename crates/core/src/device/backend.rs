@@ -219,6 +219,14 @@ impl Device {
     pub(crate) fn unsupported(self, what: impl Into<String>) -> Error {
         Error::Unsupported { backend: self.manager().to_string(), what: what.into() }
     }
+
+    /// [`unsupported`](Self::unsupported), for what the CPU backend has only with a cargo feature.
+    pub(crate) fn lacks(self, what: &str, feature: &str) -> Error {
+        if self.manager().label() != "cpu" {
+            return self.unsupported(what);
+        }
+        self.unsupported(format!("{what} without anyaccel's cargo feature `{feature}`"))
+    }
 }
 
 macro_rules! by_identity {

@@ -53,7 +53,7 @@ impl Device {
     /// Opens the device and loads the engine that a launched job would use on it, to check a node before joining.
     pub fn load_collectives(self) -> Result<()> {
         let open = self.open()?;
-        let engine = open.driver.collectives().ok_or_else(|| self.unsupported("collectives"))?;
+        let engine = open.driver.collectives().ok_or_else(|| self.lacks("collectives", "collectives"))?;
         open.call(|_| engine.load(true, open.settings))
     }
 }

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
-
 use super::{DriverError, Failure};
 
 /// The most bytes that a compiler may give as code, as preprocessed source or as messages.
@@ -42,7 +40,10 @@ pub fn dependencies(rule: &str) -> Option<Vec<PathBuf>> {
 /// Whether an object file has a variable that is not constant; `None` if it is no object file.
 ///
 /// It must not be optimized, which drops a variable that this file only reads or only writes.
+#[cfg(feature = "kernels")]
 pub fn has_variables(object: &[u8]) -> Option<bool> {
+    use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+
     let file = object::File::parse(object).ok()?;
     for symbol in file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Data) {
         let Some(section) = symbol.section_index() else { continue };
@@ -58,6 +59,12 @@ pub fn has_variables(object: &[u8]) -> Option<bool> {
         }
     }
     Some(false)
+}
+
+/// Without the feature `kernels` there is no program to ask about.
+#[cfg(not(feature = "kernels"))]
+pub fn has_variables(_object: &[u8]) -> Option<bool> {
+    None
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 pub(crate) mod assign;
 pub(crate) mod grant;
 mod launcher;
+#[cfg(feature = "collectives")]
 pub(crate) mod rendezvous;
 
 pub(crate) use launcher::Variables;

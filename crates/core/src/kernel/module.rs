@@ -36,7 +36,7 @@ pub(super) struct Loader {
 
 impl Loader {
     pub fn of(device: Device) -> Result<Self> {
-        let unsupported = || device.unsupported("kernel launches");
+        let unsupported = || device.lacks("kernel launches", "kernels");
         let open =
             if device.manager().abilities().kernels { device.open()? } else { return Err(unsupported()) };
         Ok(Self { open, kernels: open.driver.kernels().ok_or_else(unsupported)? })
