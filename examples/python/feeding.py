@@ -1,4 +1,9 @@
-"""Feeds PyTorch batches of 64 MiB on a GPU: by the Rust loader, and by `pin_memory()` and a copy."""
+"""Feeds PyTorch batches of 64 MiB on a GPU: by the Rust loader, and by `pin_memory()` and a copy.
+
+A round feeds 96 batches out of ordinary memory to a step that sums each. Both sides run at the best
+of several settings, in alternation, and the figures are medians. The loader fills most of the link,
+so the ratio depends on how near PyTorch's threads come to that on the host at hand.
+"""
 
 import functools
 import os

@@ -1,6 +1,10 @@
 """Times an all-reduce between two CPU processes, beside Open MPI and PyTorch's gloo.
 
 Run it on an idle machine, with a Python that has PyTorch. It needs mpicc and mpirun.
+
+Ranks are bound to cores. anyaccel's time is the slower of waiting for each call and waiting
+for the last. Open MPI's is its best, in place or not and with or without its single-copy path.
+gloo's is its best, bound or not. Each is the median of several runs of seven rounds.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Checks collectives on real NCCL against torch.distributed, with all ranks on the first GPU."""
+"""Checks collectives on real NCCL against torch.distributed, with all ranks on the first GPU.
+
+Each rank has its own NCCL_HOSTID, which lets NCCL share a card over loopback sockets. Taking turns
+on the GPU then dominates the time, and hides the round trip that confirming a result would cost a
+waiting host on NVLink. A timed round is a barrier, a few calls and a device synchronization.
+"""
 
 import argparse
 import importlib.util

@@ -1,4 +1,7 @@
 //! Timing, and turning interleaved pairs into a row.
+//!
+//! The side that goes first alternates, one pair warms up, and queues are drained between rounds, outside the clock.
+//! Absolute times on a shared host vary far more than ratios do.
 
 use std::sync::Barrier;
 use std::time::Instant;

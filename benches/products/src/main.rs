@@ -1,4 +1,7 @@
 //! Measures GPT-2's matrix products beside PyTorch's in bf16 on a GPU, and beside the `gemm` crate's in f32 on the CPU.
+//!
+//! On a GPU both sides replay a graph that repeats the product, timed by the device, and weights' gradients are in `f32`.
+//! PyTorch uses whichever of cuBLAS and cuBLASLt is faster for the shape. A figure is the median of the rounds.
 
 mod shapes;
 mod sides;

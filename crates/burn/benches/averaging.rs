@@ -5,6 +5,9 @@
 //!
 //! The gradients are those of 100 linear layers, fresh from a backward pass in each round. The two sides take turns to
 //! go first, each after a barrier, and a round counts as long as its slowest rank.
+//!
+//! Processes that share a card take turns of about 2 ms on it, and a second rank adds about two such turns. So the target is
+//! for ranks with a card each, or for one rank.
 
 use std::time::Instant;
 

@@ -1,4 +1,7 @@
 //! Copies between the host and the GPU, each timed until the data has arrived.
+//!
+//! Against pinned memory, a `Vec` loses the time in which the threads wake and fill or empty the first and last slots, and a
+//! pause of the link between slots. Without `CLDEMOTE` an upload loses more.
 
 use std::cell::RefCell;
 use std::sync::Arc;

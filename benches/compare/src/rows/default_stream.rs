@@ -1,4 +1,6 @@
 //! A prefetcher that feeds the default stream, against one that feeds a stream of the program's own.
+//!
+//! In CUDA's driver a call on the default stream keeps other threads out, so the uploads and the launches take turns there.
 
 use std::sync::Arc;
 

@@ -1,4 +1,8 @@
 //! How much memory a trace of allocations holds, and how long it takes.
+//!
+//! "Held" is the peak. On the transformer's traces both sides place the buffers alike. anyaccel's small lead there comes from
+//! unmapping idle pages as it grows, which needs their work to have run. With a host far ahead of the device, or once a step
+//! repeats, expect the same figure from both.
 
 use std::time::Instant;
 

@@ -1,4 +1,6 @@
 //! The CPU backend beside the same work in plain Rust.
+//!
+//! A tiny launch is behind a channel because it is checked and ordered, and its arguments cross to the core of the stream's thread.
 
 use std::hint::black_box;
 use std::sync::mpsc::{Sender, channel};

@@ -1,4 +1,8 @@
 //! Queueing work: waits, launches, graphs and priority.
+//!
+//! The raw driver uses anyaccel's buffers and streams, and reuses its event. It is ahead by the fixed cost of checking and
+//! ordering each call. A replay also visits the history of each buffer that outlives the graph. The device hides that time, as
+//! it takes longer to run each launch.
 
 use std::time::{Duration, Instant};
 

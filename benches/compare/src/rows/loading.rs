@@ -1,4 +1,6 @@
 //! Loading a model's weights from the page cache onto the device.
+//!
+//! Python's side takes the faster of `load_file`'s backends.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};

@@ -1,4 +1,7 @@
 //! Costs that must not grow: with live buffers, with streams, or with time.
+//!
+//! In the ring of streams anyaccel also allocates and frees, and needs an event for each step to free without waiting.
+//! 256 streams cost more than two where their state does not stay in the processor's cache, so a slower host can miss that target.
 
 use anyaccel::{Buffer, Device, DeviceManager, Grid, Prefetcher, Stream};
 

@@ -1,4 +1,6 @@
 //! Getting streams, and making them current.
+//!
+//! c10 is entered at its cheapest point, with no tensor, and keeps its default settings.
 
 use std::hint::black_box;
 

@@ -1,4 +1,8 @@
 //! The training example's step, with its own model, kernels and text.
+//!
+//! Both sides train from the same seed with the same kernels and batches, and their losses must agree within 1%. To capture a
+//! graph, cudarc turns off its tracking of buffers, which is `unsafe`. Its step is then the raw driver's: an upload straight into
+//! the graph's input, and a replay. A prefetcher's batch is instead copied into that input on the device.
 
 use std::time::Instant;
 

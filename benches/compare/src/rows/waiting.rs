@@ -1,4 +1,7 @@
 //! How late a wait that leaves the core to others sees a kernel end.
+//!
+//! Lateness is counted from when a spinning wait sees the end. anyaccel polls, and cannot foresee the end of a kernel whose
+//! length varies. The share of a core is that of the whole process, and is mostly the cost of waking the thread that polls.
 
 use std::time::Instant;
 

@@ -2,6 +2,9 @@
 //!
 //! Each replay takes positions on every communicator that the graph uses, as a group does. So it is ordered with
 //! their other work, has their deadline, and its outputs are poisoned if one of them is aborted.
+//!
+//! A replay takes positions on each communicator in its graph. So it gets their order, deadline and poisoning from the code
+//! that serves a group.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;

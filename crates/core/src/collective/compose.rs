@@ -5,6 +5,8 @@
 //! | All-gather or reduce-scatter in place | A broadcast or a reduce of each rank's part |
 //! | Gather or scatter | Sends and receives |
 //! | The type of an operation that only moves data | The same bytes as another type, padded in a copy if need be |
+//!
+//! Composing this late lets the comparisons between ranks, and every message, see the user's own call.
 
 use super::local::Local;
 use super::signature::is_pairwise;

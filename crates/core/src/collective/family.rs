@@ -1,4 +1,6 @@
 //! A communicator and all that were split from it. They share one connection to the store, and fail together.
+//!
+//! A stall in one axis of a mesh soon stalls the others, so every rank must hear of it, and can then be asked why.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Once, OnceLock, Weak};

@@ -1,4 +1,7 @@
 //! The structs and codes of `dlpack.h`.
+//!
+//! They are declared here because they are all that is needed of `dlpark`, which would add a macro crate to the build.
+//! The checks against real PyTorch, NumPy and CuPy cover them.
 
 use std::ffi::c_void;
 

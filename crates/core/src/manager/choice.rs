@@ -1,4 +1,6 @@
 //! The ways to name a device.
+//!
+//! The trait's own `set_device` takes only a `Device`, because a generic method cannot be called on `dyn DeviceManager`.
 
 use super::DeviceManager;
 use crate::device::{Backend, Device};

@@ -1,4 +1,9 @@
 //! All of one device's memory, and the steps by which an allocation that misses its stream's cache is served.
+//!
+//! Asking the driver whether a small block's reader has finished costs half a launch. So the heap's spare room is used
+//! first, and one answer then serves many blocks. A stream's cache lists itself here when it is first given a block, so
+//! that no path visits every stream. Large blocks that a step passes from one size to another skip the bins, which keeps
+//! the step's layout the same each time.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};

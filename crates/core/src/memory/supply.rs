@@ -1,4 +1,7 @@
 //! Getting a heap's memory from the driver and giving it back: as pages in reserved ranges, or as plain segments.
+//!
+//! Only idle pages are unmapped, and none is mapped twice, which the CPU could not do privately. Freeing a plain segment may
+//! wait for the device, so while a collective is unfinished that is done only at the limit.
 
 use parking_lot::Mutex;
 

@@ -2,6 +2,8 @@
 //!
 //! Borrows do that for most work, but a graph's replay writes without `&mut`. A lock would not do: a driver call may
 //! block, and `lend` runs users' code. So an operation claims its ranges, and only conflicting work waits for it.
+//!
+//! Work needs no claim on an allocation that only its own stream has used, and no graph.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

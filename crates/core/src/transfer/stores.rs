@@ -1,4 +1,13 @@
 //! Copying between ordinary memory and a slot, faster than `memcpy` does when neither is in the core's cache.
+//!
+//! A device is slow to read or write a line that is still in a core's own cache, and that decides how the threads store:
+//!
+//! | Copy | Stores | Why |
+//! |---|---|---|
+//! | An upload by 12 threads or more, with `CLDEMOTE` | Cached, then demoted to the shared cache | The link reads that faster than memory. Demoting halves a core's speed, so it takes many |
+//! | Other uploads | Past the caches | |
+//! | A download of 16 MiB or more by up to 8 threads | Past the caches | It spares reading the destination |
+//! | Other downloads | Cached | What is written pushes the slots out of the cores' caches, which together could hold the whole ring |
 
 /// Where a copy leaves what it writes.
 #[derive(Clone, Copy, PartialEq)]

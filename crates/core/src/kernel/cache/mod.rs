@@ -1,4 +1,8 @@
 //! Compiled code on disk. Whatever goes wrong here costs a compilation and no more.
+//!
+//! The key covers the files in which a vendor's compiler may be, which are found without loading it. An entry also holds a
+//! digest of the headers that the compiler says it read by itself. NVRTC says so only in an undocumented listing, and
+//! without that nothing is cached.
 
 use std::fs::{self, File};
 use std::hash::Hash;
