@@ -26,7 +26,13 @@ pub fn accelerators() -> Result<Vec<Device>> {
             continue;
         }
         match manager.availability() {
-            Availability::Available => devices.extend(manager.devices()?),
+            Availability::Available => {
+                for device in manager.devices()? {
+                    if !device.info()?.is_host {
+                        devices.push(device);
+                    }
+                }
+            }
             Availability::Unusable(reason) => tracing::warn!("{manager} is not available: {reason}"),
             _ => {}
         }

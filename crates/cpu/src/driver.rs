@@ -34,6 +34,7 @@ unsafe impl Driver for CpuDriver {
         capabilities.kind = Kind::Cpu;
         (capabilities.streams, capabilities.graphs) = (true, true);
         capabilities.kernels = cfg!(feature = "kernels");
+        capabilities.f64 = true;
         capabilities.matmul = cfg!(feature = "blas");
         #[cfg(feature = "collectives")]
         {

@@ -3,10 +3,11 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use anyaccel_core::driver::{DriverResult, RawEvent};
+use anyaccel_core::driver::{DriverResult, RawEvent, Recording};
 use parking_lot::Mutex;
 
-use crate::queue::{Queue, Recording};
+use crate::queue::Queue;
+use crate::work::Work;
 
 pub(crate) struct Event {
     timed: bool,
@@ -22,7 +23,7 @@ enum Record {
         jobs: u64,
         time: Option<Arc<OnceLock<Instant>>>,
     },
-    Captured(Recording),
+    Captured(Recording<Work>),
 }
 
 impl Event {
@@ -62,7 +63,7 @@ impl Event {
         match self.latest() {
             Record::Never => {}
             Record::Queued { queue, jobs, .. } => waiter.run(move || queue.wait_for(jobs))?,
-            Record::Captured(recording) => waiter.join(recording),
+            Record::Captured(recording) => waiter.capture.join(recording),
         }
         Ok(())
     }

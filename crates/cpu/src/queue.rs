@@ -1,10 +1,9 @@
 //! A stream: a thread that runs jobs in order.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyaccel_core::driver::{DriverError, DriverResult, Failure, RawStream, Worker};
+use anyaccel_core::driver::{CaptureSlot, DriverError, DriverResult, Failure, RawStream, Recording, Worker};
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
 use crate::work::Work;
@@ -27,9 +26,6 @@ impl Health {
     }
 }
 
-/// The work of a capture, in the order in which it was queued. That order respects every wait within it.
-pub(crate) type Recording = Arc<Mutex<Option<Vec<Work>>>>;
-
 pub(crate) struct Queue {
     pub(crate) health: &'static Health,
     worker: Worker,
@@ -38,7 +34,7 @@ pub(crate) struct Queue {
     /// How many have run.
     done: Mutex<u64>,
     progressed: Condvar,
-    recording: Mutex<Option<Recording>>,
+    pub(crate) capture: CaptureSlot<Work>,
     delays: Option<Mutex<fastrand::Rng>>,
 }
 
@@ -50,7 +46,7 @@ impl Queue {
             queued: Mutex::new(0),
             done: Mutex::new(0),
             progressed: Condvar::new(),
-            recording: Mutex::new(None),
+            capture: CaptureSlot::default(),
             delays: delay_seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
         })))
     }
@@ -81,7 +77,7 @@ impl Queue {
             // SAFETY: it runs at its place in its stream, and the caller vouches for its memory.
             return self.run(move || unsafe { work.run(self.health) });
         };
-        recording.lock().get_or_insert_default().push(work);
+        recording.push(work);
         Ok(())
     }
 
@@ -108,12 +104,8 @@ impl Queue {
     }
 
     /// The capture that this stream is in, if that has not ended.
-    pub(crate) fn recording(&self) -> Option<Recording> {
-        self.recording.lock().clone().filter(|recording| recording.lock().is_some())
-    }
-
-    pub(crate) fn join(&self, recording: Recording) {
-        *self.recording.lock() = Some(recording);
+    pub(crate) fn recording(&self) -> Option<Recording<Work>> {
+        self.capture.recording()
     }
 
     pub(crate) fn queued(&self) -> u64 {

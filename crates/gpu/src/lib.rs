@@ -49,6 +49,7 @@ pub fn capabilities() -> Capabilities {
     capabilities.kernels = true;
     capabilities.graphs = true;
     capabilities.matmul = true;
+    capabilities.f64 = true;
     capabilities.collectives = nccl::support();
     capabilities
 }

@@ -75,6 +75,10 @@ settings! {
     cpu_warp_size: u32 = 32, "ANYACCEL_CPU_WARP_SIZE" => Value::number;
     /// The C++ compiler that builds GPU source for the CPU.
     cpu_compiler: Option<PathBuf> = None, "ANYACCEL_CPU_COMPILER" => |value| Ok(value.exact_path());
+    /// The clang that builds GPU source for OpenCL.
+    opencl_compiler: Option<PathBuf> = None, "ANYACCEL_OPENCL_COMPILER" => |value| Ok(value.exact_path());
+    /// Whether OpenCL's sub-groups serve as warps where they pass their test. `None` takes them on GPUs alone.
+    opencl_subgroups: Option<bool> = None, "ANYACCEL_OPENCL_SUBGROUPS" => Value::switch_or_auto;
     /// Whether compiled code is kept on disk.
     kernel_cache: bool = true, "ANYACCEL_KERNEL_CACHE" => |value| Ok(value.is_on() != Some(false));
     /// The folder for that code, in place of the user's usual one.

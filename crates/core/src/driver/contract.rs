@@ -15,7 +15,7 @@ use crate::Settings;
 ///
 /// # Safety
 /// Core passes events, pinned memory and peers between the devices of one driver. So all that `open` gives must
-/// accept each other's, and cannot be those of different vendors.
+/// accept each other's.
 pub unsafe trait Driver: Send + Sync + 'static {
     /// The name in `name:0`: lower-case ASCII that starts and ends with a letter.
     fn name(&self) -> &'static str;
@@ -156,8 +156,8 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
     /// Frees a whole allocation that no queued work uses. It may wait for the device.
     unsafe fn free(&self, address: u64, bytes: usize) -> DriverResult;
 
-    /// Allocates host memory that every device of this backend can copy without blocking, and that
-    /// kernels can reach at the same address. Core initializes it.
+    /// Allocates host memory that every device of this backend can copy without blocking, and that kernels can reach
+    /// at the same address, as far as [`DeviceTraits::shares_pinned`] says. Core initializes it.
     fn allocate_pinned(&self, bytes: usize) -> DriverResult<*mut u8>;
 
     /// Frees pinned memory that no queued work uses. It may wait for the device.

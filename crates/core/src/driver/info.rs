@@ -20,6 +20,8 @@ pub struct Capabilities {
     pub graphs: bool,
     /// Whether it multiplies matrices. The CPU needs the feature `blas` for it.
     pub matmul: bool,
+    /// Whether kernels and products can compute in `f64`, which many of Intel's GPUs cannot.
+    pub f64: bool,
     /// How many devices one process may use, if that is limited.
     pub devices_per_process: Option<u32>,
     /// The operations, reductions and types of its communicators.
@@ -64,6 +66,9 @@ pub struct DeviceInfo {
     pub pci_address: Option<String>,
     /// The entry of the visibility list that shows it. `None` when no list is set: the id is then the index.
     pub physical_id: Option<PhysicalId>,
+    /// Whether it is the host's processor under a backend for accelerators, as an OpenCL runtime for the CPU is. Only
+    /// the backend's own name selects such a device. It is listed after the others, and ranks get it only if there are none.
+    pub is_host: bool,
 }
 
 /// What is known once a device is open. The fields up to `cooperative_launch` are for backends with kernels.
@@ -98,6 +103,8 @@ pub struct DeviceTraits {
     pub default_stream_alias: Option<super::RawStream>,
     /// Whether the driver can copy ordinary host memory, 2 MiB at a time, when none can be pinned.
     pub copies_unpinned: bool,
+    /// Whether its kernels can reach pinned memory that another device of the backend has allocated.
+    pub shares_pinned: bool,
 }
 
 impl Default for DeviceTraits {
@@ -116,6 +123,7 @@ impl Default for DeviceTraits {
             direct_copy_limit: 0,
             default_stream_alias: None,
             copies_unpinned: false,
+            shares_pinned: true,
         }
     }
 }

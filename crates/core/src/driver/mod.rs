@@ -17,6 +17,7 @@ mod info;
 mod library;
 mod output;
 mod pci;
+mod replay;
 mod stamp;
 mod state;
 mod tokens;
@@ -44,6 +45,7 @@ pub use info::{
 pub use library::{Library, Search};
 pub use output::{CONSTANTS_APART, MOST_OUTPUT, compile_error, dependencies, has_variables};
 pub use pci::PciCard;
+pub use replay::{CaptureSlot, HostReplay, Recording};
 pub(crate) use stamp::stamp;
 pub use state::{DeviceProcess, DeviceState, Link, Throttle};
 pub use tokens::{first_token, is_word};

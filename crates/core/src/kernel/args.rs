@@ -124,8 +124,13 @@ pub(super) fn check_device(accesses: &[Access<'_>], are_pinned: &[bool], device:
     accesses.iter().zip(are_pinned).try_for_each(|(access, &is_pinned)| match access.target() {
         None => Ok(()),
         // A replay would use it while the host is reading or writing it.
-        Some((allocation, _)) if is_pinned => capture::refuse("work on a pinned buffer")
-            .and_then(|()| device.manager().own("a pinned buffer", allocation.open.device)),
+        Some((allocation, _)) if is_pinned => {
+            capture::refuse("work on a pinned buffer")?;
+            match allocation.open.traits.shares_pinned {
+                true => device.manager().own("a pinned buffer", allocation.open.device),
+                false => device.own("a pinned buffer", allocation.open.device),
+            }
+        }
         Some((allocation, _)) => device.own("a buffer", allocation.open.device),
     })
 }

@@ -84,7 +84,12 @@ pub trait DeviceManager: Send + Sync {
             let (expected, found) = (format!("one of {}", self.name()), selector.name().to_owned());
             return Err(Error::WrongDevice { what: "the device", expected, found });
         }
-        selector.index().map_or_else(|| self.assigned_device(), |index| self.device(index))
+        let device = selector.index().map_or_else(|| self.assigned_device(), |index| self.device(index))?;
+        if selector.is_class() && device.info()?.is_host {
+            let reason = format!("{selector} names no device: {device} is the host's processor");
+            return Err(Error::NoDevice { reason });
+        }
+        Ok(device)
     }
 
     /// The device meant for this rank, by `ANYACCEL_DEVICE`, the scheduler and the launcher.

@@ -51,7 +51,7 @@ impl Registration {
 
 /// Makes a manager known to `anyaccel::managers()` and to selection.
 ///
-/// `order` is its place in the order of choice, lowest first: CUDA is 100, HIP 200, HPU 300 and the CPU 1000.
+/// `order` is its place in the order of choice, lowest first: CUDA is 100, HIP 200, HPU 300, OpenCL 400 and the CPU 1000.
 /// `manager` is evaluated at each use, so one with state of its own belongs in a `static`.
 /// A program that never names the crate must write `use the_crate as _;`, or the linker drops it.
 #[macro_export]
@@ -70,11 +70,12 @@ pub struct Requirements {
     graphs: bool,
     streams: bool,
     matmul: bool,
+    f64: bool,
 }
 
 impl Requirements {
     /// Any backend will do.
-    pub const NONE: Self = Self { kernels: false, graphs: false, streams: false, matmul: false };
+    pub const NONE: Self = Self { kernels: false, graphs: false, streams: false, matmul: false, f64: false };
     /// It must launch kernels.
     pub const KERNELS: Self = Self { kernels: true, ..Self::NONE };
     /// It must capture graphs.
@@ -83,22 +84,30 @@ impl Requirements {
     pub const STREAMS: Self = Self { streams: true, ..Self::NONE };
     /// It must multiply matrices.
     pub const MATMUL: Self = Self { matmul: true, ..Self::NONE };
+    /// Its kernels and products must compute in `f64`.
+    pub const F64: Self = Self { f64: true, ..Self::NONE };
 
-    /// The backend's availability to a program with these needs, which one of its devices must meet.
-    fn availability(self, manager: &impl DeviceManager) -> Result<Availability> {
+    /// The backend's availability to a program with these needs, which the device that it would get must meet.
+    fn availability(self, manager: &impl DeviceManager, selector: &Selector) -> Result<Availability> {
         let (backend, availability) = (manager.backend(), manager.availability());
-        if self == Self::NONE || availability != Availability::Available {
+        if availability != Availability::Available {
             return Ok(availability);
         }
-        let (Self { kernels, graphs, streams, matmul }, mut reasons) = (self, Vec::new());
-        for device in backend.list()? {
-            let mut wanted = Capabilities { kernels, graphs, streams, matmul, ..Capabilities::default() };
-            reasons = backend.driver().narrow(&device, &mut wanted, backend.settings()?);
-            if reasons.is_empty() {
-                return Ok(availability);
-            }
+        let devices = backend.list()?;
+        if selector.is_class() && devices.first().is_some_and(|first| first.is_host) {
+            let reason = format!("it has only the host's processor, which ANYACCEL_DEVICE={backend} selects");
+            return Ok(Availability::Absent(reason));
         }
-        Ok(Availability::Unusable(reasons.join("; ")))
+        if self == Self::NONE {
+            return Ok(availability);
+        }
+        // If the selector gives no device, the caller gets that error when it asks for one.
+        let index = manager.find_device(selector).map_or(0, Device::index);
+        let Some(device) = devices.get(index as usize) else { return Ok(availability) };
+        let Self { kernels, graphs, streams, matmul, f64 } = self;
+        let mut wanted = Capabilities { kernels, graphs, streams, matmul, f64, ..Capabilities::default() };
+        let reasons = backend.driver().narrow(device, &mut wanted, backend.settings()?);
+        Ok(if reasons.is_empty() { availability } else { Availability::Unusable(reasons.join("; ")) })
     }
 
     fn unmet(self, offered: &Capabilities) -> Option<&'static str> {
@@ -107,6 +116,7 @@ impl Requirements {
             (self.graphs, offered.graphs, "graphs"),
             (self.streams, offered.streams, "streams"),
             (self.matmul, offered.matmul, "matrix products"),
+            (self.f64, offered.f64, "f64"),
         ];
         needs.into_iter().find_map(|(needed, offered, what)| (needed && !offered).then_some(what))
     }
@@ -116,7 +126,11 @@ impl Device {
     /// What it can do with the runtime and the libraries at hand. This loads them, and does not open the device.
     pub fn capabilities(self) -> Result<Capabilities> {
         let (backend, mut capabilities) = (self.manager(), self.manager().abilities().clone());
-        backend.driver().narrow(&self.info()?, &mut capabilities, backend.settings()?);
+        let info = self.info()?;
+        if info.is_host {
+            capabilities.kind = Kind::Cpu;
+        }
+        backend.driver().narrow(&info, &mut capabilities, backend.settings()?);
         Ok(capabilities)
     }
 }
@@ -130,6 +144,7 @@ impl std::ops::BitOr for Requirements {
             graphs: self.graphs | other.graphs,
             streams: self.streams | other.streams,
             matmul: self.matmul | other.matmul,
+            f64: self.f64 | other.f64,
         }
     }
 }
@@ -158,36 +173,37 @@ pub fn choose<M: DeviceManager + Copy>(
             continue;
         }
         let unavailable = |reason| Error::Unavailable { backend: name.into(), reason };
-        let (error, has_card) = match (needs.availability(&manager)?, needs.unmet(manager.capabilities())) {
-            (Availability::Available, None) => {
-                let falls_back = is_cpu && selector.name() != name && !saw_a_card;
-                if let Some(grant) = falls_back.then(|| grant_of(managers)).flatten() {
-                    let reason =
-                        [format!("{grant}, but finds none (to use the CPU, set ANYACCEL_DEVICE=cpu)")]
-                            .into_iter()
-                            .chain(reasons);
-                    let error = Error::Unavailable {
-                        backend: "an accelerator".into(),
-                        reason: reason.collect::<Vec<_>>().join("; "),
-                    };
-                    // A build with no other backend was meant for the CPU.
-                    if managers.len() > 1 && in_job()? {
-                        return Err(error);
+        let (error, has_card) =
+            match (needs.availability(&manager, selector)?, needs.unmet(manager.capabilities())) {
+                (Availability::Available, None) => {
+                    let falls_back = is_cpu && selector.name() != name && !saw_a_card;
+                    if let Some(grant) = falls_back.then(|| grant_of(managers)).flatten() {
+                        let reason =
+                            [format!("{grant}, but finds none (to use the CPU, set ANYACCEL_DEVICE=cpu)")]
+                                .into_iter()
+                                .chain(reasons);
+                        let error = Error::Unavailable {
+                            backend: "an accelerator".into(),
+                            reason: reason.collect::<Vec<_>>().join("; "),
+                        };
+                        // A build with no other backend was meant for the CPU.
+                        if managers.len() > 1 && in_job()? {
+                            return Err(error);
+                        }
+                        warn_once(backend, &error);
                     }
-                    warn_once(backend, &error);
+                    return Ok(manager);
                 }
-                return Ok(manager);
-            }
-            (Availability::Available, Some(what)) => (
-                Error::Unsupported {
-                    backend: name.into(),
-                    what: format!("{what}, which this program needs"),
-                },
-                true,
-            ),
-            (Availability::Absent(reason), _) => (unavailable(reason), false),
-            (Availability::Unusable(reason), _) => (unavailable(reason), true),
-        };
+                (Availability::Available, Some(what)) => (
+                    Error::Unsupported {
+                        backend: name.into(),
+                        what: format!("{what}, which this program needs"),
+                    },
+                    true,
+                ),
+                (Availability::Absent(reason), _) => (unavailable(reason), false),
+                (Availability::Unusable(reason), _) => (unavailable(reason), true),
+            };
         if selector.name() == name || (has_card && matches!(error, Error::Unavailable { .. }) && in_job()?) {
             return Err(error);
         }
@@ -224,7 +240,7 @@ pub fn grant_of<M: DeviceManager>(managers: &[M]) -> Option<String> {
 }
 
 fn unknown_backend(managers: &[impl DeviceManager], name: &str) -> Error {
-    let advice = if matches!(name, "cuda" | "hip" | "hpu") {
+    let advice = if matches!(name, "cuda" | "hip" | "hpu" | "opencl") {
         format!("this program was built without anyaccel's cargo feature `{name}`")
     } else {
         let known: Vec<_> = managers.iter().map(DeviceManager::name).collect();

@@ -14,16 +14,18 @@ pub(crate) fn assigned_indices(driver: &dyn Driver, settings: &Settings) -> Resu
 
 fn assign(driver: &dyn Driver, settings: &Settings, variables: Variables<'_>) -> Result<Vec<u32>> {
     let devices = driver.devices(settings).map_err(|error| error.at(driver.name()))?;
-    let visible = VisibleDevices { driver, settings, variables, devices };
+    let mut visible = VisibleDevices { driver, settings, variables, devices };
     if visible.devices.is_empty() {
         return Err(Error::NoDevice { reason: format!("there is no device to assign: {}", visible.shown()) });
     }
     if let Some(index) = visible.index_in(&settings.device) {
         return visible.checked(index, &format!("ANYACCEL_DEVICE={}", settings.device));
     }
+    let is_host = driver.capabilities().kind == Kind::Cpu || visible.devices[0].is_host;
+    visible.devices.retain(|device| is_host || !device.is_host);
     let launcher = Launcher::from_variables(variables)?;
     // A plain host serves every rank, whichever accelerator a scheduler had in mind.
-    if driver.capabilities().kind == Kind::Cpu && visible.devices.len() == 1 {
+    if is_host && visible.devices.len() == 1 {
         return Ok(vec![0]);
     }
     visible.compare_with_grant()?;
@@ -108,7 +110,7 @@ impl VisibleDevices<'_> {
 
     /// Refuses a card that was not granted, and warns if some that were are missing.
     fn compare_with_grant(&self) -> Result<()> {
-        if self.driver.capabilities().kind == Kind::Cpu {
+        if self.driver.capabilities().kind == Kind::Cpu || self.devices[0].is_host {
             return Ok(());
         }
         if grant::is_refused_by_ray(self.settings, self.variables) {

@@ -22,6 +22,7 @@ unsafe impl Driver for Cards {
         let card = |id| DeviceInfo {
             physical_id: Some(PhysicalId::new(id)),
             uuid: Some(format!("GPU-a{id}ff")),
+            is_host: id == "host",
             ..Default::default()
         };
         Ok(self.1.split(',').map(card).collect())
@@ -55,6 +56,15 @@ fn each_rule_comes_before_the_next() {
         list = format!("{list} {more}");
         assert_eq!(given(FOUR, &list).unwrap(), [index], "{list}");
     }
+}
+
+#[test]
+fn a_runtime_for_the_host_goes_to_ranks_only_by_its_index_or_where_there_is_no_card() {
+    let message = given(Cards("opencl", "0,1,host"), "LOCAL_RANK=2").unwrap_err();
+    assert!(message.contains("local rank 2 has no device"), "{message}");
+    assert_eq!(given(Cards("opencl", "0,1,host"), "ANYACCEL_DEVICE=opencl:2").unwrap(), [2]);
+    assert_eq!(given(Cards("opencl", "host,host"), "LOCAL_RANK=1").unwrap(), [1]);
+    assert_eq!(given(Cards("opencl", "host"), THIRD).unwrap(), [0]);
 }
 
 #[test]
