@@ -113,6 +113,9 @@ impl DataParallel {
 
     /// Whether [`average`](Self::average) copies gradients to the host and back, when there are several ranks. It
     /// does unless the model is on CUDA or ROCm, this crate has that feature, and the communicator is on the same GPU.
+    ///
+    /// Joining then logs a warning, and ranks on several machines need MPI. The first weights always go through the host.
+    /// On a GPU one kernel packs each bucket; without NVRTC or hipRTC, joining logs a warning and each gradient is one copy.
     pub fn goes_through_host(&self) -> bool {
         matches!(self.route, Route::Host)
     }

@@ -35,7 +35,11 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..=4096))]
     mib: u16,
     /// Print JSON in place of a table
-    #[arg(long)]
+    ///
+    /// {"device", "name", "copy_bytes", "results": [{"name", "unit", "median", "min", "max", "reason"}]}
+    ///
+    /// Each result is of 7 rounds. Where the backend lacks an ability, "reason" is set and the figures are null.
+    #[arg(long, verbatim_doc_comment)]
     json: bool,
 }
 

@@ -19,13 +19,23 @@ pub struct Arguments {
     #[arg(long)]
     no_gates: bool,
     /// Check the job that a launcher has started: each rank, the collectives, and the speeds
+    ///
+    /// UPLOAD, COPY and RECEIVE are GB/s from pinned memory, within the card, and from the rank before: the best of five
+    /// rounds. NOTES marks a speed below two thirds of the median, another card or other versions than most ranks have,
+    /// uncorrected memory errors, throttling other than by power, and warnings. Links within a node are compared apart
+    /// from those between nodes. A note does not fail the check.
     #[arg(long, conflicts_with_all = ["filter", "no_gates"])]
     job: bool,
     /// With --job, the size of each timed transfer, from 1 to 4096
     #[arg(long, value_name = "N", default_value_t = 64, requires = "job", value_parser = clap::value_parser!(u16).range(1..=4096))]
     mib: u16,
     /// Print JSON in place of text
-    #[arg(long)]
+    ///
+    /// {"device", "passed", "cases": [{"name", "outcome", "reason", "seconds"}]}, where an outcome is
+    /// "passed", "unsupported" or "failed". With --job:
+    /// {"passed", "error", "launcher", "world_size", "all_reduce", "ranks": [{"rank", "host", "device",
+    ///  "name", "uuid", "versions", "upload", "copy", "receive", "marks", "problem"}]}
+    #[arg(long, verbatim_doc_comment)]
     json: bool,
 }
 

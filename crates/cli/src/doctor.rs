@@ -14,7 +14,10 @@ pub struct Arguments {
     #[arg(long)]
     strict: bool,
     /// Print JSON in place of text
-    #[arg(long)]
+    ///
+    /// {"selected", "error", "launcher", "warnings", "backends": [{"name", "available", "reason",
+    ///  "devices": [{"device"}], "cards", "libraries", "variables", "stream_overlap", "notes"}]}
+    #[arg(long, verbatim_doc_comment)]
     json: bool,
 }
 

@@ -13,7 +13,15 @@ pub struct Arguments {
     #[arg(long)]
     state: bool,
     /// Print JSON in place of a table
-    #[arg(long)]
+    ///
+    /// {"selected", "error", "launcher": {"name", "rank", "world_size", "local_rank", "local_world_size"},
+    ///  "backends": [{"name", "available", "reason", "devices": [{"device", "name", "total_memory",
+    ///  "architecture", "uuid", "pci_address", "physical_id"}]}]}
+    ///
+    /// It is printed after a failure too, with "selected" null and the cause in "error". With --state each
+    /// device also has "state": the fields of `DeviceState`, and "links", such as {"cuda:1": "direct"}.
+    /// What is not known is null.
+    #[arg(long, verbatim_doc_comment)]
     json: bool,
 }
 

@@ -39,6 +39,20 @@ enum Command {
     /// Explain why each backend is or is not usable, and what to do
     Doctor(doctor::Arguments),
     /// Start one rank of a program for each device of this machine
+    ///
+    /// Each rank gets torchrun's variables, a free port and a secret ANYACCEL_JOB_ID. Only the visible cards are used, and
+    /// only those that Ray or ANYACCEL_ASSIGNED_IDS granted. More ranks than cards are refused, unless there is one card or
+    /// ANYACCEL_SHARE_DEVICES=1. Each rank then gets its own NCCL_HOSTID, which lets NCCL share a card, slowly.
+    ///
+    /// Rank 0 has standard input, unless that is a terminal. If a rank fails, the others get SIGTERM, and the exit status
+    /// is that rank's, or 128 plus its signal. It is 127 if the program is not found, and 126 if it cannot be started.
+    ///
+    /// SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP and SIGCONT are passed on. A second SIGINT kills the
+    /// ranks at once. Raise --grace if they write a checkpoint when they are told to end.
+    ///
+    /// Processes that the ranks started are killed when the last rank has ended, or when this command is killed. One that
+    /// has left their process group is found only on Linux, and not after a SIGKILL. On Windows only the ranks themselves
+    /// are ended. That has run only under Wine, and macOS has not been tested.
     Run(run::Arguments),
     /// Run the conformance suite on a device, or with --job check all ranks of a job together
     Check(check::Arguments),

@@ -8,6 +8,18 @@ use bytesize::ByteSize;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What failed, on which device, and what to do about it.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager, Error};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// match Buffer::<u8>::new(1 << 50, device) {
+///     Ok(_) => println!("it fits"),
+///     Err(Error::OutOfMemory { free, .. }) => println!("only {free} bytes are free"),
+///     Err(other) => return Err(other),
+/// }
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields mean")]
@@ -100,7 +112,7 @@ pub enum Error {
     #[non_exhaustive]
     Fault { device: String, cause: String },
 
-    /// This process was forked after its parent had started the backend.
+    /// This process was forked after its parent had started the backend. Its destructors leave the driver alone.
     #[error(
         "{backend} was started before this process was forked and cannot be used in the child; \
          fork before the first use of a device, or spawn a new program"

@@ -13,7 +13,10 @@
 //! - **Errors name their cause.** Destructors never panic, and after a fatal fault every call names that fault.
 
 // The plumbing that only kernels or collectives call is left to the linker to drop.
-#![cfg_attr(not(all(feature = "kernels", feature = "collectives")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "kernels", feature = "collectives")),
+    allow(dead_code, unused_imports, rustdoc::broken_intra_doc_links)
+)]
 
 #[cfg_attr(not(feature = "collectives"), path = "collective/absent.rs")]
 mod collective;

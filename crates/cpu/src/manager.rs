@@ -7,6 +7,16 @@ use anyaccel_core::{Backend, DeviceManager, Result, Settings};
 use crate::driver::CpuDriver;
 
 /// The manager of the CPU's devices. It is always available.
+///
+/// ```
+/// use anyaccel_core::{DeviceManager, Settings};
+/// use anyaccel_cpu::CpuManager;
+///
+/// let mut settings = Settings::default();
+/// settings.cpu_devices = 4;
+/// assert_eq!(CpuManager::isolated(settings)?.devices()?.len(), 4);
+/// # Ok::<(), anyaccel_core::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy)]
 pub struct CpuManager(Backend);
 

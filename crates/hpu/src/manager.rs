@@ -8,6 +8,14 @@ use crate::ModuleId;
 use crate::driver::HpuDriver;
 
 /// The manager of Gaudi cards.
+///
+/// ```no_run
+/// use anyaccel_core::DeviceManager;
+/// use anyaccel_hpu::{HpuManager, ModuleId};
+///
+/// HpuManager::new().backend().set_device(ModuleId::new(5))?;
+/// # Ok::<(), anyaccel_core::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct HpuManager;

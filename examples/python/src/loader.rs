@@ -67,7 +67,7 @@ impl Dataset {
     ///
     /// `device` is a name such as "cuda:0", and by default the device for this rank. `workers` threads take the batches in
     /// turn, and each keeps `depth` of them ahead. By default there is one for every 4 MiB of a batch, up to 12, on at most
-    /// three quarters of the cores.
+    /// three quarters of the cores. Each has up to 4 MiB of pinned memory, and `2 * depth + 2` batches on the device.
     #[pyo3(signature = (order=None, *, device=None, workers=None, depth=2))]
     fn load(
         &self,

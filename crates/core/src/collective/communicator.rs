@@ -284,6 +284,9 @@ impl Communicator {
     }
 
     /// The flight recorder, for a log: a line for each of this rank's last operations, and whether it finished.
+    ///
+    /// The first rank to miss a deadline collects the others' records, to say who is late. That delays its error by up to three
+    /// seconds if one does not answer.
     pub fn flight_record(&self) -> String {
         self.local().recorder.lock().lines()
     }

@@ -15,6 +15,19 @@ use crate::stream::capture;
 use crate::{Error, Event, Pod, Rank, Result, View, ViewMut};
 
 /// The operations of one [`Communicator::group`](crate::Communicator::group). It holds their buffers until the group ends.
+///
+/// ```
+/// use anyaccel::{Buffer, Communicator, DeviceManager, Reduction};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let world = Communicator::join(device)?;
+/// let (mut loss, mut tokens) = (Buffer::from_slice(&[0.5f32], device)?, Buffer::from_slice(&[64u32], device)?);
+/// world.group(|group| {
+///     group.all_reduce(&mut loss, Reduction::Average)?;
+///     group.all_reduce(&mut tokens, Reduction::Sum)
+/// })?;
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct CollectiveGroup<'a> {
     world: &'a Arc<World>,
     member: usize,

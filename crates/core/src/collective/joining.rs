@@ -22,6 +22,16 @@ const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const MOST_RANKS: u32 = 1 << 20;
 
 /// What the ranks of one communicator must share. One rank makes it, and it serves once.
+///
+/// ```
+/// use anyaccel::{Communicator, CommunicatorId, DeviceManager};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let bytes = CommunicatorId::new(device)?.as_bytes().to_vec(); // send these to the other ranks
+/// let (rank, size) = (0, 1);
+/// let world = Communicator::with_id(device, &CommunicatorId::from_bytes(bytes), rank, size)?;
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct CommunicatorId(pub(super) Vec<u8>);
 
@@ -55,6 +65,10 @@ impl Communicator {
     /// unless variables show a job and not this process's place in it, which is an error.
     ///
     /// It blocks until all ranks have called it. Two such calls at once in one process fail, as two claims to one rank.
+    ///
+    /// Where Slurm puts rank 0 on another node than the step's first, as in a heterogeneous job, that node's first rank hosts the
+    /// store. The store survives stray and silent clients: it allows keys of 1 KiB, values of 64 KiB, 64 MiB in all, and 64 idle
+    /// connections besides one for each rank.
     pub fn join(device: Device) -> Result<Self> {
         Self::options().join(device)
     }
@@ -63,6 +77,24 @@ impl Communicator {
     ///
     /// One thread may use them all: an operation is held until its counterparts on the other ranks have been
     /// issued. Until then its buffers cannot be used, and synchronizing a stream or device does not cover it.
+    ///
+    /// So issue an operation on every rank before you use its output. A thread that does not looks just like a late rank: it gets
+    /// a warning after three seconds, and an error at the deadline. These ranks ignore the checked mode. They wait on the host
+    /// before they pass on data that other processes have yet to confirm.
+    ///
+    /// ```
+    /// use anyaccel::{Buffer, Communicator, DeviceManager, Reduction};
+    ///
+    /// let ranks = Communicator::for_devices(&anyaccel::manager_for("cpu")?.devices()?)?;
+    /// let mut buffers = Vec::new();
+    /// for rank in &ranks {
+    ///     let mut ones = Buffer::from_slice(&[1u32], rank.device())?;
+    ///     rank.all_reduce(&mut ones, Reduction::Sum)?;
+    ///     buffers.push(ones);
+    /// }
+    /// assert_eq!(buffers[0].to_vec(None)?, [ranks.len() as u32]);
+    /// # Ok::<(), anyaccel::Error>(())
+    /// ```
     pub fn for_devices(devices: &[Device]) -> Result<Vec<Self>> {
         Self::options().for_devices(devices)
     }
@@ -79,6 +111,15 @@ impl Communicator {
 }
 
 /// Forms communicators that differ from the [`Settings`](crate::Settings). See [`Communicator::options`].
+///
+/// ```
+/// use std::time::Duration;
+/// use anyaccel::{Communicator, DeviceManager};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let world = Communicator::options().timeout(Duration::from_secs(30)).join(device)?;
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct CommunicatorOptions {

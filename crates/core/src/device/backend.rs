@@ -143,6 +143,16 @@ fn wrong_device(what: &'static str, owner: impl fmt::Display, found: Device) -> 
 }
 
 /// One device of one backend. It prints as `cuda:1`. Holding one opens nothing.
+///
+/// ```
+/// use anyaccel::DeviceManager;
+///
+/// for device in anyaccel::manager()?.devices()? {
+///     let info = device.info()?;
+///     println!("{device} is a {} with {} GiB", info.name, info.total_memory >> 30);
+/// }
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Device(&'static DeviceEntry);
 

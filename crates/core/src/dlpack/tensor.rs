@@ -28,6 +28,27 @@ pub enum DlpackFormat {
 ///
 /// [`Buffer::into_dlpack`](crate::Buffer::into_dlpack) and [`from_raw`](Self::from_raw) make one;
 /// [`Buffer::from_dlpack`](crate::Buffer::from_dlpack) and [`into_raw`](Self::into_raw) take one.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager, DlpackFormat, DlpackTensor, Stream};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let buffer = Buffer::from_slice(&[1.0f32; 6], device)?;
+///
+/// // As a producer, within `__dlpack__(stream=None)`. SAFETY: `None` is the default stream.
+/// let theirs = unsafe { Stream::from_dlpack(device, None) }?;
+/// let raw = buffer.into_dlpack(&[2, 3], &theirs)?.into_raw(DlpackFormat::Versioned);
+///
+/// // As a consumer, having passed `ours.to_dlpack()?` as that `stream`.
+/// let ours = device.manager().default_stream(device)?;
+/// // SAFETY: `raw` is a struct of this format, and nobody else owns it.
+/// let tensor = unsafe { DlpackTensor::from_raw(raw, DlpackFormat::Versioned) }?;
+/// assert_eq!(tensor.shape(), [2, 3]);
+/// // SAFETY: the producer has made `ours` wait, and does not use the memory any more.
+/// let buffer = unsafe { Buffer::<f32>::from_dlpack(tensor, &ours) }?;
+/// assert_eq!(buffer.to_vec(None)?, [1.0; 6]);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct DlpackTensor {
     /// 0 if it is empty.
     pub(super) address: u64,

@@ -29,6 +29,15 @@ pub struct Capabilities {
 }
 
 /// Whether a backend can be used here, and if not, why.
+///
+/// ```
+/// use anyaccel::DeviceManager;
+///
+/// for manager in anyaccel::managers() {
+///     println!("{manager}: {}", manager.availability().reason().unwrap_or("available"));
+/// }
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Availability {

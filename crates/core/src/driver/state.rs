@@ -3,6 +3,15 @@
 use std::fmt;
 
 /// A device's condition at one moment, and its place in the machine. What is not known is `None`.
+///
+/// | Backend | Reads it from | Does not know |
+/// |---|---|---|
+/// | CUDA | NVML | |
+/// | HIP | sysfs | `throttling`, unless the card has `gpu_metrics` 1.3, which the MI300 has not |
+/// | HPU | HLML | `corrected_errors`, `other_processes` and links between cards |
+///
+/// In a container the kernel driver may number processes as the host does, and this process is then among the others.
+/// CUDA's readings are compared with `nvidia-smi` on a real card. Links, NUMA nodes, HIP and HPU are tested only on simulations.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct DeviceState {

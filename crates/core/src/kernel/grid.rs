@@ -4,6 +4,13 @@ use crate::driver::LaunchLimits;
 use crate::{Error, Result};
 
 /// The blocks and threads of a launch.
+///
+/// ```
+/// use anyaccel::Grid;
+///
+/// assert_eq!(Grid::linear(1000), Grid::new([4], [256]));
+/// let tiles = Grid::new([64, 64], [16, 16]).with_shared_bytes(16 * 16 * size_of::<f32>());
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Grid {
     pub(super) blocks: [u32; 3],

@@ -43,7 +43,8 @@ pub trait DeviceManager: Send + Sync {
         self.backend().abilities()
     }
 
-    /// Whether the backend has a device on this machine.
+    /// Whether the backend has a device on this machine. The CPU backend always has; to ask whether there is a GPU,
+    /// use `anyaccel::accelerators()`.
     fn is_available(&self) -> bool {
         self.availability() == Availability::Available
     }
@@ -93,6 +94,9 @@ pub trait DeviceManager: Send + Sync {
     }
 
     /// The device meant for this rank, by `ANYACCEL_DEVICE`, the scheduler and the launcher.
+    ///
+    /// Ray Train's `cuda:1` also means `hip:1`. `ANYACCEL_ASSIGNED_IDS` numbers cards as the machine does: with `4,5,6,7`
+    /// visible, id 6 is index 2.
     fn assigned_device(&self) -> Result<Device> {
         self.backend().assigned()
     }
@@ -153,13 +157,16 @@ pub trait DeviceManager: Send + Sync {
         usable(self.backend(), stream).map(|()| context::set_stream(stream))
     }
 
-    /// A stream that nobody else is given until its last clone is dropped. It is then recycled.
+    /// A stream that nobody else is given until its last clone is dropped. It is then recycled, with any work
+    /// that is still on it.
     #[inline]
     fn create_stream(&self, device: Device, priority: Priority) -> Result<Stream> {
         pools(self.backend(), device)?.exclusive(priority)
     }
 
     /// The next stream of a shared pool, round robin, so others may be using it too.
+    ///
+    /// Once the pool is full, threads that ask at the same instant may get the same stream.
     #[inline]
     fn pooled_stream(&self, device: Device, priority: Priority) -> Result<Stream> {
         pools(self.backend(), device)?.pooled(priority)

@@ -64,6 +64,13 @@ macro_rules! register_backend {
 }
 
 /// What a program needs of a backend. Selection skips those that lack it, with a warning.
+///
+/// ```
+/// use anyaccel::Requirements;
+///
+/// let device = anyaccel::select_device(None, Requirements::KERNELS | Requirements::GRAPHS)?;
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Requirements {
     kernels: bool,

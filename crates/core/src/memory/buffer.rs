@@ -74,6 +74,23 @@ impl<T: Pod> Buffer<T> {
     ///
     /// `owner` is dropped, perhaps on another thread, once the buffer is gone and its work has run.
     ///
+    /// ```
+    /// use anyaccel::{Buffer, DeviceManager, Priority, Stream};
+    ///
+    /// let manager = anyaccel::manager()?;
+    /// let device = manager.assigned_device()?;
+    /// // These two stand for another library's stream and allocation.
+    /// let their_stream = manager.create_stream(device, Priority::NORMAL)?;
+    /// let their_memory = Buffer::from_slice(&[1u32, 2, 3], &their_stream)?;
+    ///
+    /// // SAFETY: `their_stream` is on `device`, and outlives `stream`.
+    /// let stream = unsafe { Stream::adopt(device, their_stream.raw()) }?;
+    /// // SAFETY: these are three elements, written on `stream`. The owner moves in, so nothing else uses them.
+    /// let buffer = unsafe { Buffer::<u32>::adopt(their_memory.raw(), 3, their_memory, &stream) }?;
+    /// assert_eq!(buffer.to_vec(None)?, [1, 2, 3]);
+    /// # Ok::<(), anyaccel::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// `address` must be `len` initialized elements on the stream's device, valid until `owner` is dropped.
     /// Until then, other code may use them only in ways that are ordered with this buffer's work.

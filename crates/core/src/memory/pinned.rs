@@ -20,6 +20,19 @@ use crate::wait::{Completion, Event, Group, Wait};
 /// Dropping it never blocks; the memory goes back to a capped pool once its copies have run.
 ///
 /// ```
+/// use anyaccel::{Buffer, DeviceManager, PinnedBuffer};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let loss = Buffer::from_slice(&[0.5f32], device)?;
+/// let mut pinned = PinnedBuffer::new(1, device)?;
+/// loss.download_pinned(&mut pinned, None)?; // returns at once
+/// assert_eq!(pinned.read()?, [0.5]); // waits for the copy
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
+///
+/// The borrow checker keeps its contents from being held across a copy:
+///
+/// ```
 /// # use anyaccel_core::*;
 /// # fn example(buffer: &mut Buffer<u8>, pinned: &mut PinnedBuffer<u8>) -> Result<()> {
 /// let contents = pinned.write()?;

@@ -5,6 +5,15 @@ use std::fmt;
 use crate::Error;
 
 /// The error of a call that took ownership of something, with that thing. `?` turns it into an [`Error`].
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager};
+///
+/// let buffer = Buffer::<u8>::zeroed(3, anyaccel::manager()?.assigned_device()?)?;
+/// let buffer = buffer.cast::<u32>().unwrap_err().into_inner();
+/// assert_eq!(buffer.len(), 3);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct Returned<T>(Box<(Error, T)>);
 
 impl<T> Returned<T> {

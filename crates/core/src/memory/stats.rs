@@ -12,6 +12,31 @@ use crate::stream::pool::Pools;
 use crate::{Error, Result};
 
 /// The memory that anyaccel holds for one device in this process.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// drop(Buffer::<u8>::zeroed(1 << 20, device)?);
+/// let stats = device.memory_stats()?;
+/// println!("at most {} bytes were live, and {} are held", stats.peak_live_bytes, stats.reserved_bytes);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
+///
+/// # Why more is held than is live
+///
+/// - Memory is mapped in pages of 2 MiB. On a GPU with 8 GiB or more, buffers above 1 MiB get larger pages: about a
+///   thousandth of the limit, and at most 64 MiB. Such a buffer may touch one more page than its size needs.
+/// - Plain segments replace pages where the driver has no virtual memory, for the CPU on Windows or under `ulimit -v`, and
+///   under a limit below 8 MiB. Buffers of up to 1 MiB then share segments of 2 MiB.
+/// - A heap with thousands of holes may grow by 2 KiB for each before it looks for memory to give back, as that search
+///   visits every hole.
+/// - Dropped buffers are held until their work has run. Each time that an allocation waits 250 ms for them in vain, twice as
+///   many bytes are let through. A capture never waits. At the limit, an allocation waits only one second for a collective
+///   that another rank of this process has yet to call, since the waiting thread may be the one that must call it.
+/// - A graph's temporaries count as live until it is dropped, or in a [`GraphPool`](crate::GraphPool) until the pool and
+///   all its graphs are.
+/// - Pinned buffers are rounded up to 4 KiB, and those that have been unused longest are freed first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
@@ -84,6 +109,8 @@ impl Device {
     }
 
     /// Free and total memory as the driver sees them, over all processes. Opens the device.
+    ///
+    /// On the CPU, only Linux counts other processes.
     pub fn memory_info(self) -> Result<MemoryInfo> {
         self.open()?.call(|driver| driver.memory_info())
     }

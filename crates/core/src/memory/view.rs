@@ -22,6 +22,18 @@ pub struct View<'a, T> {
 }
 
 /// A range of a [`Buffer`], for writing. Work on it is ordered only with work that overlaps it.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager};
+///
+/// let device = anyaccel::manager()?.assigned_device()?;
+/// let mut data = Buffer::<u32>::zeroed(4, device)?;
+/// let [mut front, mut back] = data.slices_mut([0..1, 2..4])?;
+/// front.fill(1, None)?;
+/// back.upload(&[2, 3], None)?;
+/// assert_eq!(data.slice(..3)?.to_vec(None)?, [1, 0, 2]);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub struct ViewMut<'a, T> {
     pub(crate) address: u64,
     pub(crate) len: usize,

@@ -77,6 +77,20 @@ pub(crate) fn set_stream(stream: &Stream) {
 /// A context cannot leave its thread; for futures, use [`Stream::scope_future`].
 ///
 /// ```
+/// use anyaccel::{Buffer, DeviceManager, Priority};
+///
+/// let manager = anyaccel::manager()?;
+/// let device = manager.assigned_device()?;
+/// let side = manager.create_stream(device, Priority::NORMAL)?;
+/// {
+///     let _context = manager.stream_context(&side)?;
+///     Buffer::<f32>::new(1024, device)?.fill(1.0, None)?; // on `side`
+/// }
+/// assert_eq!(manager.current_stream(device)?, manager.default_stream(device)?);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
+///
+/// ```
 /// # use anyaccel_core::*;
 /// # fn example(manager: &dyn DeviceManager, stream: Stream) -> Result<()> {
 /// let context = manager.stream_context(&stream)?;

@@ -3,6 +3,16 @@
 /// How urgent a stream's kernels are: lower is more urgent, and 0 is normal.
 ///
 /// A level that the device lacks is clamped to the nearest one that it has.
+///
+/// ```
+/// use anyaccel::{DeviceManager, Priority};
+///
+/// let manager = anyaccel::manager()?;
+/// let device = manager.assigned_device()?;
+/// let urgent = manager.create_stream(device, Priority::HIGH)?;
+/// assert_eq!(urgent.priority(), *manager.priority_range(device)?.start());
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Priority(i32);
 

@@ -9,6 +9,18 @@ use crate::Result;
 use crate::trace::Span;
 
 /// A named stretch of a stream's work, which ends when this is dropped. See [`Stream::range`].
+///
+/// NVTX is `libnvtx3interop.so.1` or `libnvToolsExt.so.1`.
+///
+/// ```
+/// use anyaccel::{Buffer, DeviceManager};
+///
+/// let manager = anyaccel::manager()?;
+/// let stream = manager.current_stream(manager.assigned_device()?)?;
+/// let _range = stream.range("forward")?;
+/// let hidden = Buffer::<f32>::zeroed(1024, &stream)?;
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[must_use = "the range ends when this guard is dropped"]
 pub struct NamedRange {
     stream: Stream,

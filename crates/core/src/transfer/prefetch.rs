@@ -143,6 +143,15 @@ impl<D> Drop for Prefetcher<D> {
 }
 
 /// A [`Prefetcher`] whose batches are awaited. It is also a `futures` stream.
+///
+/// ```
+/// # async fn example(device: anyaccel::Device) -> anyaccel::Result<()> {
+/// let mut batches = anyaccel::Prefetcher::new([vec![1u32, 2]], 2, device)?.into_async();
+/// while let Some(batch) = batches.next().await {
+///     println!("{:?}", batch?);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct AsyncPrefetcher<D>(Prefetcher<D>);
 

@@ -21,6 +21,18 @@ pub struct Completion(pub(super) Arc<dyn Pending>);
 ///
 /// Waiting is repeatable and returns at once when nothing is pending. All four can also be awaited, by
 /// value or by reference, on any executor.
+///
+/// ```
+/// use std::time::Duration;
+/// use anyaccel::{DeviceManager, Wait};
+///
+/// let manager = anyaccel::manager()?;
+/// let event = manager.current_stream(manager.assigned_device()?)?.record()?;
+/// event.on_complete(|outcome| println!("the work ended: {outcome:?}"));
+/// event.wait_timeout(Duration::from_secs(60))?;
+/// assert!(event.is_complete()?);
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 pub trait Wait {
     /// What is outstanding now.
     fn completion(&self) -> Completion;

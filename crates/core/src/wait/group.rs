@@ -17,6 +17,23 @@ use crate::order::Use;
 ///
 /// A wait lasts until every member has finished, and gives the first error among them. A member that
 /// failed stays until [`clear`](Self::clear). Clones are the same group.
+///
+/// ```
+/// use anyaccel::{DeviceManager, Group, Request, Wait};
+///
+/// let manager = anyaccel::manager()?;
+/// let stream = manager.current_stream(manager.assigned_device()?)?;
+/// let push = Request::new();
+/// push.mark_pending();
+///
+/// let step = Group::new();
+/// step.push(&stream.record()?);
+/// step.push(&push);
+/// assert!(!step.is_complete()?);
+/// push.complete(Ok(()));
+/// step.wait()?;
+/// # Ok::<(), anyaccel::Error>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Group(Arc<Mutex<Arc<Mutex<Members>>>>);
 

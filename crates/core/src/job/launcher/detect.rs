@@ -17,6 +17,29 @@ use crate::{Error, Result};
 /// }
 /// # Ok::<(), anyaccel_core::Error>(())
 /// ```
+///
+/// # The variables of each launcher
+///
+/// | Name | Rank | World size | Local rank | Local size | Id |
+/// |---|---|---|---|---|---|
+/// | `torchrun` (also by hand), `anyaccel run` | `RANK` | `WORLD_SIZE` | `LOCAL_RANK` | `LOCAL_WORLD_SIZE` | `TORCHELASTIC_RUN_ID` |
+/// | `ray` | The same | The same | The same | The same | The port that Ray Train chose |
+/// | `deepspeed` | The same | The same | The same | `LOCAL_SIZE` | None |
+/// | `openmpi` | `OMPI_COMM_WORLD_RANK` | `…_SIZE` | `…_LOCAL_RANK` | `…_LOCAL_SIZE` | `PMIX_NAMESPACE` |
+/// | `mpich` (also Intel MPI) | `PMI_RANK` | `PMI_SIZE` | `MPI_LOCALRANKID` | `MPI_LOCALNRANKS` | The address of `mpiexec`, on Linux; `I_MPI_HYDRA_UUID` |
+/// | `flux` | `FLUX_TASK_RANK` | `FLUX_JOB_SIZE` | `FLUX_TASK_LOCAL_ID` | Known if `FLUX_JOB_NNODES` is 1 | `FLUX_JOB_ID` |
+/// | `jsrun` | `JSM_NAMESPACE_RANK` | `…_SIZE` | `…_LOCAL_RANK` | `…_LOCAL_SIZE` | `PMIX_NAMESPACE` |
+/// | `slurm` | `SLURM_PROCID` | `SLURM_STEP_NUM_TASKS`, else `SLURM_NTASKS` | `SLURM_LOCALID` | `SLURM_GTIDS`, else `SLURM_STEP_TASKS_PER_NODE` | `SLURM_JOB_ID` and `SLURM_STEP_ID` |
+/// | `pals` | `PALS_RANKID` | `PMI_SIZE`, else the file `PALS_APINFO` | `PALS_LOCAL_RANKID` | `PALS_LOCAL_SIZE` | `PALS_APID` |
+/// | `sagemaker` | The place of `SM_CURRENT_HOST` in `SM_HOSTS` | The number of hosts | 0 | 1 | `SM_HOSTS` |
+///
+/// - The first launcher that applies gives all values, so torchrun or `mpiexec` may run inside a Slurm step.
+/// - A batch script without `srun` is one process, whatever `SLURM_NTASKS` says.
+/// - A script that sets `RANK` under `srun` or `mpirun` keeps that launcher's id, if it started as many processes.
+/// - A missing local rank is never guessed: with several devices to choose from, it is an error.
+/// - To run alone where stray variables show a job, set `RANK=0` and `WORLD_SIZE=1`.
+/// - Without `--no_local_rank`, DeepSpeed puts `--local_rank=N` before a program's arguments. The examples and the
+///   `anyaccel` command accept that.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Launcher {
