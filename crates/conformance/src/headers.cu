@@ -151,12 +151,25 @@ __global__ void groups(int* failed_line, float) {
     cg::sync(block);
 }
 
+// It has a constructor, and a size that is no multiple of a word's.
+struct Least {
+    short high = 0, low = 0, count = 1;
+    __device__ explicit Least(float value) : high(__float_as_int(value) >> 16), low(__float_as_int(value)) {}
+    __device__ float value() const { return __int_as_float((unsigned)high << 16 | (unsigned short)low); }
+};
+
 // Each thread gives the warp's sum, and the block's sum, least and greatest.
 __global__ void reductions(float4* out, const float* values) {
     unsigned i = (blockIdx.x * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
     float value = values[i], sum = 0;
     for (int round = 0; round < 2; ++round) sum += anyaccel::block_sum(value) / 2;
     float of_warp = anyaccel::warp_sum(value), least = anyaccel::block_min(value);
+    Least found = anyaccel::block_reduce(Least(value), [](Least a, Least b) {
+        Least less = b.value() < a.value() ? b : a;
+        less.count = a.count + b.count;
+        return less;
+    });
+    if (found.value() != least || found.count != blockDim.x * blockDim.y) least = NAN;
     out[i] = make_float4(of_warp, sum, least, anyaccel::block_max(value));
 }
 

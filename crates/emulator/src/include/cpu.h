@@ -81,19 +81,50 @@ static inline const Shared& meet(Word lanes, bool by_halves, Word word, unsigned
     return pause(by_halves ? half_warp_barrier : warp_barrier, lanes, word, operation);
 }
 
-// The tree that a GPU's shuffles make, for one pause. The first lane is the first to go on.
+// Room for a value of each thread. None is constructed.
+template <class Value> struct PerThread {
+    alignas(Value) char bytes[1024 * sizeof(Value)];
+    Value& operator[](int thread) { return ((Value*)bytes)[thread]; }
+};
+template <class Value> static __thread PerThread<Value> offered;
+template <class Value> alignas(Value) static __thread char total[sizeof(Value)];
+
+// Combines the values of a warp by the tree that a GPU's shuffles make, and overwrites them.
+template <class Value, class Op> inline Value combine_lanes(Value* values, int lanes, Op op) {
+    for (int step = warpSize / 2; step > 0; step /= 2)
+        for (int at = 0; at < step && at + step < lanes; ++at) values[at] = op(values[at], values[at + step]);
+    return values[0];
+}
+
+template <class Value, class Op> inline Value combine_warps(Value* values, int threads, Op op) {
+    auto of_warp = [&](int first) {
+        return threads - first < warpSize ? combine_lanes(values + first, threads - first, op) : combine_lanes(values + first, warpSize, op);
+    };
+    Value all = of_warp(0);
+    for (int first = warpSize; first < threads; first += warpSize) all = op(all, of_warp(first));
+    return all;
+}
+
+constexpr const char* incomplete_warp = "a reduction that some threads of the warp had left before";
+constexpr const char* incomplete_block = "a reduction that some threads of the block had left before";
+
+// A reduction takes one pause. The first thread is the first to go on, and does the work.
 template <class Value, class Op> inline Value reduce_warp(Value value, Op op, unsigned lane, unsigned lanes) {
-    static thread_local Value offered[1024], total;
-    Value* warp = offered + (thread() - lane);
-    warp[lane] = value;
+    offered<Value>[thread()] = value;
     Word present = meet(~0ULL >> (64 - lanes), false, 0, reducing).present;
-    if (present != ~0ULL >> (64 - lanes)) fail("a reduction that some threads of the warp had left before");
-    if (lane == 0) {
-        for (unsigned step = warpSize / 2; step > 0; step /= 2)
-            for (unsigned at = 0; at < step && at + step < lanes; ++at) warp[at] = op(warp[at], warp[at + step]);
-        total = warp[0];
-    }
-    return total;
+    if (present != ~0ULL >> (64 - lanes)) fail(incomplete_warp);
+    if (lane == 0) *(Value*)total<Value> = combine_lanes(&offered<Value>[thread()], lanes, op);
+    return *(Value*)total<Value>;
+}
+
+// A warp goes on as far as it can before the next does, so a block's result is kept apart from a warp's.
+template <class Value, class Op> inline Value reduce_block(Value value, Op op) {
+    alignas(Value) static __thread char result[sizeof(Value)];
+    unsigned threads = blockDim.x * blockDim.y * blockDim.z;
+    offered<Value>[thread()] = value;
+    if (pause(block_barrier, 0, 1).count != threads) fail(incomplete_block);
+    if (thread() == 0) *(Value*)result = combine_warps(&offered<Value>[0], threads, op);
+    return *(Value*)result;
 }
 
 __attribute__((error("inline assembly is for one vendor: put it under #ifdef ANYACCEL_CUDA"))) void inline_assembly();
