@@ -73,12 +73,15 @@ def check_hipblaslt() -> None:
         ("batch:", layout, "BATCH_COUNT STRIDED_BATCH_OFFSET"),
         ("compute:", "HIPBLAS_COMPUTE_", "32F 32F_FAST_TF32 64F"),
         ("PREFERENCE_WORKSPACE:", "HIPBLASLT_MATMUL_PREF_", "MAX_WORKSPACE_BYTES"),
-        ("EPILOGUE_BIAS:", "HIPBLASLT_EPILOGUE_", "BIAS"),
+        ("auxiliary:", product, "EPILOGUE_AUX_POINTER EPILOGUE_AUX_LD"),
         ("DataType::F64 =>", "HIP_R_", "64F"),
         ("DataType::F16 =>", "HIP_R_", "16F"),
         ("DataType::Bf16 =>", "HIP_R_", "16BF"),
     ]:
         check_numbers(text, start, prefix, names)
+    epilogues = read("gpu/src/blas/epilogue.rs")
+    for name in re.findall(r"const (\w+): u32", epilogues):
+        check_numbers(epilogues, f"const {name}:", "HIPBLASLT_EPILOGUE_", name)
     statuses = re.findall(r'\((\d+), "(\w+)"\)', dialect)
     assert statuses and all(int(n) == value(f"HIPBLAS_STATUS_{s}") for n, s in statuses)
     algorithm = fields("_hipblasLtMatmulAlgo_t")

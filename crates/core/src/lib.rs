@@ -49,6 +49,8 @@ pub use config::{Selector, Settings};
 pub use device::{Backend, Device};
 #[cfg(feature = "dlpack")]
 pub use dlpack::{DlpackFormat, DlpackTensor};
+#[cfg(feature = "blas")]
+pub use driver::Epilogue;
 pub use driver::{
     Availability, Capabilities, DeviceInfo, DeviceProcess, DeviceState, Link, PhysicalId, RawEvent,
     RawStream, Reduction, Throttle,

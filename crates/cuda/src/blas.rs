@@ -17,6 +17,7 @@ static DIALECT: Dialect = Dialect {
     epilogue: 7,
     bias: 8,
     bias_type: None,
+    auxiliary: [11, 12],
     batch: [5, 6],
     most_stride: i64::MAX as u64,
     compute: [68, 77, 70],
@@ -93,7 +94,10 @@ unsafe fn accept(library: &Library, driver: usize, architecture: i32) -> Result<
     let unit = if version < 100_000 { 1000 } else { 10_000 };
     let version = format!("{}.{}.{}", version / unit, version % unit / 100, version % 100);
     // SAFETY: passed on to the caller.
-    Ok((unsafe { Lt::load(library, &DIALECT) }?, version))
+    let mut lt = unsafe { Lt::load(library, &DIALECT) }?;
+    // On older cards and on GeForce, others have found the library to add a slow pass of its own.
+    lt.has_epilogues = (90..120).contains(&architecture);
+    Ok((lt, version))
 }
 
 #[cfg(test)]
@@ -120,6 +124,8 @@ mod tests {
         ];
         let [a, b] = DIALECT.transposes;
         assert_eq!([a, b, DIALECT.epilogue, DIALECT.bias], product.map(|code| code as i32));
+        let auxiliary = [CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD];
+        assert_eq!(DIALECT.auxiliary, auxiliary.map(|code| code as i32));
         let batch = [CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET];
         assert_eq!(DIALECT.batch, batch.map(|code| code as i32));
         let compute = [CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUBLAS_COMPUTE_64F];

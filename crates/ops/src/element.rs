@@ -1,12 +1,12 @@
 //! The types of elements, and how the host converts one to another. `include/ops/element.h` does that on a device.
 
-use anyaccel_core::{Number, bf16, f16};
+use anyaccel_core::{MatMulElement, Number, bf16, f16};
 
 /// An element that these operations take: an integer of 8 to 64 bits, `f16`, `bf16`, `f32` or `f64`.
 pub trait Element: Number + Send + Sync + sealed::Element {}
 
 /// An element that a model computes with: `f32`, `f16` or `bf16`.
-pub trait Float: Element {}
+pub trait Float: Element + MatMulElement + MatMulElement<f32> {}
 
 impl Float for f32 {}
 impl Float for f16 {}

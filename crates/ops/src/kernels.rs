@@ -3,12 +3,20 @@
 //! CI compiles every `.cu` file here for NVIDIA and AMD, once for each of its lines `// compile: ARGUMENTS`, which
 //! are those of `anyaccel compile`. A line with an `--arch` is for that architecture alone.
 
-use anyaccel_core::{Device, Kernel, Program, Result};
+use anyaccel_core::{Device, Grid, Kernel, Program, Result};
 use parking_lot::RwLock;
 
 /// An embedded source, which can include the headers under `include/`.
 pub(crate) fn program(file: &str, text: &str) -> Program {
-    Program::source(text).named(file).header("ops/element.h", include_str!("include/ops/element.h"))
+    Program::source(text)
+        .named(file)
+        .header("ops/element.h", include_str!("include/ops/element.h"))
+        .header("ops/tiles.h", include_str!("include/ops/tiles.h"))
+}
+
+/// The grid for `ops::map` over `len` elements, of which the wider have `size` bytes.
+pub(crate) fn tiles(len: usize, size: usize) -> Grid {
+    Grid::new([len.div_ceil((16 << 10) / size).clamp(1, 1 << 20)], [256])
 }
 
 /// The kernels of one source, as a `static`. `Variant` is whatever picks their names and defines.

@@ -7,6 +7,8 @@ mod convert;
 mod element;
 mod host;
 mod kernels;
+mod linear;
 
 pub use convert::convert;
 pub use element::{Element, Float};
+pub use linear::{Activation, Linear};

@@ -1,6 +1,8 @@
 //! Matrix products.
 
-use anyaccel_core::{Buffer, DeviceManager, Error, Graph, MatMul, MatMulElement, Stream, bf16, f16};
+use anyaccel_core::{
+    Buffer, DeviceManager, Epilogue, Error, Graph, MatMul, MatMulElement, Stream, bf16, f16,
+};
 
 use crate::product::{Float, Product, upload};
 use crate::rig::{Rig, stays_pending};
@@ -23,6 +25,8 @@ cases! {
     product_waits_for_its_inputs_and_is_waited_for,
     streams_and_graphs_that_run_at_once_keep_their_sums_apart,
     threads_may_share_a_stream,
+    epilogue_is_right_or_declined,
+    epilogue_is_ordered_with_its_operand,
 }
 
 /// The side of the square matrices of the cases about ordering.
@@ -223,6 +227,79 @@ fn product_waits_for_its_inputs_and_is_waited_for(rig: &Rig) -> Verdict {
             gate.open()?;
         }
         holds(&seen, expected as f32)?;
+    }
+    Ok(())
+}
+
+/// Every factor is 1/8, so every element of the product is 3/8, and every sum of a factor is 3.
+fn epilogue_is_right_or_declined(rig: &Rig) -> Verdict {
+    let stream = need::<bf16, bf16>(rig)?;
+    let filled = |value: f64, len: usize| upload::<bf16>(&vec![value; len], &stream);
+    let (m, n, len) = (16, 32, 16 * 32);
+    let (input, bias) = (filled(0.125, n * SIDE)?, filled(-1.375, n)?);
+    // With the output, and the length and the value of what is written to the operand.
+    for (case, (output, written, value)) in [
+        (0.0, 0, 0.0),
+        (-0.1588, 0, 0.0),
+        (-0.1588, len, -1.0),
+        (0.4061, 0, 0.0),
+        (0.375, m, 3.0),
+        (0.375, n, 3.0),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let (mut operand, mut c) = (filled(1.0, len + 8)?, filled(7.0, len)?);
+        let epilogue = match case {
+            0 => Epilogue::Relu,
+            1 => Epilogue::Gelu,
+            2 => Epilogue::GeluKeeping((&mut operand).into()),
+            3 => Epilogue::GeluGradient((&operand).into()),
+            4 => Epilogue::SumOfA((&mut operand).into()),
+            _ => Epilogue::SumOfB((&mut operand).into()),
+        };
+        let (product, bias) = (MatMul::new(m, n, SIDE).transpose_a(), (case < 3).then(|| (&bias).into()));
+        let is_fused = product.try_fused(&input, &input, bias, epilogue, &mut c, &stream)?;
+        let (output, written) = if is_fused { (output, written) } else { (7.0, 0) };
+        let found = c.to_vec(&stream)?;
+        let is_near = |found: &bf16| (found.to_f64() - output).abs() < 0.004;
+        if let Some(wrong) = found.iter().find(|found| !is_near(found)) {
+            return Err(Stop::failed(format!("epilogue {case} gave {wrong}, not {output}")));
+        }
+        let mut expected = vec![bf16::ONE; len + 8];
+        expected[..written].fill(bf16::of(value));
+        same(&operand.to_vec(&stream)?, &expected)?;
+
+        let short = Epilogue::GeluKeeping(operand.slice_mut(..len - 1)?);
+        refused!(product.try_fused(&input, &input, None, short, &mut c, &stream), LengthMismatch);
+    }
+    Ok(())
+}
+
+fn epilogue_is_ordered_with_its_operand(rig: &Rig) -> Verdict {
+    let (_, [a, b, c]) = (need::<bf16, bf16>(rig)?, rig.lanes()?);
+    let ones = |stream| upload::<bf16>(&[1.0; SIDE * SIDE], stream);
+    // The first round loads its code, with nothing held.
+    for is_held in [false, true] {
+        let (input, mut out, mut kept, mut seen) = (ones(&b)?, ones(&b)?, ones(&a)?, ones(&c)?);
+        let gate = is_held.then(|| rig.hold(&a)).transpose()?;
+        kept.fill(bf16::ZERO, &a)?;
+        let is_fused = SQUARE.try_fused(
+            &input,
+            &input,
+            None,
+            Epilogue::GeluKeeping((&mut kept).into()),
+            &mut out,
+            &b,
+        )?;
+        seen.copy_from(&kept, &c)?;
+        if let Some(gate) = gate {
+            if is_fused {
+                stays_pending(&b)?;
+            }
+            gate.open()?;
+        }
+        same(&seen.to_vec(&c)?, &[bf16::of(if is_fused { SIDE as f64 } else { 0.0 }); SIDE * SIDE])?;
     }
     Ok(())
 }

@@ -26,6 +26,26 @@ pub struct Matrix {
     pub transposed: bool,
 }
 
+/// What a library does in the same pass as a product, with at most one more operand of the output's type.
+///
+/// That operand is a range of a buffer for a user, and an address for a driver. GELU is the form with `tanh`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Epilogue<Input = u64, Output = u64> {
+    /// Applies ReLU to the result.
+    Relu,
+    /// Applies GELU to the result.
+    Gelu,
+    /// Applies GELU, and keeps what it was applied to, laid out as `c`.
+    GeluKeeping(Output),
+    /// Multiplies the result by GELU's derivative at these values, which are laid out as `c`.
+    GeluGradient(Input),
+    /// Also gives the `m` sums of `a` along `k`.
+    SumOfA(Output),
+    /// Also gives the `n` sums of `b` along `k`.
+    SumOfB(Output),
+}
+
 /// `c = alpha · a · b + beta · c + bias`, for each matrix of a batch.
 ///
 /// No size is zero, nor is `alpha`. No two elements of `c` share an address. If `beta` is zero, `c` must not be read.
@@ -40,6 +60,8 @@ pub struct Gemm {
     pub c: Matrix,
     /// The address of `n` elements of the output's type, to add to each of its rows.
     pub bias: Option<u64>,
+    /// What follows, if the handle [has epilogues](BlasHandle::has_epilogues). The batch then has one matrix.
+    pub epilogue: Option<Epilogue>,
     /// Matrices in the batch.
     pub batches: usize,
     /// The type of `a` and `b`, a float. Sums are in `f64` for that type, and otherwise in `f32`.
@@ -91,8 +113,13 @@ pub trait BlasDriver: Send + Sync {
 ///
 /// # Safety
 /// As for [`DeviceDriver`](super::DeviceDriver), except that inputs may overlap. A product writes only the elements
-/// of its output, and its workspace.
+/// of its output and its epilogue's, and its workspace.
 pub unsafe trait BlasHandle: Send + Sync {
+    /// Whether it may be asked to prepare an [`Epilogue`], which it can still find unsupported.
+    fn has_epilogues(&self) -> bool {
+        false
+    }
+
     /// Decides how to compute `gemm`, and gives the bytes of workspace that it needs. It is called before every
     /// product, so remember the decision. If a bias is [unsupported](super::Failure::Unsupported), core adds it apart.
     fn prepare(&self, gemm: &Gemm) -> DriverResult<usize>;
@@ -114,8 +141,9 @@ mod tests {
         let a =
             Matrix { address: 0, rows: 1, columns: 1, leading_dimension: 1, stride: 1, transposed: false };
         let (input, output) = (DataType::F32, DataType::F32);
+        let (bias, epilogue, alpha, beta) = (None, None, 1.0, 0.0);
         let mut gemm =
-            Gemm { a, b: a, c: a, bias: None, batches: 3, input, output, alpha: 1.0, beta: 0.0, tf32: false };
+            Gemm { a, b: a, c: a, bias, epilogue, batches: 3, input, output, alpha, beta, tf32: false };
         gemm.skip(1);
         assert_eq!((gemm.batches, gemm.c.address), (2, 4));
         gemm.skip(usize::MAX);

@@ -24,7 +24,7 @@ mod tokens;
 mod virtual_memory;
 mod watch;
 
-pub use blas::{BlasDriver, BlasHandle, Gemm, HAS_MATMUL, Matrix};
+pub use blas::{BlasDriver, BlasHandle, Epilogue, Gemm, HAS_MATMUL, Matrix};
 pub use collective::{
     Call, CollectiveDriver, CollectiveSupport, Connection, DataType, Member, Operation, Plan, Reduction,
 };

@@ -3,9 +3,10 @@
 use bytemuck::Pod;
 
 use super::MatMulElement;
+use super::epilogue::bind;
 use super::operand::{check_apart, check_fits, is_dense};
 use super::submit::Operands;
-use crate::driver::{DataType, Gemm, Matrix};
+use crate::driver::{DataType, Epilogue, Gemm, Matrix};
 use crate::memory::{View, ViewMut};
 use crate::order::{Access, Extent};
 use crate::stream::Stream;
@@ -103,7 +104,7 @@ impl MatMul {
         c: impl Into<ViewMut<'c, U>>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        self.queue(a.into(), b.into(), None, c.into(), stream.into())
+        self.queue(a.into(), b.into(), None, None, c.into(), stream.into()).map(drop)
     }
 
     /// Like [`run`](Self::run), and adds the first `n` elements of `bias` to every row of the result.
@@ -115,7 +116,22 @@ impl MatMul {
         c: impl Into<ViewMut<'c, U>>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        self.queue(a.into(), b.into(), Some(bias.into()), c.into(), stream.into())
+        self.queue(a.into(), b.into(), Some(bias.into()), None, c.into(), stream.into()).map(drop)
+    }
+
+    /// Queues the product, any bias and then `epilogue` as one pass, if the device's library can do that at a gain.
+    ///
+    /// Otherwise it gives `false` and changes nothing. `anyaccel::ops::Linear` then makes a second pass.
+    pub fn try_fused<'a, 'b, 'c, 's, T: MatMulElement<U>, U: Pod>(
+        self,
+        a: impl Into<View<'a, T>>,
+        b: impl Into<View<'b, T>>,
+        bias: Option<View<'_, U>>,
+        epilogue: Epilogue<View<'_, U>, ViewMut<'_, U>>,
+        c: impl Into<ViewMut<'c, U>>,
+        stream: impl Into<Option<&'s Stream>>,
+    ) -> Result<bool> {
+        self.queue(a.into(), b.into(), bias, Some(epilogue), c.into(), stream.into())
     }
 
     fn queue<T: MatMulElement<U>, U: Pod>(
@@ -123,13 +139,15 @@ impl MatMul {
         a: View<'_, T>,
         b: View<'_, T>,
         bias: Option<View<'_, U>>,
+        epilogue: Option<Epilogue<View<'_, U>, ViewMut<'_, U>>>,
         c: ViewMut<'_, U>,
         stream: Option<&Stream>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let device = c.device();
         device.own("the matrix a", a.device())?;
         device.own("the matrix b", b.device())?;
-        let gemm = self.describe(T::TYPES, [a.address, b.address, c.address], bias.map(|bias| bias.address));
+        let mut gemm =
+            self.describe(T::TYPES, [a.address, b.address, c.address], bias.map(|bias| bias.address));
         let a = a.slice(..check_fits("a", &gemm.a, gemm.batches, a.len)?)?;
         let b = b.slice(..check_fits("b", &gemm.b, gemm.batches, b.len)?)?;
         let span = check_fits("c", &gemm.c, gemm.batches, c.len)?;
@@ -142,13 +160,15 @@ impl MatMul {
             }
             None => Access::None,
         };
+        let auxiliary =
+            epilogue.map_or(Ok(Access::None), |epilogue| bind(epilogue, &mut gemm, span, device))?;
         // The gaps between rows keep their contents.
         let replaces = gemm.beta == 0.0 && is_dense(&gemm.c, gemm.batches, span);
         let c = if replaces { Access::Replace } else { Access::Write }(
             c.allocation,
             Extent::of::<U>(c.address, span),
         );
-        let operands = Operands { a: a.read(), b: b.read(), bias, c };
+        let operands = Operands { a: a.read(), b: b.read(), bias, auxiliary, c };
         Stream::or_current(stream, device, |stream| operands.submit(gemm, T::ONE, stream))
     }
 
@@ -169,6 +189,7 @@ impl MatMul {
             b: matrix(1, (k, n)),
             c: matrix(2, (m, n)),
             bias,
+            epilogue: None,
             batches: self.batches,
             input,
             output,

@@ -2,6 +2,7 @@
 
 mod description;
 mod element;
+mod epilogue;
 mod handles;
 mod operand;
 mod submit;

@@ -16,26 +16,32 @@ pub(super) struct Operands<'a> {
     pub(super) a: Access<'a>,
     pub(super) b: Access<'a>,
     pub(super) bias: Access<'a>,
+    /// The epilogue's.
+    pub(super) auxiliary: Access<'a>,
     pub(super) c: Access<'a>,
 }
 
 impl Operands<'_> {
-    /// `one` is that number in the output's type.
-    pub(super) fn submit<U: Pod>(self, gemm: Gemm, one: U, stream: &Stream) -> Result<()> {
+    /// `one` is that number in the output's type. It gives `false` for an epilogue that the library lacks.
+    pub(super) fn submit<U: Pod>(self, gemm: Gemm, one: U, stream: &Stream) -> Result<bool> {
         let open = stream.open();
         open.check()?;
         let blas = open.driver.blas().ok_or_else(|| open.device.unsupported("matrix products"))?;
         let [m, n, k] = gemm.sizes();
         if m == 0 || n == 0 || gemm.batches == 0 {
-            return Ok(());
+            return Ok(gemm.epilogue.is_none());
         }
         let handle = handle(blas, stream)?;
         let prepare = |gemm: Gemm| open.call(|_| handle.prepare(&gemm)).map(|bytes| (gemm, bytes));
         let has_terms = k > 0 && gemm.alpha != 0.0;
+        if gemm.epilogue.is_some() && !(has_terms && gemm.batches == 1 && handle.has_epilogues()) {
+            return Ok(false);
+        }
         if has_terms {
             match prepare(gemm) {
+                Err(Error::Unsupported { .. }) if gemm.epilogue.is_some() => return Ok(false),
                 Err(Error::Unsupported { .. }) if gemm.bias.is_some() => {}
-                prepared => return self.run(handle, &[prepared?], Access::None, stream),
+                prepared => return self.run(handle, &[prepared?], Access::None, stream).map(|()| true),
             }
         }
         let terms = has_terms.then(|| prepare(Gemm { bias: None, beta: 1.0, ..gemm })).transpose()?;
@@ -48,7 +54,7 @@ impl Operands<'_> {
         constants.slice_mut(m..)?.fill(U::zeroed(), stream)?;
         let steps: Vec<_> = [start].into_iter().chain(terms).collect();
         let read = if has_terms { self } else { Self { a: Access::None, b: Access::None, ..self } };
-        read.run(handle, &steps, View::from(&constants).read(), stream)
+        read.run(handle, &steps, View::from(&constants).read(), stream).map(|()| true)
     }
 
     /// Queues prepared products, each with the bytes of workspace that it needs, as one operation.
@@ -66,7 +72,7 @@ impl Operands<'_> {
         let address = workspace.as_ref().map_or(0, Buffer::raw).next_multiple_of(WORKSPACE_ALIGNMENT as u64);
         let workspace =
             workspace.as_mut().map_or(Access::None, |buffer| ViewMut::from(buffer).into_overwrite());
-        let accesses = [self.a, self.b, self.bias, self.c, constants, workspace];
+        let accesses = [self.a, self.b, self.bias, self.auxiliary, self.c, constants, workspace];
         stream.submit(Work::Device("matrix product"), &accesses, |raw| {
             steps.iter().try_for_each(|(gemm, bytes)| {
                 // SAFETY: it was prepared, its operands lie in their buffers, and the histories keep all allocated.

@@ -26,6 +26,8 @@ pub struct Dialect {
     pub bias: c_int,
     /// The attribute of a product for the type of its bias, if that is not the output's by default.
     pub bias_type: Option<c_int>,
+    /// The attributes of a product for the address and the leading dimension of what GELU is applied to.
+    pub auxiliary: [c_int; 2],
     /// The attributes of a layout for the count and the stride of its batch.
     pub batch: [c_int; 2],
     /// The largest stride, in elements.
@@ -68,6 +70,8 @@ macro_rules! functions {
         #[allow(clippy::type_complexity)]
         pub struct Lt {
             pub(super) dialect: &'static Dialect,
+            /// Whether its epilogues beat a second pass on this GPU. They are taken to, until this is cleared.
+            pub has_epilogues: bool,
             $(pub(super) $field: Named<unsafe extern "C" fn($($input),*) -> Status>,)*
         }
 
@@ -78,7 +82,7 @@ macro_rules! functions {
             /// The library is the one that `dialect` describes.
             pub unsafe fn load(library: &Library, dialect: &'static Dialect) -> Result<Self, String> {
                 // SAFETY: both libraries declare them so.
-                unsafe { Ok(Self { dialect, $($field: Named::find(library, dialect.prefix, stringify!($symbol))?,)* }) }
+                unsafe { Ok(Self { dialect, has_epilogues: true, $($field: Named::find(library, dialect.prefix, stringify!($symbol))?,)* }) }
             }
         }
     };

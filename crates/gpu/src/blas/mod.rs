@@ -1,5 +1,6 @@
 //! Matrix products through cuBLASLt or hipBLASLt, and through our own kernel where that has gaps.
 
+mod epilogue;
 mod handles;
 mod kernel;
 mod library;
@@ -110,7 +111,7 @@ impl<V: Vendor> Handle<V> {
                 _ => format!("{gemm}, for which {} has no algorithm on this GPU", V::BLAS),
             };
             // Core adds a bias apart, and the library may well do the rest.
-            if !V::BLAS_HAS_GAPS || gemm.bias.is_some() {
+            if !V::BLAS_HAS_GAPS || gemm.bias.is_some() || gemm.epilogue.is_some() {
                 return Err(DriverError::new(Failure::Unsupported, why()));
             }
             visit(&part, Way::Kernel(self.gpu.product_kernel(gemm, why)?))?;
@@ -132,7 +133,11 @@ impl<V: Vendor> Handle<V> {
         loop {
             let offered = modest.unwrap_or(MOST_WORKSPACE);
             // SAFETY: the handle is of this library and device.
-            let plan = self.gpu.call_blas(lt, || unsafe { Plan::new(lt, raw.0, &gemm, offered) })?;
+            let plan = match self.gpu.call_blas(lt, || unsafe { Plan::new(lt, raw.0, &gemm, offered) }) {
+                // An older library calls an epilogue that it does not know invalid.
+                Err(error) if error.failure() == Failure::Call && gemm.epilogue.is_some() => None,
+                plan => plan?,
+            };
             // Try again with all of the workspace, and then without tf32, which is allowed but not required.
             if plan.is_some() || (modest.take().is_none() && !std::mem::take(&mut gemm.tf32)) {
                 return Ok(plan);
@@ -143,7 +148,14 @@ impl<V: Vendor> Handle<V> {
 
 // SAFETY: the library queues a product on the stream that it is given, and a plan is used only for its own shape.
 unsafe impl<V: Vendor> BlasHandle for Handle<V> {
+    fn has_epilogues(&self) -> bool {
+        self.gpu.library().as_ref().is_ok_and(|lt| lt.has_epilogues)
+    }
+
     fn prepare(&self, gemm: &Gemm) -> DriverResult<usize> {
+        if gemm.epilogue.is_some() && !epilogue::is_offered(gemm) {
+            return Err(DriverError::new(Failure::Unsupported, "this epilogue"));
+        }
         if let Ok(lt) = self.gpu.library()
             && let raw @ None = &mut self.state.lock().raw
         {

@@ -8,6 +8,7 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use anyaccel_core::driver::{DataType, Gemm, Matrix, RawStream};
 
+use super::epilogue::Tail;
 use super::library::{Destroy, Lt, Object, Set};
 use crate::Outcome;
 use crate::calls::run;
@@ -16,9 +17,8 @@ use crate::calls::run;
 pub(super) const MOST_WORKSPACE: u64 = 32 << 20;
 const MOST_ALIGNMENT: u64 = 256;
 
-// Both libraries number these alike.
+// Both libraries number it alike.
 const PREFERENCE_WORKSPACE: c_int = 1;
-const EPILOGUE_BIAS: u32 = 4;
 
 fn type_code(element: DataType) -> c_int {
     match element {
@@ -36,8 +36,8 @@ pub(super) struct Shape {
     operands: [Matrix; 3],
     batches: usize,
     types: [DataType; 2],
-    /// Its alignment, which cuBLASLt's heuristic reads from its address.
-    bias: Option<u64>,
+    /// With its operands' alignments, which cuBLASLt's heuristic reads from their addresses.
+    tail: Option<Tail>,
     tf32: bool,
 }
 
@@ -48,13 +48,19 @@ impl Shape {
             matrix.address = alignment(matrix.address | (matrix.stride * element.size()) as u64 | other);
             matrix
         };
+        let tail = Tail::of(gemm);
         // A bias is read as the output is.
-        let output = aligned(gemm.c, gemm.output, gemm.bias.unwrap_or(0));
+        let others = tail.map_or(0, |tail| tail.vector.unwrap_or(0) | tail.matrix.unwrap_or(0));
+        let output = aligned(gemm.c, gemm.output, others);
         Self {
             operands: [aligned(gemm.b, gemm.input, 0), aligned(gemm.a, gemm.input, 0), output],
             batches: gemm.batches,
             types: [gemm.input, gemm.output],
-            bias: gemm.bias.map(alignment),
+            tail: tail.map(|tail| Tail {
+                vector: tail.vector.map(alignment),
+                matrix: tail.matrix.map(alignment),
+                ..tail
+            }),
             tf32: gemm.tf32,
         }
     }
@@ -136,7 +142,7 @@ impl Plan {
         workspace: Range<u64>,
         stream: RawStream,
     ) -> Outcome {
-        gemm.bias.map_or(Ok(()), |bias| self.product.set(lt.dialect.bias, bias))?;
+        Tail::of(gemm).map_or(Ok(()), |tail| point(lt, &self.product, tail))?;
         let (wide, narrow) = ([gemm.alpha, gemm.beta], [gemm.alpha as f32, gemm.beta as f32]);
         let [alpha, beta] = [0, 1].map(|index| match gemm.input {
             DataType::F64 => (&raw const wide[index]).cast::<c_void>(),
@@ -184,12 +190,23 @@ fn describe(lt: &Lt, gemm: &Gemm) -> Outcome<Descriptor> {
     for (attribute, factor) in dialect.transposes.into_iter().zip([gemm.b, gemm.a]) {
         product.set(attribute, dialect.operations[usize::from(factor.transposed)])?;
     }
-    if let Some(bias) = gemm.bias {
-        product.set(dialect.epilogue, EPILOGUE_BIAS)?;
-        product.set(dialect.bias, bias)?;
-        dialect.bias_type.map_or(Ok(()), |attribute| product.set(attribute, type_code(gemm.output)))?;
+    if let Some(tail) = Tail::of(gemm) {
+        product.set(dialect.epilogue, tail.code)?;
+        point(lt, &product, tail)?;
+        if let (Some(attribute), Some(_)) = (dialect.bias_type, tail.vector) {
+            product.set(attribute, type_code(gemm.output))?;
+        }
+        if tail.matrix.is_some() {
+            product.set(dialect.auxiliary[1], gemm.c.leading_dimension as i64)?;
+        }
     }
     Ok(product)
+}
+
+/// Gives a product's descriptor the addresses of its epilogue's operands.
+fn point(lt: &Lt, product: &Descriptor, tail: Tail) -> Outcome {
+    tail.vector.map_or(Ok(()), |address| product.set(lt.dialect.bias, address))?;
+    tail.matrix.map_or(Ok(()), |address| product.set(lt.dialect.auxiliary[0], address))
 }
 
 fn layout(lt: &Lt, matrix: &Matrix, element: DataType, batches: usize) -> Outcome<Descriptor> {

@@ -1,17 +1,13 @@
 //! Conversions between element types.
 
 use anyaccel_core::driver::DataType;
-use anyaccel_core::{Error, Grid, Kernel, Result, Stream, View, ViewMut, f16};
+use anyaccel_core::{Error, Kernel, Result, Stream, View, ViewMut, f16};
 use half::slice::HalfFloatSliceExt;
 
 use crate::Element;
 use crate::element::sealed::Value;
 use crate::host::in_pieces;
-use crate::kernels::{Kernels, program};
-
-/// The bytes of the wider type that a block takes at a time.
-const TILE_BYTES: usize = 16 << 10;
-const MOST_BLOCKS: usize = 1 << 20;
+use crate::kernels::{Kernels, program, tiles};
 
 /// Converts each element of `source` into `target`, which has as many. The bits are the same on every backend.
 ///
@@ -54,9 +50,9 @@ pub fn convert<'a, 'b, 's, S: Element, T: Element>(
         };
         Kernel::new(&program.define("Source", S::C_NAME).define("Target", T::C_NAME), "convert", body, device)
     })?;
-    let blocks = len.div_ceil(TILE_BYTES / size_of::<S>().max(size_of::<T>())).clamp(1, MOST_BLOCKS);
-    // SAFETY: the kernel takes these arguments in blocks of 256, and stays below `len`, which both buffers have.
-    unsafe { kernel.launch(Grid::new([blocks], [256]), (source, target, len as u64), stream) }
+    let grid = tiles(len, size_of::<S>().max(size_of::<T>()));
+    // SAFETY: the kernel takes these arguments, and stays below `len`, which both buffers have.
+    unsafe { kernel.launch(grid, (source, target, len as u64), stream) }
 }
 
 /// Converts slices of one length.

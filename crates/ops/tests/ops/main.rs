@@ -1,6 +1,7 @@
 //! Each test runs on the device that `ANYACCEL_DEVICE` names, or else on the CPU and on each simulated GPU.
 
 mod convert;
+mod linear;
 
 use anyaccel::{Device, Requirements};
 

@@ -85,7 +85,7 @@ exports! {
         }
         let operation = if attribute < 2 { Some(translate(*value, [(111, 0), (112, 1)])?) } else { None };
         let value = operation.as_ref().map_or(value, std::ptr::from_ref);
-        let attribute = translate(attribute, [(0, 3), (1, 4), (2, 7), (3, 8)])?;
+        let attribute = translate(attribute, [(0, 3), (1, 4), (2, 7), (3, 8), (10, 11), (11, 12)])?;
         cublas!(cublasLtMatmulDescSetAttribute(of => usize, attribute => c_int, value => *const c_int, size => usize))
     }
     fn hipblasLtMatmulDescDestroy(operation: usize) {

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
+use super::epilogue::Epilogue;
 use super::product::{Element, Layout};
 use crate::abi::In;
 use crate::engine::{Device, Table, Vendor};
@@ -21,8 +22,7 @@ pub struct Operation {
     pub sums: Element,
     pub tf32: bool,
     pub transposed: [bool; 2],
-    pub has_bias: bool,
-    pub bias: usize,
+    pub epilogue: Epilogue,
     pub bias_type: Option<Element>,
 }
 
@@ -81,15 +81,17 @@ impl Operation {
             _ => return Err(Status::INVALID_VALUE),
         };
         require(Element::new(scale)? == sums, Status::INVALID_VALUE)?;
-        Ok(Self { sums, tf32, transposed: [false; 2], has_bias: false, bias: 0, bias_type: None })
+        Ok(Self { sums, tf32, transposed: [false; 2], epilogue: Epilogue::default(), bias_type: None })
     }
 
     pub fn set(&mut self, vendor: Vendor, attribute: i32, value: &Value) -> Result {
         match (vendor, attribute) {
             (Vendor::Cuda, 3 | 4) => self.transposed[attribute as usize - 3] = value.chooses([0, 1])?,
             (Vendor::Hip, 0 | 1) => self.transposed[attribute as usize] = value.chooses([111, 112])?,
-            (Vendor::Cuda, 7) | (Vendor::Hip, 2) => self.has_bias = value.chooses([1, 4])?,
-            (Vendor::Cuda, 8) | (Vendor::Hip, 3) => self.bias = value.of::<8>()?,
+            (Vendor::Cuda, 7) | (Vendor::Hip, 2) => self.epilogue.choose(value.of::<4>()?)?,
+            (Vendor::Cuda, 8) | (Vendor::Hip, 3) => self.epilogue.vector = value.of::<8>()?,
+            (Vendor::Cuda, 11) | (Vendor::Hip, 10) => self.epilogue.matrix = value.of::<8>()?,
+            (Vendor::Cuda, 12) | (Vendor::Hip, 11) => self.epilogue.leading = value.of::<8>()?,
             (Vendor::Hip, 4) => self.bias_type = Some(Element::new(value.of::<4>()? as i32)?),
             _ => return unknown(attribute),
         }

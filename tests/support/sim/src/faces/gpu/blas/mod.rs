@@ -4,6 +4,7 @@
 //! alignment that its heuristic was promised.
 
 mod descriptors;
+mod epilogue;
 mod product;
 
 use std::sync::atomic::Ordering;
@@ -67,6 +68,7 @@ fn find(
         && (a.element == Element::F64) == (operation.sums == Element::F64)
         && (!operation.tf32 || a.element == Element::F32);
     require(is_known, Status::NOT_SUPPORTED)?;
+    operation.epilogue.check(d, operation.transposed)?;
     Ok((handle, operation, [a, b, c, d], k))
 }
 
@@ -95,8 +97,10 @@ fn queue(
 ) -> Result {
     let (stream, mut engine) = (runtime::current_stream(vendor, stream)?, engine());
     let output = product.operands[3].0;
-    let extents = product.operands.into_iter().map(|(layout, address)| (address, layout.bytes()));
-    let extents = extents.chain(product.bias.map(|bias| (bias, output.rows * output.element.size())));
+    let matrices = product.operands.into_iter().chain(product.epilogue.matrix(output));
+    let extents = matrices.map(|(layout, address)| (address, layout.bytes()));
+    let vector = product.epilogue.vector(output);
+    let extents = extents.chain(vector.map(|(address, len)| (address, len * output.element.size())));
     let extents = extents.chain((bytes > 0).then_some((workspace, bytes)));
     let blocks =
         extents.map(|(address, len)| engine.known_block(address, len)).collect::<Result<Vec<_>>>()?;
@@ -181,13 +185,13 @@ exports! {
         let preference = *descriptors().preferences.get(preference)?;
         require(vendor == Vendor::Hip || d.batches <= MOST_CUDA_BATCHES, Status::NOT_SUPPORTED)?;
         let has_kernel = d.element != Element::F64 && operation.bias_type == Some(d.element);
-        if vendor == Vendor::Hip && operation.has_bias && !has_kernel {
+        if vendor == Vendor::Hip && operation.epilogue.vector(d).is_some() && !has_kernel {
             return found.set(0);
         }
         let sums = d.batches * d.rows * d.columns * size_of::<f64>();
         let workspace = if terms >= MANY_TERMS && sums <= preference.workspace { sums } else { 0 };
         let alignments = preference.alignments.map(|bytes| bytes as u16);
-        let bias_alignment = if vendor == Vendor::Cuda { 1 << (operation.bias | 16).trailing_zeros() } else { 1 };
+        let bias_alignment = if vendor == Vendor::Cuda { 1 << (operation.epilogue.vector | 16).trailing_zeros() } else { 1 };
         out.set(Algorithm { alignments, workspace, rounds_sums: preference.rounds_sums && workspace > 0, bias_alignment })?;
         let after = if vendor == Vendor::Cuda { 64 } else { 24 };
         out.set_field(after, workspace).and(out.set_field(after + 8, 0i32)).and(found.set(1))
@@ -199,7 +203,7 @@ exports! {
     ) {
         runtime::healthy(vendor, || Ok(()))?;
         let (handle, operation, layouts, _) = find(vendor, handle, operation, [a_layout, b_layout, c_layout, d_layout])?;
-        let (algorithm, bias) = (algorithm.get()?, operation.has_bias.then_some(operation.bias));
+        let (algorithm, bias) = (algorithm.get()?, operation.epilogue.vector(layouts[3]).map(|vector| vector.0));
         let operands = [(layouts[0], a), (layouts[1], b), (layouts[2], c), (layouts[3], d)];
         let steps = operands.map(|(layout, address)| address | (layout.stride * layout.element.size()));
         let promises = steps.into_iter().zip(algorithm.alignments);
@@ -220,7 +224,7 @@ exports! {
         {
             violation("an operand for whose offsets the library has too few bits");
         }
-        let product = Product { operands, transposed: operation.transposed, alpha, beta, bias, tf32: operation.tf32, sums };
+        let product = Product { operands, transposed: operation.transposed, alpha, beta, epilogue: operation.epilogue, tf32: operation.tf32, sums };
         queue(vendor, handle, product, [workspace, algorithm.workspace], stream)
     }
 }

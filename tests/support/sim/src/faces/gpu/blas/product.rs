@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use super::epilogue::{BGRADA, BGRADB, BIAS, DGELU, Epilogue, GELU, RELU, gelu, gelu_derivative};
 use crate::status::{Result, Status};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,7 +82,7 @@ impl Layout {
     }
 }
 
-/// `d = alpha · a · b + beta · c + bias`.
+/// `d = alpha · a · b + beta · c + bias`, and then the epilogue.
 #[derive(Clone, Copy)]
 pub struct Product {
     /// Those of `a`, `b`, `c` and `d`, with their addresses.
@@ -89,7 +90,7 @@ pub struct Product {
     pub transposed: [bool; 2],
     pub alpha: f64,
     pub beta: f64,
-    pub bias: Option<usize>,
+    pub epilogue: Epilogue,
     pub tf32: bool,
     /// The type in which partial sums are kept.
     pub sums: Element,
@@ -122,22 +123,45 @@ impl Product {
     /// # Safety
     /// The operands are allocated.
     pub unsafe fn sum(&self, [batch, row, column]: [usize; 3]) -> f64 {
-        let a = self.operands[0].0;
-        let terms = if self.transposed[0] { a.rows } else { a.columns };
         // SAFETY: passed on to the caller.
         let term = |at| unsafe { self.element(0, [batch, row, at]) * self.element(1, [batch, at, column]) };
+        self.total(term)
+    }
+
+    fn total(&self, term: impl Fn(usize) -> f64) -> f64 {
+        let a = self.operands[0].0;
+        let terms = if self.transposed[0] { a.rows } else { a.columns };
         (0..terms).fold(0.0, |sum, at| self.sums.round(sum + term(at)))
     }
 
     /// # Safety
-    /// The operands and the bias are allocated.
+    /// The operands and the epilogue's are allocated.
     pub unsafe fn store(&self, place: [usize; 3], sum: f64) {
         let (layout @ Layout { element, .. }, address) = self.operands[3];
         // SAFETY: passed on to the caller.
         unsafe {
             let old = if self.beta == 0.0 { 0.0 } else { self.beta * self.element(2, place) };
-            let bias = self.bias.map_or(0.0, |bias| element.read(bias + place[1] * element.size()));
-            element.write(address + layout.offset(place), self.alpha * sum + old + bias);
+            let (epilogue, [_, row, column]) = (self.epilogue, place);
+            let in_vector = |index: usize| epilogue.vector + index * element.size();
+            let bias = if epilogue.has(BIAS) { element.read(in_vector(row)) } else { 0.0 };
+            let mut value = self.alpha * sum + old + bias;
+            if let Some((kept, start)) = epilogue.matrix(layout) {
+                if epilogue.has(DGELU) {
+                    value *= gelu_derivative(element.read(start + kept.offset(place)));
+                } else {
+                    element.write(start + kept.offset(place), value);
+                }
+            }
+            if epilogue.has(GELU) {
+                value = gelu(value);
+            } else if epilogue.has(RELU) {
+                value = value.max(0.0);
+            } else if epilogue.has(BGRADA) && column == 0 {
+                element.write(in_vector(row), self.total(|at| self.element(0, [0, row, at])));
+            } else if epilogue.has(BGRADB) && row == 0 {
+                element.write(in_vector(column), self.total(|at| self.element(1, [0, at, column])));
+            }
+            element.write(address + layout.offset(place), value);
         }
     }
 }

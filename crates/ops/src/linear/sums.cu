@@ -1,0 +1,37 @@
+// compile: -D Real=nv_bfloat16
+// compile: -D Real=float
+#include <ops/element.h>
+
+// A block sums 128 bytes of each row in its band, 64 rows at a time.
+constexpr int ACROSS = 8, DOWN = 64, N = 16 / sizeof(Real), WIDTH = ACROSS * N;
+
+extern "C" __global__ void __launch_bounds__(ACROSS * DOWN)
+sum_bands(const Real* __restrict__ matrix, float* __restrict__ sums, uint64_t rows, uint64_t columns, uint64_t band, unsigned adds) {
+    using Loaded = ops::Pack<Real, N>;
+    uint64_t first = (uint64_t)blockIdx.x * WIDTH, column = first + threadIdx.x * N;
+    uint64_t start = blockIdx.y * band, end = start + band < rows ? start + band : rows;
+    float own[N] = {};
+    if (columns % N == 0 && ops::is_aligned<Loaded>(matrix) && column < columns) {
+#pragma unroll 8
+        for (uint64_t row = start + threadIdx.y; row < end; row += DOWN) {
+            Loaded loaded = *(const Loaded*)(matrix + row * columns + column);
+#pragma unroll
+            for (int i = 0; i < N; i++) own[i] += (float)loaded.items[i];
+        }
+    } else {
+        for (uint64_t row = start + threadIdx.y; row < end; row += DOWN) {
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                if (column + i < columns) own[i] += (float)matrix[row * columns + column + i];
+        }
+    }
+    __shared__ float parts[DOWN][WIDTH + 1];
+#pragma unroll
+    for (int i = 0; i < N; i++) parts[threadIdx.y][threadIdx.x * N + i] = own[i];
+    __syncthreads();
+    unsigned thread = threadIdx.y * ACROSS + threadIdx.x;
+    if (thread >= WIDTH || first + thread >= columns) return;
+    float *sum = sums + blockIdx.y * columns + first + thread, total = 0;
+    for (int row = 0; row < DOWN; row++) total += parts[row][thread];
+    *sum = adds ? *sum + total : total;
+}
