@@ -97,9 +97,7 @@ mod simulated {
 
     #[anyaccel_attributes::compiler_test]
     fn hip_conforms_with_a_compiler() {
-        Sim::hip().devices(2).delays(2).run(|_| {
-            conforms(Suite::new(&manager_for("hip").unwrap()), &["does not tell a kernel's parameters"])
-        });
+        Sim::hip().devices(2).delays(2).run(|_| conforms(Suite::new(&manager_for("hip").unwrap()), &[]));
     }
 
     #[test]

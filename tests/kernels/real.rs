@@ -100,3 +100,21 @@ fn real_compilers_refuse_what_is_past_a_limit() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs NVRTC or hipRTC, and TARGETS"]
+fn real_compilers_tell_the_same_signatures_as_the_hosts() {
+    let program = Program::source(include_str!("../../crates/conformance/src/signatures.cu"))
+        .instantiate("clear<float>");
+    let signatures = |compiled: Result<Compiled>| {
+        let image = String::from_utf8_lossy(&compiled.unwrap().image).into_owned();
+        let mut words = image.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        words.find(|word| word.starts_with("_Z19anyaccel_signatures")).unwrap().to_owned()
+    };
+    let expected = signatures(program.compile(anyaccel::CpuManager::new().backend(), "cpu"));
+    on_each_target(&program, |_, compiled| {
+        let kernels = compiled.as_ref().unwrap().kernels.clone();
+        assert!(kernels.contains(&"first_half".into()) && kernels.len() == 7, "{kernels:?}");
+        assert_eq!(signatures(compiled), expected);
+    });
+}

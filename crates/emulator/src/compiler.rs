@@ -194,7 +194,8 @@ impl HostCompiler {
             compiled.has_variables =
                 plain.ok().and_then(|(object, _)| has_variables(&object)).unwrap_or(true);
         }
-        let image: Image<'_> = (self.lanes, [&compiled.symbols[..], &found].concat(), &object);
+        compiled.kernels = [&compiled.symbols[..], &found].concat();
+        let image: Image<'_> = (self.lanes, compiled.kernels.clone(), &object);
         compiled.image = postcard::to_stdvec(&image).map_err(io::Error::other)?;
         Ok(compiled)
     }

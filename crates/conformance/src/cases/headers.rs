@@ -17,7 +17,6 @@ cases! {
     block_can_have_all_shared_memory_and_lose_threads,
     cooperative_blocks_meet,
     limits_and_occupancy_follow_the_kernel,
-    wrong_count_or_size_is_refused_where_parameters_are_known,
 }
 
 fn kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
@@ -169,19 +168,4 @@ fn limits_and_occupancy_follow_the_kernel(rig: &Rig) -> Verdict {
     refused!(kernel.occupancy(65, 0), InvalidArgument);
     refused!(kernel.occupancy(64, properties.shared_bytes + 1), InvalidArgument);
     Ok(())
-}
-
-fn wrong_count_or_size_is_refused_where_parameters_are_known(rig: &Rig) -> Verdict {
-    let (kernel, grid, mut out) =
-        (kernel(rig, "bounded")?, Grid::new([1], [1]), Buffer::<u32>::zeroed(1, rig.device)?);
-    // SAFETY: a driver that does not know the parameters reads the two that there are. Only one that has
-    // refused a third is given too little.
-    unsafe {
-        kernel.launch(grid, (&mut out, 5u64), None)?;
-        let is_checked = kernel.launch(grid, (&mut out, 5u64, 0u32), None).is_err();
-        require(is_checked, "the driver does not tell a kernel's parameters")?;
-        refused!(kernel.launch(grid, (&mut out,), None), InvalidArgument);
-        refused!(kernel.launch(grid, (&mut out, 6u32), None), InvalidArgument);
-    }
-    same(&out.to_vec(None)?, &[5])
 }

@@ -17,6 +17,7 @@ mod pinned;
 mod prefetch;
 mod products;
 mod programs;
+mod signatures;
 mod streams;
 mod transfers;
 
@@ -44,6 +45,7 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
         ("kernels::programs", programs::CASES),
         ("kernels::headers", headers::CASES),
         ("kernels::arguments", arguments::CASES),
+        ("kernels::signatures", signatures::CASES),
         ("lending", lending::CASES),
         ("prefetch", prefetch::CASES),
         ("graphs", graphs::CASES),

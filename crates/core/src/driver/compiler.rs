@@ -43,6 +43,9 @@ pub struct Compiled {
     pub image: Vec<u8>,
     /// The symbol of each C++ name that was asked for, in their order.
     pub symbols: Vec<String>,
+    /// The symbols of all its kernels, if they are known. Core reads those of PTX, a cubin or a code object by itself.
+    /// Without them, each kernel that a macro defines costs a compilation, for its signature.
+    pub kernels: Vec<String>,
     /// The compiler's own files and folders, also those that it missed. The cache drops the code if one changes.
     pub inputs: Vec<PathBuf>,
     /// The headers that the compiler says it has read from disk. The cache drops the code if one changes, and does not

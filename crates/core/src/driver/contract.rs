@@ -248,8 +248,11 @@ pub unsafe trait KernelDriver: Send + Sync {
     /// Finds a kernel by its symbol, loads it fully, and gives its limits on this device.
     unsafe fn function(&self, module: RawModule, name: &str) -> DriverResult<(RawFunction, LaunchLimits)>;
 
-    /// The size of each of a kernel's parameters, if they are known. Core then refuses launches that differ.
-    unsafe fn parameter_sizes(&self, function: RawFunction) -> DriverResult<Option<Vec<usize>>>;
+    /// The size of each of a kernel's parameters, if they are known. Core asks only where it has no signature from the
+    /// compiler, as for a binary that was made elsewhere.
+    unsafe fn parameter_sizes(&self, _function: RawFunction) -> DriverResult<Option<Vec<usize>>> {
+        Ok(None)
+    }
 
     /// How many blocks of a kernel one processor runs at once. The sizes are within the kernel's limits.
     unsafe fn occupancy(&self, function: RawFunction, threads: u32, shared_bytes: u32) -> DriverResult<u32>;

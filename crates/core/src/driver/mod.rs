@@ -43,6 +43,8 @@ pub use info::{
     Availability, Capabilities, DeviceInfo, DeviceTraits, Diagnosis, LibraryReport, MaskReport, MemoryInfo,
 };
 pub use library::{Library, Search};
+#[cfg(feature = "kernels")]
+pub(crate) use output::kernels_in;
 pub use output::{CONSTANTS_APART, MOST_OUTPUT, compile_error, dependencies, has_variables};
 pub use pci::PciCard;
 pub use replay::{CaptureSlot, HostReplay, Recording};

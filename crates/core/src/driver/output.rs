@@ -61,6 +61,33 @@ pub fn has_variables(object: &[u8]) -> Option<bool> {
     Some(false)
 }
 
+/// The symbols of the kernels in PTX, a cubin or an AMD code object. Other code gives none.
+#[cfg(feature = "kernels")]
+pub(crate) fn kernels_in(image: &[u8]) -> Vec<String> {
+    use object::{Object, ObjectSymbol, SymbolFlags};
+
+    /// Marks a kernel among a cubin's functions.
+    const CUDA_ENTRY: u8 = 0x10;
+    let mut kernels = Vec::new();
+    if let Ok(file) = object::File::parse(image) {
+        for symbol in file.symbols().chain(file.dynamic_symbols()) {
+            let name = symbol.name().unwrap_or_default();
+            let is_entry =
+                matches!(symbol.flags(), SymbolFlags::Elf { st_other, .. } if st_other.0 & CUDA_ENTRY != 0);
+            kernels.extend(if is_entry { Some(name) } else { name.strip_suffix(".kd") }.map(String::from));
+        }
+    } else if let Ok(ptx) = str::from_utf8(image) {
+        for rest in ptx.split(".entry").skip(1) {
+            kernels.extend(
+                rest.trim_start().split(|c: char| c == '(' || c.is_whitespace()).next().map(String::from),
+            );
+        }
+    }
+    kernels.sort();
+    kernels.dedup();
+    kernels
+}
+
 /// Without the feature `kernels` there is no program to ask about.
 #[cfg(not(feature = "kernels"))]
 pub fn has_variables(_object: &[u8]) -> Option<bool> {

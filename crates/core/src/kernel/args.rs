@@ -68,6 +68,7 @@ pub struct Shape {
     pub(super) mode: Mode,
     /// The bytes that a kernel is given.
     pub(super) size: usize,
+    pub(super) element_size: usize,
     element: TypeId,
     name: fn() -> &'static str,
 }
@@ -79,7 +80,11 @@ impl Shape {
     #[inline]
     pub(super) fn of<T: 'static>(mode: Mode) -> Self {
         let size = if mode == Mode::Value { size_of::<T>() } else { size_of::<u64>() };
-        Self { mode, size, element: TypeId::of::<T>(), name: type_name::<T> }
+        Self { mode, size, element_size: size_of::<T>(), element: TypeId::of::<T>(), name: type_name::<T> }
+    }
+
+    pub(super) fn element_name(&self) -> &'static str {
+        (self.name)()
     }
 
     pub(super) fn with_size(self, size: usize) -> Self {
@@ -95,7 +100,7 @@ impl Shape {
 
 impl std::fmt::Debug for Shape {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match (self.mode, (self.name)()) {
+        match (self.mode, self.element_name()) {
             (Mode::Value, name) => f.write_str(name),
             (Mode::Read, name) => write!(f, "&[{name}]"),
             (Mode::Write, name) => write!(f, "&mut [{name}]"),

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
 use super::module::{Loader, Module};
+use crate::driver::Source;
 use crate::order::Sequence;
 use crate::process::{Table, Worker};
 use crate::stream::{Stream, capture};
@@ -37,6 +38,8 @@ unsafe extern "C" {
 /// One program on one device. The program, its kernels and the graphs that launch them share it.
 pub(super) struct Code {
     pub loader: Loader,
+    /// A ready binary has none.
+    pub source: OnceLock<Source>,
     /// The program as it stands, and one more for each kernel that had to be compiled apart.
     pub modules: Mutex<Vec<Arc<Module>>>,
     /// The streams that it has been launched on, and their ids in a form that a launch can ask with no lock.
@@ -52,8 +55,8 @@ impl Code {
         if let Some(code) = loaded.get(&key).and_then(Weak::upgrade).filter(is_current) {
             return code;
         }
-        let (modules, streams) = Default::default();
-        let code = Arc::new(Self { loader, modules, streams, stream_ids: Table::new() });
+        let (source, modules, streams) = Default::default();
+        let code = Arc::new(Self { loader, source, modules, streams, stream_ids: Table::new() });
         loaded.retain(|_, code| code.strong_count() > 0);
         loaded.insert(key, Arc::downgrade(&code));
         code

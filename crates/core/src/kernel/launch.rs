@@ -2,16 +2,18 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::args::{Shape, Shapes, check_device};
+use super::args::{Shapes, check_device};
 use super::body::Erased;
+use super::check::Expected;
 use super::code::Code;
 use super::module::Loader;
 use super::program::{Text, check_name};
 use super::{ArgList, Args, Body, Grid, Program};
 use crate::device::{Device, OpenDevice};
-use crate::driver::{DeviceTraits, KernelDriver, Launch, LaunchLimits, NamedBody, Param, RawFunction};
+use crate::driver::{
+    DeviceTraits, KernelDriver, Launch, LaunchLimits, NamedBody, Param, RawFunction, Source,
+};
 use crate::order::Access;
 use crate::stream::{Stream, Work};
 use crate::{Error, Result};
@@ -48,43 +50,30 @@ struct Loaded {
     /// Keeps the function loaded. A Rust body that runs in its place has none.
     code: Option<Arc<Code>>,
     limits: LaunchLimits,
-    /// With the types of its parameters.
-    body: Option<(Arc<NamedBody>, Vec<Shape>)>,
-    /// The sizes of its parameters, where the driver knows them.
-    sizes: Option<Vec<usize>>,
-    /// The address of the last `shapes` that was accepted. Functions at one address give the same shapes.
-    accepted: AtomicUsize,
+    body: Option<Arc<NamedBody>>,
+    expected: Expected,
 }
 
 impl Loaded {
-    #[inline]
-    fn check_types(&self, shapes: Shapes) -> Result<()> {
-        if self.accepted.load(Ordering::Relaxed) == shapes as usize {
-            return Ok(());
-        }
-        self.accept(&shapes()).map(|()| self.accepted.store(shapes as usize, Ordering::Relaxed))
+    fn source(&self) -> Option<&Source> {
+        self.code.as_ref()?.source.get()
     }
 
-    #[cold]
-    fn accept(&self, given: &[Shape]) -> Result<()> {
-        let wanted = self.body.as_ref().map_or(given, |(_, shapes)| shapes);
-        if wanted.len() != given.len()
-            || !wanted.iter().zip(given).all(|(wanted, given)| wanted.accepts(given))
+    /// The slow way, for arguments of new types and for those that have to be ordered as writes.
+    #[inline(never)]
+    fn check_tuple(&self, shapes: Shapes, accesses: &mut [Access<'_>]) -> Result<()> {
+        self.expected.learn(shapes, &self.name, self.source())?;
+        accesses.iter_mut().enumerate().for_each(|(index, access)| self.order(index, access));
+        Ok(())
+    }
+
+    /// Makes a `&` buffer a write if the parameter at `index` lets the kernel write it.
+    fn order(&self, index: usize, access: &mut Access<'_>) {
+        if let Access::Read(allocation, extent) = *access
+            && self.expected.may_write(index)
         {
-            return Err(Error::invalid(format!("kernel {:?} takes {wanted:?}, not {given:?}", self.name)));
+            *access = Access::SharedWrite(allocation, extent);
         }
-        let Some(sizes) = &self.sizes else { return Ok(()) };
-        let problem = match sizes.iter().zip(given).position(|(&size, given)| size != given.size) {
-            _ if sizes.len() != given.len() => {
-                format!("{} arguments, not the {} of {given:?}", sizes.len(), given.len())
-            }
-            Some(at) => {
-                let (number, given) = (at + 1, given[at]);
-                format!("{} bytes as argument {number}, not the {} of {given:?}", sizes[at], given.size)
-            }
-            None => return Ok(()),
-        };
-        Err(Error::invalid(format!("kernel {:?} takes {problem}", self.name)))
     }
 
     fn occupancy(&self, grid: &Grid) -> Result<usize> {
@@ -125,8 +114,8 @@ impl Kernel {
     /// Loads the kernel `name` of `program`, on any backend that has kernels. The CPU backend compiles the source
     /// with the machine's C++ compiler.
     ///
-    /// The name is as in C++: `scale`, `ops::scale` or `scale<float>`. Where the driver knows the kernel's
-    /// parameters, the number and sizes of each launch's arguments are checked.
+    /// The name is as in C++: `scale`, `ops::scale` or `scale<float>`. Each launch's arguments are checked
+    /// against the kernel's parameters.
     pub fn from_source(program: &Program, name: &str, device: Device) -> Result<Self> {
         let loader = Loader::of(device)?;
         if loader.kernels.runs_host_bodies() && matches!(program.text(), Text::Binary(_)) {
@@ -150,7 +139,7 @@ impl Kernel {
     fn load(loader: Loader, program: &Program, name: &str, body: Option<Erased>) -> Result<Self> {
         check_name(name)?;
         let Loader { open, kernels } = loader;
-        let (function, limits, sizes, code) = if body.is_some() && kernels.runs_host_bodies() {
+        let (function, limits, parameters, code) = if body.is_some() && kernels.runs_host_bodies() {
             // Nothing is compiled, but options and grids that no GPU would take are refused here too.
             if let Text::Source(text, origin) = program.text() {
                 program.prepare(text, origin, open.device.manager())?;
@@ -158,14 +147,14 @@ impl Kernel {
             let shared_bytes = open.traits.shared_bytes as u32;
             (RawFunction(0), LaunchLimits { shared_bytes, ..LaunchLimits::default() }, None, None)
         } else {
-            let ((function, limits), code) = loader.find(program, name)?;
-            // SAFETY: the function has just come from this driver.
-            (function, limits, open.call(|_| unsafe { kernels.parameter_sizes(function) })?, Some(code))
+            let (function, code) = loader.find(program, name)?;
+            (function.raw, function.limits, code.parameters(&function, name)?, Some(code))
         };
-        let body =
-            body.map(|Erased { shapes, call }| (Arc::new(NamedBody { name: name.into(), call }), shapes));
-        let (name, accepted) = (name.into(), AtomicUsize::new(0));
-        Ok(Self(Arc::new(Loaded { open, kernels, name, function, code, limits, body, sizes, accepted })))
+        let (body, shapes) = body
+            .map(|Erased { shapes, call }| (Arc::new(NamedBody { name: name.into(), call }), shapes))
+            .unzip();
+        let (name, expected) = (name.into(), Expected::new(shapes, parameters));
+        Ok(Self(Arc::new(Loaded { open, kernels, name, function, code, limits, body, expected })))
     }
 
     /// The largest grid that it takes. Its registers and its own shared memory can make that less than the device's.
@@ -196,9 +185,11 @@ impl Kernel {
     /// It is ordered with all other work on its buffers, which stay allocated until it has run. A bad grid, a
     /// buffer of another device and arguments that the kernel is known not to take are errors.
     ///
+    /// A `&` buffer for a pointer that is not `const` is ordered as a write.
+    ///
     /// # Safety
-    /// The GPU kernel must take these arguments, stay within its buffers with this grid, and write only
-    /// those given by `&mut`.
+    /// The GPU kernel must take these arguments, and stay within its buffers with this grid. It may write a `&` buffer
+    /// only through such a pointer, and only if that is no pinned buffer and no other thread is reading it.
     #[inline]
     pub unsafe fn launch<'s, const N: usize>(
         &self,
@@ -206,10 +197,12 @@ impl Kernel {
         mut args: impl Args<N>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let (shapes, list) = (args.shapes(), args.bind());
+        let (shapes, mut list) = (args.shapes(), args.bind());
         grid.check(&self.0.limits, self.name())?;
         check_device(&list.accesses, &list.are_pinned, self.device())?;
-        self.0.check_types(shapes)?;
+        if !self.0.expected.knows(shapes) {
+            self.0.check_tuple(shapes, &mut list.accesses)?;
+        }
         // SAFETY: the checks have passed, and the caller vouches for the rest.
         unsafe { self.queue(grid, &list.values, &list.params, &list.accesses, stream.into()) }
     }
@@ -224,10 +217,11 @@ impl Kernel {
         mut args: ArgList<'_>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let list = args.bind();
+        let mut list = args.bind();
         grid.check(&self.0.limits, self.name())?;
         check_device(&list.accesses, &list.are_pinned, self.device())?;
-        self.0.accept(&list.shapes)?;
+        self.0.expected.check(&list.shapes, self.name(), self.0.source())?;
+        list.accesses.iter_mut().zip(list.indices).for_each(|(access, index)| self.0.order(index, access));
         // SAFETY: the checks have passed, and the caller vouches for the rest.
         unsafe { self.queue(grid, &list.values, &list.params, &list.accesses, stream.into()) }
     }
@@ -256,7 +250,7 @@ impl Kernel {
             values,
             params,
             name: &kernel.name,
-            body: kernel.body.as_ref().map(|(body, _)| body),
+            body: kernel.body.as_ref(),
         };
         Stream::or_current(stream, self.device(), |stream| {
             kernel.code.as_ref().map_or(Ok(()), |code| code.keep_for(stream))?;

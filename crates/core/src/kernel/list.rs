@@ -52,6 +52,8 @@ pub(super) struct BoundList<'a> {
     /// One for each argument, or for each element of an array.
     pub accesses: Vec<Access<'a>>,
     pub are_pinned: Vec<bool>,
+    /// The argument that each access belongs to.
+    pub indices: Vec<usize>,
 }
 
 impl<'a> ArgList<'a> {
@@ -76,7 +78,7 @@ impl<'a> ArgList<'a> {
 
     pub(super) fn bind(&mut self) -> BoundList<'_> {
         let mut list = BoundList::default();
-        for entry in &mut self.0 {
+        for (index, entry) in self.0.iter_mut().enumerate() {
             match entry {
                 ListEntry::One(arg) => {
                     list.shapes.push(ErasedArg::shape(&**arg));
@@ -100,6 +102,7 @@ impl<'a> ArgList<'a> {
                     list.params.push(Param { size, len: 0, is_buffer: false });
                 }
             }
+            list.indices.resize(list.accesses.len(), index);
         }
         list
     }

@@ -9,6 +9,7 @@ cfg_if::cfg_if! {
     if #[cfg(feature = "kernels")] {
         mod body;
         mod cache;
+        mod check;
         mod code;
         mod grid;
         mod includes;
@@ -16,6 +17,7 @@ cfg_if::cfg_if! {
         mod list;
         mod module;
         mod program;
+        mod signature;
 
         pub use body::Body;
         pub(crate) use code::Programs;

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::code::Code;
 use super::includes::{self, Includes, Origin, header_name};
+use super::signature::Signing;
 use crate::device::Backend;
-use crate::driver::{Compiled, Source};
+use crate::driver::{Compiled, Compiler, Source};
 use crate::{Error, Result, Selector};
 
 /// CUDA C++ with one or more `__global__` functions, or ready code. Clones are cheap.
@@ -164,7 +165,9 @@ impl Program {
             .driver()
             .compiler(architecture, backend.settings()?)
             .map_err(|error| error.at(backend))?;
-        compiler.compile(&source).map_err(|error| error.at(architecture))
+        Signing { compiler: &*compiler, is_probe: false }
+            .compile(&source)
+            .map_err(|error| error.at(architecture))
     }
 
     /// Holds on to its code for a device, so that its variables last from one kernel to the next.

@@ -15,6 +15,8 @@ pub(crate) enum Access<'a> {
     Read(&'a Arc<Allocation>, Extent),
     /// It may read the old contents too.
     Write(&'a Arc<Allocation>, Extent),
+    /// As `Write`, through a shared borrow, which keeps no other thread away.
+    SharedWrite(&'a Arc<Allocation>, Extent),
     /// It sets all of the extent, and reads none.
     Replace(&'a Arc<Allocation>, Extent),
     /// It is ordered as a write, and leaves the contents as they were.
@@ -31,6 +33,13 @@ pub(crate) struct Dependencies {
 }
 
 impl Dependencies {
+    /// Whether `other` runs before the operation that has these, and is at `at`.
+    #[inline]
+    pub(super) fn precedes(&self, other: Use, at: Use) -> bool {
+        let covers = |later: &Use| later.is_on(other.sequence) && later.position >= other.position;
+        covers(&at) || self.waits.iter().any(covers) || other.is_known_done()
+    }
+
     /// Adds those of one access, by work on `sequence` or by the host.
     #[inline]
     pub(super) fn add(&mut self, access: Access<'_>, history: &History, sequence: Option<&Sequence>) {
@@ -59,6 +68,7 @@ impl<'a> Access<'a> {
             Self::None => None,
             Self::Read(allocation, extent)
             | Self::Write(allocation, extent)
+            | Self::SharedWrite(allocation, extent)
             | Self::Replace(allocation, extent)
             | Self::Keep(allocation, extent) => Some((allocation, extent)),
         }
@@ -67,7 +77,7 @@ impl<'a> Access<'a> {
     /// Whether the operation's result depends on the contents.
     #[inline]
     pub(crate) fn reads(self) -> bool {
-        matches!(self, Self::Read(..) | Self::Write(..))
+        matches!(self, Self::Read(..) | Self::Write(..) | Self::SharedWrite(..))
     }
 
     /// Whether it must follow earlier reads.
@@ -79,7 +89,7 @@ impl<'a> Access<'a> {
     /// Whether the contents become the operation's result.
     #[inline]
     pub(crate) fn is_output(self) -> bool {
-        matches!(self, Self::Write(..) | Self::Replace(..))
+        matches!(self, Self::Write(..) | Self::SharedWrite(..) | Self::Replace(..))
     }
 
     /// What the host would have to wait for, to use the range in this way now.

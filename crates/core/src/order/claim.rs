@@ -75,8 +75,10 @@ impl<'a> Claim<'a> {
     /// Nothing is claimed while it blocks: the thread that is to issue a collective's counterpart may need the buffers first.
     #[inline(always)]
     pub(crate) fn new(accesses: &'a [Access<'a>], sequence: &'a Sequence) -> Result<Self> {
-        let is_alone =
-            |access: &Access<'_>| access.target().is_none_or(|(it, _)| it.is_used_only_by(sequence));
+        let is_alone = |access: &Access<'_>| {
+            !matches!(access, Access::SharedWrite(..))
+                && access.target().is_none_or(|(it, _)| it.is_used_only_by(sequence))
+        };
         if accesses.iter().all(is_alone) {
             return Ok(Self { accesses, sequence, thread: None, after: Dependencies::default() });
         }
@@ -151,7 +153,11 @@ impl<'a> Claim<'a> {
                 |span| {
                     if access.writes() {
                         span.write = at;
-                        span.reads.clear();
+                        match at.filter(|_| self.thread.is_some()) {
+                            // Without `&mut`, a reader that needed no claim may have come since the history was read.
+                            Some(at) => span.reads.retain(|read| !self.after.precedes(*read, at)),
+                            None => span.reads.clear(),
+                        }
                     } else if let Some(at) = at {
                         keep_latest(&mut span.reads, at);
                     }

@@ -22,7 +22,7 @@ use crate::Settings;
 use crate::driver::{CONSTANTS_APART, Compiled, Compiler, DriverResult, Source, portable_headers, stamp};
 
 /// The format's version is in the folder's name, so that two versions do not evict each other's entries.
-const FOLDER: &str = "kernels-v2";
+const FOLDER: &str = "kernels-v3";
 /// How long another process may take to compile before it is assumed to be stuck.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// How far a file's time can be from the moment at which it was written.
@@ -108,17 +108,18 @@ fn read(path: &Path, key: u128) -> Option<Compiled> {
     if u128::from_le_bytes(*checksum) != digest((key, fields)) {
         return None;
     }
-    let (image, symbols, inputs, headers, has_variables, state) = postcard::from_bytes(fields).ok()?;
-    let compiled = Compiled { image, symbols, inputs, headers, has_variables };
+    let (image, symbols, kernels, inputs, headers, has_variables, state) =
+        postcard::from_bytes(fields).ok()?;
+    let compiled = Compiled { image, symbols, kernels, inputs, headers, has_variables };
     // The time of the last use decides what is evicted.
     let _ = file.set_modified(SystemTime::now());
     (state_of_files(&compiled)? == state).then_some(compiled)
 }
 
 fn write(path: &Path, key: u128, compiled: &Compiled) -> io::Result<()> {
-    let Compiled { image, symbols, inputs, headers, has_variables } = compiled;
+    let Compiled { image, symbols, kernels, inputs, headers, has_variables } = compiled;
     let state = state_of_files(compiled).ok_or_else(|| io::Error::other("their headers are not known"))?;
-    let fields = (image, symbols, inputs, headers, has_variables, state);
+    let fields = (image, symbols, kernels, inputs, headers, has_variables, state);
     let fields = postcard::to_stdvec(&fields).map_err(io::Error::other)?;
     // A reader sees a whole entry or none.
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;

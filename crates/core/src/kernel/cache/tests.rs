@@ -25,6 +25,7 @@ impl Compiler for Fixture {
         thread::sleep(Duration::from_millis(10));
         let inputs = vec![self.root.path().join("library")];
         Ok(Compiled {
+            kernels: vec!["kernel".into()],
             image: source.text.clone().into(),
             symbols: source.names.clone(),
             inputs,

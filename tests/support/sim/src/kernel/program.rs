@@ -7,7 +7,7 @@ use super::{Parameter, Shape};
 use crate::abi::In;
 use crate::status::{Result, Status, require};
 
-/// An image is a C string: this, the path of what the emulator compiled, and a line of its symbols.
+/// An image is a C string: this, the path of what the emulator compiled, and its symbols as PTX has them.
 const IMAGE_START: &str = "// simulated image\n// .version 8.0\n// .target host\n// ";
 
 pub struct Program(Vec<Kernel>);
@@ -21,7 +21,14 @@ pub struct Kernel {
 impl Program {
     /// What the simulated compilers give as PTX, cubin and code object alike.
     pub(super) fn image(file: &Path, symbols: &[String]) -> String {
-        format!("{IMAGE_START}{}\n// {}", file.display(), symbols.join(" "))
+        let code = std::fs::read(file).unwrap_or_default();
+        let mut words = code.split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
+        // To a GPU's compiler, the function that spells the signatures is a kernel too.
+        let signatures =
+            words.find(|word| word.starts_with(b"_Z19anyaccel_signatures")).map(String::from_utf8_lossy);
+        let symbols = symbols.iter().map(String::as_str).chain(signatures.as_deref());
+        let entries: String = symbols.map(|symbol| format!("\n.entry {symbol}()")).collect();
+        format!("{IMAGE_START}{}{entries}", file.display())
     }
 
     pub(super) fn read(file: &Path) -> Option<Self> {
