@@ -11,6 +11,7 @@ pub(crate) fn program(file: &str, text: &str) -> Program {
     Program::source(text)
         .named(file)
         .header("ops/element.h", include_str!("include/ops/element.h"))
+        .header("ops/random.h", crate::Generator::HEADER)
         .header("ops/tiles.h", include_str!("include/ops/tiles.h"))
 }
 

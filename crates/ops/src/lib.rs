@@ -8,7 +8,10 @@ mod element;
 mod host;
 mod kernels;
 mod linear;
+mod random;
+pub mod safetensors;
 
 pub use convert::convert;
 pub use element::{Element, Float};
 pub use linear::{Activation, Linear};
+pub use random::{Draw, Generator};

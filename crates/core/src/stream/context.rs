@@ -244,6 +244,11 @@ impl Device {
 pub struct Place<'a>(Device, Option<&'a Stream>);
 
 impl<'a> Place<'a> {
+    /// The stream, if one was given.
+    pub fn stream(self) -> Option<&'a Stream> {
+        self.1
+    }
+
     #[inline]
     pub(crate) fn with<R>(self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
         Stream::or_current(self.1, self.0, work)

@@ -151,7 +151,7 @@ fn a_first_layer_can_be_captured_and_short_operands_change_nothing() {
 
 #[cfg(target_os = "linux")]
 #[compiler_test]
-fn a_library_that_has_the_epilogue_needs_no_second_pass() {
+fn a_simulated_library_that_has_the_epilogue_needs_no_second_pass() {
     use anyaccel_harness::Sim;
     for (machine, launch) in [(Sim::cuda(), "cuLaunchKernel"), (Sim::hip(), "hipModuleLaunchKernel")] {
         machine.run(|sim| {

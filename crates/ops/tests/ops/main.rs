@@ -2,11 +2,13 @@
 
 mod convert;
 mod linear;
+mod random;
+mod safetensors;
 
 use anyaccel::{Device, Requirements};
 
 fn device(name: Option<&str>) -> Device {
-    anyaccel::select_device(name, Requirements::KERNELS).unwrap()
+    anyaccel::select_device(name, Requirements::NONE).unwrap()
 }
 
 fn cpu() -> Device {
