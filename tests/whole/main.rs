@@ -14,6 +14,8 @@ mod long_products;
 mod memory;
 mod random;
 mod ranges;
+#[cfg(all(target_os = "linux", feature = "cuda", feature = "hip"))]
+mod strided;
 mod support;
 mod threads;
 mod trace;

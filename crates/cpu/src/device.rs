@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyaccel_core::Settings;
 use anyaccel_core::driver::{
     CopyKind, DeviceDriver, DeviceTraits, DriverError, DriverResult, Failure, GraphDriver, MemoryInfo,
-    PeerDriver, RawEvent, RawStream,
+    PeerDriver, RawEvent, RawStream, StridedCopy, StridedDriver,
 };
 use memmap2::MmapMut;
 use parking_lot::Mutex;
@@ -14,12 +14,14 @@ use parking_lot::Mutex;
 use crate::event::Event;
 use crate::host_memory::HostMemory;
 use crate::queue::{Health, Queue};
+use crate::strided::Tiles;
 use crate::work::Work;
 
 pub(crate) struct CpuDevice {
     health: &'static Health,
     /// Gives each stream a seed of its own.
     seeds: Option<Mutex<fastrand::Rng>>,
+    threads: usize,
     default_stream: RawStream,
     #[cfg(feature = "kernels")]
     kernels: crate::kernel::Kernels,
@@ -35,10 +37,12 @@ impl CpuDevice {
     pub(crate) fn new(index: u32, settings: &Settings, memory: HostMemory) -> Self {
         let (health, seed) =
             (&*Box::leak(Box::default()), settings.cpu_delay_seed.map(|seed| seed ^ u64::from(index) << 32));
+        let threads = threads(settings);
         Self {
             health,
+            threads,
             seeds: seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
-            default_stream: Queue::create(health, seed),
+            default_stream: Queue::create(health, threads, seed),
             #[cfg(feature = "kernels")]
             kernels: crate::kernel::Kernels::new(settings),
             #[cfg(unix)]
@@ -49,6 +53,11 @@ impl CpuDevice {
             blas: crate::blas::Blas::new(settings),
         }
     }
+}
+
+/// How many threads share one copy, kernel or product.
+pub(crate) fn threads(settings: &Settings) -> usize {
+    settings.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// # Safety
@@ -77,7 +86,7 @@ unsafe impl DeviceDriver for CpuDevice {
     }
 
     fn create_stream(&self, _priority: i32) -> DriverResult<RawStream> {
-        Ok(Queue::create(self.health, self.seeds.as_ref().map(|seeds| seeds.lock().u64(..))))
+        Ok(Queue::create(self.health, self.threads, self.seeds.as_ref().map(|seeds| seeds.lock().u64(..))))
     }
 
     unsafe fn inspect_stream(&self, _: RawStream) -> DriverResult<i32> {
@@ -181,12 +190,29 @@ unsafe impl DeviceDriver for CpuDevice {
 
     unsafe fn upload_inline(&self, stream: RawStream, dst: u64, src: &[u8]) -> DriverResult<bool> {
         // SAFETY: the caller vouches for the stream and the range.
-        unsafe { submit(stream, Work::Write { dst, data: src.to_vec() }) }.map(|()| true)
+        unsafe {
+            if !self.copy_now(stream, dst, src.as_ptr().expose_provenance() as u64, src.len())? {
+                submit(stream, Work::Write { dst, data: src.to_vec() })?;
+            }
+        }
+        Ok(true)
+    }
+
+    unsafe fn copy_now(&self, stream: RawStream, dst: u64, src: u64, bytes: usize) -> DriverResult<bool> {
+        // SAFETY: the caller vouches for the stream and the ranges, and on an idle stream, now is the copy's place.
+        unsafe {
+            let queue = Queue::from_raw(stream);
+            if queue.is_idle() { Work::Copy { dst, src, bytes }.run(queue).map(|()| true) } else { Ok(false) }
+        }
     }
 
     unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult {
-        // SAFETY: the caller vouches for the stream and the range.
-        unsafe { submit(stream, Work::Fill { dst, pattern: pattern.to_vec(), count }) }
+        // SAFETY: passed on to the caller.
+        unsafe { self.fill_elements(stream, dst, pattern, count) }
+    }
+
+    fn strided(&self) -> Option<&dyn StridedDriver> {
+        Some(self)
     }
 
     #[cfg(unix)]
@@ -215,6 +241,25 @@ unsafe impl DeviceDriver for CpuDevice {
 
     fn peers(&self) -> Option<&dyn PeerDriver> {
         Some(self)
+    }
+}
+
+// SAFETY: each operation is a job of its stream.
+unsafe impl StridedDriver for CpuDevice {
+    unsafe fn copy_strided(&self, stream: RawStream, copy: &StridedCopy) -> DriverResult {
+        // SAFETY: the caller vouches for the stream and the ranges.
+        unsafe { submit(stream, Work::Strided(Box::new(Tiles::new(copy)))) }
+    }
+
+    unsafe fn fill_elements(
+        &self,
+        stream: RawStream,
+        dst: u64,
+        element: &[u8],
+        count: usize,
+    ) -> DriverResult {
+        // SAFETY: the caller vouches for the stream and the range.
+        unsafe { submit(stream, Work::Fill { dst, element: element.into(), count }) }
     }
 }
 

@@ -63,7 +63,7 @@ impl Event {
         match self.latest() {
             Record::Never => {}
             Record::Queued { queue, jobs, .. } => waiter.run(move || queue.wait_for(jobs))?,
-            Record::Captured(recording) => waiter.capture.join(recording),
+            Record::Captured(recording) => waiter.capture().join(recording),
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ unsafe impl HostReplay for CpuDevice {
 
     unsafe fn slot(&self, stream: RawStream) -> &CaptureSlot<Work> {
         // SAFETY: the stream is ours.
-        &unsafe { Queue::from_raw(stream) }.capture
+        unsafe { Queue::from_raw(stream) }.capture()
     }
 
     fn copy_work(&self, dst: u64, src: u64, bytes: usize) -> Work {
@@ -26,7 +26,7 @@ unsafe impl HostReplay for CpuDevice {
         // SAFETY: the stream is ours, and the graph's memory is kept until this has run.
         unsafe {
             let queue = Queue::from_raw(stream);
-            queue.run(move || graph.iter().try_for_each(|work| work.run(queue.health)))
+            queue.run(move || graph.iter().try_for_each(|work| work.run(queue)))
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Kernels: a Rust body, or else GPU source that the machine's C++ compiler has built.
 
-use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -11,6 +10,7 @@ use anyaccel_core::driver::{
 };
 use anyaccel_emulator::{Call, HostCompiler, Kernel, SHARED_BYTES, Shape};
 
+pub(crate) use crate::device::threads;
 use crate::queue::Queue;
 use crate::work::Work;
 
@@ -19,11 +19,6 @@ pub(crate) struct Kernels {
     warp_size: u32,
     chosen_compiler: Option<PathBuf>,
     compiler: OnceLock<HostCompiler>,
-}
-
-/// How many threads share one kernel or product.
-pub(crate) fn threads(settings: &Settings) -> usize {
-    settings.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get))
 }
 
 impl Kernels {

@@ -8,6 +8,7 @@
 mod blas;
 #[cfg(feature = "collectives")]
 mod collective;
+mod copy;
 mod device;
 mod driver;
 mod event;
@@ -17,6 +18,7 @@ mod host_memory;
 mod kernel;
 mod manager;
 mod queue;
+mod strided;
 #[cfg(unix)]
 mod virtual_memory;
 mod work;

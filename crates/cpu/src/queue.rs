@@ -1,7 +1,10 @@
 //! A stream: a thread that runs jobs in order.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
 use anyaccel_core::driver::{CaptureSlot, DriverError, DriverResult, Failure, RawStream, Recording, Worker};
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
@@ -10,44 +13,83 @@ use crate::work::Work;
 
 /// Like a GPU's, a queue has a depth past which the host waits.
 const DEPTH: u64 = 1 << 14;
+/// How often the depth is looked at, as the count of finished jobs is in another core's cache.
+const DEPTH_STEP: u64 = 64;
+/// How long a thread polls before it sleeps, which is about what waking it would take.
+const SPIN: Duration = Duration::from_micros(30);
+/// How long a stream's thread lets new jobs gather. Taking each at once would slow down whoever adds them.
+const GATHER: Duration = Duration::from_micros(1);
 
-/// A device's first fault. Copies run under the read lock, so that none is running once a fault can be seen.
+/// A device's first fault.
 #[derive(Default)]
-pub(crate) struct Health(RwLock<Option<DriverError>>);
+pub(crate) struct Health {
+    fault: OnceLock<DriverError>,
+    /// Copies run under the read lock, so that none is running once a fault can be seen.
+    copying: RwLock<()>,
+}
 
 impl Health {
     pub(crate) fn check(&self) -> DriverResult {
-        self.begin_copy().map(drop)
+        self.fault.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn begin_copy(&self) -> DriverResult<RwLockReadGuard<'_, Option<DriverError>>> {
-        let fault = self.0.read();
-        fault.clone().map_or(Ok(fault), Err)
+    pub(crate) fn begin_copy(&self) -> DriverResult<RwLockReadGuard<'_, ()>> {
+        let copying = self.copying.read();
+        self.check().map(|()| copying)
     }
+
+    fn fail(&self, fault: DriverError) {
+        let _no_copies = self.copying.write();
+        self.fault.get_or_init(|| fault);
+    }
+}
+
+enum Job {
+    Work(Work),
+    Call(Box<dyn FnOnce() -> DriverResult + Send>),
 }
 
 pub(crate) struct Queue {
     pub(crate) health: &'static Health,
+    /// The most threads for one copy or fill.
+    pub(crate) threads: usize,
     worker: Worker,
-    /// How many jobs have been added. It is held while one is, so that they are counted in their order.
-    queued: Mutex<u64>,
-    /// How many have run.
-    done: Mutex<u64>,
-    progressed: Condvar,
-    pub(crate) capture: CaptureSlot<Work>,
     delays: Option<Mutex<fastrand::Rng>>,
+    front: Front,
+    back: Back,
+}
+
+/// What adding a job writes.
+#[derive(Default)]
+#[repr(align(128))]
+struct Front {
+    /// The jobs that the thread has not taken yet. `None` unless it is going to look.
+    waiting: Mutex<Option<Vec<Job>>>,
+    /// How many have been added. It changes under that lock, so that they are counted in their order.
+    queued: AtomicU64,
+    capture: CaptureSlot<Work>,
+}
+
+/// What running a job writes.
+#[derive(Default)]
+#[repr(align(128))]
+struct Back {
+    done: AtomicU64,
+    /// The least count for which a thread is asleep, or zero. It changes under `sleeping`.
+    awaited: AtomicU64,
+    sleeping: Mutex<()>,
+    reached: Condvar,
 }
 
 impl Queue {
-    pub(crate) fn create(health: &'static Health, delay_seed: Option<u64>) -> RawStream {
+    pub(crate) fn create(health: &'static Health, threads: usize, delay_seed: Option<u64>) -> RawStream {
         RawStream::from_ptr(Box::leak(Box::new(Self {
             health,
+            threads,
             worker: Worker::new("anyaccel-cpu"),
-            queued: Mutex::new(0),
-            done: Mutex::new(0),
-            progressed: Condvar::new(),
-            capture: CaptureSlot::default(),
             delays: delay_seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))),
+            front: Front::default(),
+            back: Back::default(),
         })))
     }
 
@@ -60,38 +102,74 @@ impl Queue {
 
     /// Queues a call, even in a capture.
     pub(crate) fn run(&'static self, call: impl FnOnce() -> DriverResult + Send + 'static) -> DriverResult {
-        self.wait_for(self.queued().saturating_sub(DEPTH))?;
-        let mut queued = self.queued.lock();
-        let added = self.worker.run(|| self.run_now(call));
-        added.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
-        *queued += 1;
-        Ok(())
+        self.add(Job::Call(Box::new(call)))
     }
 
-    /// Queues work, or adds it to the capture that this stream is in.
+    /// Queues work, or adds it to the capture that this stream is in. Brief work on an idle stream runs at once.
     ///
     /// # Safety
     /// Its memory must stay allocated until it has run.
     pub(crate) unsafe fn submit(&'static self, work: Work) -> DriverResult {
-        let Some(recording) = self.recording() else {
-            // SAFETY: it runs at its place in its stream, and the caller vouches for its memory.
-            return self.run(move || unsafe { work.run(self.health) });
-        };
-        recording.push(work);
+        match self.recording() {
+            Some(recording) => recording.push(work),
+            // SAFETY: now is its place in the stream, and the caller vouches for its memory.
+            None if work.is_brief() && self.is_idle() => unsafe { work.run(self) }?,
+            None => self.add(Job::Work(work))?,
+        }
         Ok(())
     }
 
-    /// If the job fails, that is the device's fault, and later jobs are skipped.
-    fn run_now(&self, job: impl FnOnce() -> DriverResult) {
-        self.delay();
-        // Dropping a job can run users' code too, and the job must be counted whatever that does.
-        let ran = catch_unwind(AssertUnwindSafe(|| self.health.check().and_then(|()| job())));
-        let panicked = |_| Err(DriverError::new(Failure::Fatal, "dropping a kernel's Rust body panicked"));
-        if let Err(fault) = ran.unwrap_or_else(panicked) {
-            self.health.0.write().get_or_insert(fault);
+    fn add(&'static self, job: Job) -> DriverResult {
+        let queued = self.queued();
+        self.wait_for(if queued.is_multiple_of(DEPTH_STEP) { queued.saturating_sub(DEPTH) } else { 0 })?;
+        let mut waiting = self.front.waiting.lock();
+        if waiting.is_none() {
+            let started = self.worker.run(|| self.serve());
+            started.map_err(|error| DriverError::new(Failure::Call, error.to_string()))?;
         }
-        *self.done.lock() += 1;
-        self.progressed.notify_all();
+        waiting.get_or_insert_default().push(job);
+        self.front.queued.store(self.queued() + 1, Release);
+        Ok(())
+    }
+
+    /// Runs jobs until none has come for a while.
+    fn serve(&self) {
+        let mut taken = Vec::new();
+        loop {
+            let has_work = || self.queued() > self.back.done.load(Relaxed);
+            if !has_work() {
+                spin_until(GATHER, || false);
+                spin_until(SPIN, has_work);
+            }
+            match &mut *self.front.waiting.lock() {
+                Some(jobs) if !jobs.is_empty() => std::mem::swap(jobs, &mut taken),
+                waiting => return *waiting = None,
+            }
+            taken.drain(..).for_each(|job| self.run_now(job));
+        }
+    }
+
+    /// If the job fails, that is the device's fault, and later jobs are skipped.
+    fn run_now(&self, job: Job) {
+        self.delay();
+        let run = move || match self.health.check().map(|()| job)? {
+            // SAFETY: this is its place in its stream, and whoever submitted it vouched for its memory.
+            Job::Work(work) => unsafe { work.run(self) },
+            Job::Call(call) => call(),
+        };
+        // Dropping a job can run users' code too, and the job must be counted whatever that does.
+        let panicked = |_| Err(DriverError::new(Failure::Fatal, "dropping a kernel's Rust body panicked"));
+        if let Err(fault) = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked) {
+            self.health.fail(fault);
+        }
+        // A sleeper writes `awaited` and then reads `done`, so at least one of the two sees the other.
+        let Back { done, awaited, sleeping, reached } = &self.back;
+        let done = done.fetch_add(1, SeqCst) + 1;
+        if (1..=done).contains(&awaited.load(SeqCst)) {
+            let _sleeping = sleeping.lock();
+            awaited.store(0, SeqCst);
+            reached.notify_all();
+        }
     }
 
     fn delay(&self) {
@@ -105,26 +183,52 @@ impl Queue {
 
     /// The capture that this stream is in, if that has not ended.
     pub(crate) fn recording(&self) -> Option<Recording<Work>> {
-        self.capture.recording()
+        self.capture().recording()
+    }
+
+    pub(crate) fn capture(&self) -> &CaptureSlot<Work> {
+        &self.front.capture
     }
 
     pub(crate) fn queued(&self) -> u64 {
-        *self.queued.lock()
+        self.front.queued.load(Acquire)
     }
 
     /// Whether all of its jobs have run, so that work done on the caller's thread now is in order too.
-    #[cfg(feature = "collectives")]
     pub(crate) fn is_idle(&self) -> bool {
         self.delays.is_none() && self.has_run(self.queued()).unwrap_or(false)
     }
 
     pub(crate) fn has_run(&self, jobs: u64) -> DriverResult<bool> {
-        let finished = *self.done.lock() >= jobs;
+        let finished = self.back.done.load(Acquire) >= jobs;
         self.health.check().map(|()| finished)
     }
 
     pub(crate) fn wait_for(&self, jobs: u64) -> DriverResult {
-        self.progressed.wait_while(&mut self.done.lock(), |done| *done < jobs);
+        let Back { done, awaited, sleeping, reached } = &self.back;
+        let has_run = || done.load(SeqCst) >= jobs;
+        if jobs > 0 && !has_run() && !spin_until(SPIN, has_run) {
+            reached.wait_while(&mut sleeping.lock(), |()| {
+                if !(1..=jobs).contains(&awaited.load(SeqCst)) {
+                    awaited.store(jobs, SeqCst);
+                }
+                !has_run()
+            });
+        }
         self.health.check()
     }
+}
+
+/// Polls for up to `patience`, unless the only core is needed by whoever is awaited.
+fn spin_until(patience: Duration, is_done: impl Fn() -> bool) -> bool {
+    static HAS_CORES: LazyLock<bool> =
+        LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
+    let start = Instant::now();
+    while *HAS_CORES && start.elapsed() < patience {
+        if is_done() {
+            return true;
+        }
+        std::hint::spin_loop();
+    }
+    false
 }

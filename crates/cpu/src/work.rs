@@ -1,10 +1,11 @@
 //! The operations that a stream runs and a graph stores.
 
-use std::ptr::with_exposed_provenance_mut as pointer;
-
 use anyaccel_core::driver::DriverResult;
+use smallvec::SmallVec;
 
-use crate::queue::Health;
+use crate::copy;
+use crate::queue::Queue;
+use crate::strided::Tiles;
 
 pub(crate) enum Work {
     Copy {
@@ -18,9 +19,10 @@ pub(crate) enum Work {
     },
     Fill {
         dst: u64,
-        pattern: Vec<u8>,
+        element: SmallVec<[u8; 16]>,
         count: usize,
     },
+    Strided(Box<Tiles>),
     #[cfg(feature = "kernels")]
     Kernel(anyaccel_core::driver::HostBody),
     #[cfg(feature = "blas")]
@@ -32,30 +34,31 @@ pub(crate) enum Work {
 }
 
 impl Work {
+    /// Whether it takes less time than handing it to another thread does.
+    pub(crate) fn is_brief(&self) -> bool {
+        match self {
+            Self::Copy { bytes, .. } => copy::is_brief(*bytes),
+            Self::Fill { element, count, .. } => copy::is_brief(element.len() * count),
+            Self::Strided(tiles) => copy::is_brief(tiles.cost()),
+            _ => false,
+        }
+    }
+
     /// # Safety
-    /// It must run at its place in its stream, with its memory still allocated.
-    pub(crate) unsafe fn run(&self, health: &Health) -> DriverResult {
+    /// It must run at its place in `queue`, with its memory still allocated.
+    pub(crate) unsafe fn run(&self, queue: &Queue) -> DriverResult {
         // SAFETY: addresses are host addresses, and core orders the work and keeps the ranges allocated and apart.
         unsafe {
             match *self {
                 Self::Copy { dst, src, bytes } => {
-                    let _copying = health.begin_copy()?;
-                    pointer::<u8>(dst as usize).copy_from_nonoverlapping(pointer(src as usize), bytes);
+                    let _copying = queue.health.begin_copy()?;
+                    copy::copy(dst, src, bytes, queue.threads);
                 }
                 Self::Write { dst, ref data } => {
-                    pointer::<u8>(dst as usize).copy_from_nonoverlapping(data.as_ptr(), data.len())
+                    copy::copy(dst, data.as_ptr().expose_provenance() as u64, data.len(), 1)
                 }
-                Self::Fill { dst, ref pattern, count } => {
-                    let bytes =
-                        std::slice::from_raw_parts_mut(pointer::<u8>(dst as usize), pattern.len() * count);
-                    bytes[..pattern.len()].copy_from_slice(pattern);
-                    let mut filled = pattern.len();
-                    while filled < bytes.len() {
-                        let more = filled.min(bytes.len() - filled).min(64 << 10);
-                        bytes.copy_within(..more, filled);
-                        filled += more;
-                    }
-                }
+                Self::Fill { dst, ref element, count } => copy::fill(dst, element, count, queue.threads),
+                Self::Strided(ref tiles) => tiles.copy(queue.threads),
                 #[cfg(feature = "collectives")]
                 Self::Collective(ref exchange) => exchange()?,
                 #[cfg(feature = "kernels")]

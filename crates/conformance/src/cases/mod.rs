@@ -19,6 +19,7 @@ mod products;
 mod programs;
 mod signatures;
 mod streams;
+mod strided;
 mod transfers;
 
 use crate::rig::Rig;
@@ -33,6 +34,7 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
         ("contexts", contexts::CASES),
         ("buffers", buffers::CASES),
         ("transfers", transfers::CASES),
+        ("transfers::strided", strided::CASES),
         ("events", events::CASES),
         ("completions", completions::CASES),
         ("ordering", ordering::CASES),

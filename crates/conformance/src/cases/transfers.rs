@@ -17,7 +17,6 @@ cases! {
     blocked_copy_holds_up_no_other_stream,
     writing_to_a_copy_leaves_its_source,
     moving_to_its_own_device_copies_nothing,
-    strided_copies_match_the_host,
     partial_updates_apply_in_the_order_queued,
 }
 
@@ -137,51 +136,6 @@ fn moving_to_its_own_device_copies_nothing(rig: &Rig) -> Verdict {
     let moved = buffer.move_to(rig.device)?.move_to(&rig.stream()?)?;
     ensure_eq!(moved.raw(), address);
     holds(&moved, 6)
-}
-
-/// A slice of the given shape within a larger array chosen by `below`, with the array's length and the slice's indices.
-fn random_slice(
-    shape: &[usize],
-    below: &mut impl FnMut(usize) -> usize,
-) -> Verdict<(Layout, usize, Vec<usize>)> {
-    let axes: Vec<_> = shape
-        .iter()
-        .map(|&kept| {
-            let (start, step, spare) =
-                if below(3) == 0 { (0, 1, 0) } else { (below(3), 1 + below(3), below(3)) };
-            let end = start + (kept - 1) * step + 1;
-            (start..end, step, end + spare)
-        })
-        .collect();
-    let whole: Vec<_> = axes.iter().map(|axis| axis.2).collect();
-    let (mut layout, mut indices) = (Layout::new(&whole)?, vec![0]);
-    for (axis, (range, step, len)) in axes.into_iter().enumerate() {
-        layout = layout.slice(axis, range.clone(), step)?;
-        indices = indices
-            .iter()
-            .flat_map(|outer| range.clone().step_by(step).map(move |at| outer * len + at))
-            .collect();
-    }
-    Ok((layout, whole.iter().product(), indices))
-}
-
-fn strided_copies_match_the_host(rig: &Rig) -> Verdict {
-    let mut state = 1u64;
-    let mut below = |bound: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 33) as usize % bound
-    };
-    for round in 0..40 {
-        let shape: Vec<_> = (0..=round % 4).map(|_| 1 + below(4)).collect();
-        let (to, to_len, to_indices) = random_slice(&shape, &mut below)?;
-        let (from, from_len, from_indices) = random_slice(&shape, &mut below)?;
-        let source: Vec<[u8; 3]> = (0..from_len).map(|n| [n as u8, (n >> 8) as u8, 1]).collect();
-        let (mut model, mut buffer) = (vec![[0; 3]; to_len], Buffer::zeroed(to_len, rig.device)?);
-        buffer.copy_strided(&to, &Buffer::from_slice(&source, rig.device)?, &from, None)?;
-        to_indices.into_iter().zip(from_indices).for_each(|(to, from)| model[to] = source[from]);
-        ensure!(buffer.to_vec(None)? == model, "copying {from:?} into {to:?} gave other data");
-    }
-    Ok(())
 }
 
 fn partial_updates_apply_in_the_order_queued(rig: &Rig) -> Verdict {

@@ -41,6 +41,8 @@ pub(crate) struct OpenDevice {
     pub(crate) peer_paths: Table<Lazy<bool>>,
 
     pub(crate) programs: Programs,
+    #[cfg(feature = "kernels")]
+    pub(crate) copy_kernels: OnceLock<Option<crate::kernel::CopyKernels>>,
     /// Those of graphs that are gone.
     #[cfg(feature = "blas")]
     pub(crate) idle_blas_handles: Mutex<Vec<&'static dyn crate::driver::BlasHandle>>,
@@ -77,6 +79,8 @@ impl OpenDevice {
             staging: Staging::default(),
             peer_paths: Table::new(),
             programs: Programs::default(),
+            #[cfg(feature = "kernels")]
+            copy_kernels: OnceLock::new(),
             #[cfg(feature = "blas")]
             idle_blas_handles: Mutex::default(),
             collective_sequences: Mutex::default(),

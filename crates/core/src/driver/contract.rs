@@ -180,6 +180,12 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
         Ok(false)
     }
 
+    /// Runs an upload or a download on the calling thread, in the place of an idle stream. Returns `false`, having
+    /// done nothing, if the host cannot do that.
+    unsafe fn copy_now(&self, _stream: RawStream, _dst: u64, _src: u64, _bytes: usize) -> DriverResult<bool> {
+        Ok(false)
+    }
+
     /// Queues a two-dimensional copy within the device.
     unsafe fn copy_rows(&self, stream: RawStream, dst: u64, src: u64, rows: Rows) -> DriverResult {
         (0..rows.count).try_for_each(|row| {
@@ -191,6 +197,12 @@ pub unsafe trait DeviceDriver: Any + Send + Sync {
 
     /// Queues `count` repeats of `pattern`, which has 1, 2 or 4 bytes. `dst` is aligned to that size.
     unsafe fn fill(&self, stream: RawStream, dst: u64, pattern: &[u8], count: usize) -> DriverResult;
+
+    /// Its own strided copies and wide fills. Without them core launches kernels for those, or if it can compile
+    /// none, makes many calls of the methods above.
+    fn strided(&self) -> Option<&dyn super::StridedDriver> {
+        None
+    }
 
     /// Virtual memory, for a heap that holds less than one of plain allocations. Read once.
     fn virtual_memory(&self) -> Option<&dyn super::VirtualMemoryDriver> {

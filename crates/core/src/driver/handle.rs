@@ -160,8 +160,7 @@ impl Launch<'_> {
 
     /// The kernel's Rust body with a copy of the arguments, for a backend whose memory the host can address.
     pub fn host_body(&self) -> Option<HostBody> {
-        let arguments =
-            self.arguments().zip(self.params).map(|(given, param)| (given.bytes.to_vec(), param.len));
-        Some(HostBody { body: self.body?.clone(), arguments: arguments.collect() })
+        let lens = self.params.iter().map(|param| param.len);
+        Some(HostBody::new(self.body?.clone(), self.arguments().zip(lens)))
     }
 }

@@ -11,6 +11,7 @@ cfg_if::cfg_if! {
         mod cache;
         mod check;
         mod code;
+        mod copies;
         mod grid;
         mod includes;
         mod launch;
@@ -21,6 +22,7 @@ cfg_if::cfg_if! {
 
         pub use body::Body;
         pub(crate) use code::Programs;
+        pub(crate) use copies::CopyKernels;
         pub use grid::Grid;
         pub use launch::Kernel;
         pub use list::ArgList;

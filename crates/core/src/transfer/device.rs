@@ -3,9 +3,18 @@
 use bytemuck::Pod;
 
 use crate::Result;
-use crate::driver::CopyKind;
+use crate::device::OpenDevice;
+use crate::driver::{CopyKind, StridedDriver};
 use crate::memory::{View, ViewMut};
 use crate::stream::{Stream, Work};
+
+/// The driver's own, or else our kernels, which the first call compiles and loads.
+pub(super) fn strided_driver(open: &'static OpenDevice) -> Option<&'static dyn StridedDriver> {
+    let own = open.driver.strided();
+    #[cfg(feature = "kernels")]
+    let own = own.or_else(|| Some(crate::kernel::CopyKernels::of(open)?));
+    own
+}
 
 pub(super) fn fill<T: Pod>(dst: ViewMut<'_, T>, value: T, stream: &Stream) -> Result<()> {
     let (address, bytes, element) = (dst.address, dst.bytes(), bytemuck::bytes_of(&value));
@@ -17,11 +26,15 @@ pub(super) fn fill<T: Pod>(dst: ViewMut<'_, T>, value: T, stream: &Stream) -> Re
         .filter(|&unit| element.len().is_multiple_of(unit) && address.is_multiple_of(unit as u64));
     let widest = units.clone().next().unwrap_or(1);
     let repeating = units.into_iter().find(|&unit| element.chunks(unit).all(|part| *part == element[..unit]));
+    let strided = if repeating.is_none() { strided_driver(stream.open()) } else { None };
     stream.submit(Work::Device("fill"), &[dst.into_overwrite()], |raw| {
         // SAFETY: every range is aligned to its unit and within the buffer, whose history keeps it allocated.
         stream.open().call(|driver| unsafe {
             if let Some(unit) = repeating {
                 return driver.fill(raw, address, &element[..unit], bytes / unit);
+            }
+            if let Some(strided) = strided {
+                return strided.fill_elements(raw, address, element, bytes / element.len());
             }
             // Drivers repeat at most four bytes, so write one element in parts and keep doubling it.
             for (index, part) in element.chunks(widest).enumerate() {

@@ -42,6 +42,8 @@ macro_rules! writing {
     ($($writable:ty),*) => {$(
         impl<T: Pod> $writable {
             /// Queues setting every element to `value`.
+            ///
+            /// On a GPU, a value that does not repeat every four bytes takes the kernels of [`copy_strided`](Self::copy_strided).
             pub fn fill<'s>(&mut self, value: T, stream: impl Into<Option<&'s Stream>>) -> Result<()> {
                 Stream::or_current(stream.into(), self.device(), |stream| device::fill(self.into(), value, stream))
             }
@@ -71,7 +73,9 @@ macro_rules! writing {
 
             /// Queues a copy of the slice `from` of `src`, on the same device, into the slice `to` of this array.
             ///
-            /// The two shapes must be equal, apart from axes of length 1.
+            /// The two shapes must be equal, apart from axes of length 1. On a GPU it is one launch. The first on a
+            /// device compiles and loads the kernels, which may wait for that device. With no compiler library it is
+            /// a driver's call for each plane, which can be hundreds of times slower.
             pub fn copy_strided<'v, 's>(
                 &mut self,
                 to: &Layout,

@@ -49,8 +49,7 @@ impl HostCopy {
     /// # Safety
     /// Both ends must be valid for the copy until it has run.
     pub(super) unsafe fn queue(&self, range: Range<usize>, host: *mut u8, sequence: &Sequence) -> Result<()> {
-        let (host, device) = (host.expose_provenance() as u64, self.device + range.start as u64);
-        let (dst, src) = if self.is_upload() { (device, host) } else { (host, device) };
+        let (dst, src) = self.ends(range.start, host);
         // SAFETY: passed on to the caller.
         sequence.open.call(|driver| unsafe { driver.copy(sequence.raw(), self.kind, dst, src, range.len()) })
     }
@@ -60,6 +59,11 @@ impl HostCopy {
     /// # Safety
     /// Both ranges must be valid for the copy until this returns.
     pub(super) unsafe fn run_directly(&self, chunk: usize, sequence: &'static Sequence) -> Result<()> {
+        let (dst, src) = self.ends(0, self.host);
+        // SAFETY: passed on to the caller.
+        if sequence.open.call(|driver| unsafe { driver.copy_now(sequence.raw(), dst, src, self.bytes) })? {
+            return Ok(());
+        }
         let guard = DrainOnUnwind(sequence);
         let queued = (0..self.bytes).step_by(chunk).try_for_each(|start| {
             // SAFETY: the caller vouches for the ranges, and the stream is drained before they are given back.
@@ -68,6 +72,12 @@ impl HostCopy {
         let drained = sequence.drain_borrowed();
         std::mem::forget(guard);
         queued.and(drained)
+    }
+
+    /// The destination and the source, of `host` and of the device's range from `offset`.
+    fn ends(&self, offset: usize, host: *mut u8) -> (u64, u64) {
+        let (host, device) = (host.expose_provenance() as u64, self.device + offset as u64);
+        if self.is_upload() { (device, host) } else { (host, device) }
     }
 
     fn is_upload(&self) -> bool {
