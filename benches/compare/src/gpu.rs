@@ -19,10 +19,22 @@ pub fn open() -> Result<Device> {
 pub fn describe() -> Result<String> {
     let gpu =
         CudaManager::new().device(0).and_then(Device::info).map_or("no NVIDIA GPU".into(), |info| info.name);
-    let host = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let processor = host.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let cores = std::thread::available_parallelism()?;
-    Ok(format!("{gpu}; {cores} cores of {}", processor.map_or("an unknown processor", |(_, name)| name)))
+    Ok(format!("{gpu}; {cores} cores of {}", processor().as_deref().unwrap_or("an unknown processor")))
+}
+
+#[cfg(target_os = "linux")]
+fn processor() -> Option<String> {
+    Some(<procfs::CpuInfo as procfs::Current>::current().ok()?.model_name(0)?.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn processor() -> Option<String> {
+    None
+}
+
+pub fn is_present() -> bool {
+    CudaManager::new().device(0).is_ok()
 }
 
 pub fn stream(device: Device) -> anyaccel::Result<Stream> {

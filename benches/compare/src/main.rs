@@ -22,17 +22,19 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use report::Report;
-use rows::Group;
+use rows::{Choice, Group};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const GROUP_DEADLINE: Duration = Duration::from_secs(90);
 
-/// Compares anyaccel with its peers on an NVIDIA GPU. Fails if a row misses its target or cannot be measured.
+/// Compares anyaccel with its peers on an NVIDIA GPU and on the CPU. Fails if a row misses its target or cannot be measured.
 #[derive(Parser)]
 struct Options {
-    /// The groups of rows to measure [default: all]
+    /// The groups of rows to measure [default: all, or with no GPU those that need none]
     groups: Vec<Group>,
+    #[command(flatten)]
+    choice: Choice,
     /// Also write the results as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -63,7 +65,7 @@ fn main() -> ExitCode {
 
 fn run(options: Options) -> Result {
     if let Some(group) = options.child {
-        return group.measure();
+        return group.measure(&options.choice);
     }
     if let Some(probe) = options.probe {
         return probe.print();
@@ -71,8 +73,14 @@ fn run(options: Options) -> Result {
     let other = options.beside.as_deref().map(Report::read).transpose()?;
     let report = match &options.from {
         Some(path) => Report::read(path)?,
-        None if options.groups.is_empty() => measure(Group::value_variants())?,
-        None => measure(&options.groups)?,
+        None if options.groups.is_empty() => {
+            let can_run = |group: &Group| !group.needs_gpu() || gpu::is_present();
+            measure(
+                &Vec::from_iter(Group::value_variants().iter().copied().filter(can_run)),
+                &options.choice,
+            )?
+        }
+        None => measure(&options.groups, &options.choice)?,
     };
     print!("{}", other.map_or_else(|| report.to_string(), |other| report.beside(&other)));
     let write = |path: Option<PathBuf>, text: String| {
@@ -84,11 +92,11 @@ fn run(options: Options) -> Result {
     report.verdict()
 }
 
-fn measure(groups: &[Group]) -> Result<Report> {
+fn measure(groups: &[Group], choice: &Choice) -> Result<Report> {
     let mut report = Report { machine: gpu::describe()?, groups: Vec::new() };
     for &group in groups {
         let start = Instant::now();
-        let (printed, failure) = in_child(group)?;
+        let (printed, failure) = in_child(group, choice)?;
         eprintln!("{group}: {:.1?}", start.elapsed());
         let rows = printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
         report.groups.push(report::Measured { group, rows, failure });
@@ -97,10 +105,11 @@ fn measure(groups: &[Group]) -> Result<Report> {
 }
 
 /// What the group's process printed, and how it failed if it did.
-fn in_child(group: Group) -> Result<(String, Option<String>)> {
+fn in_child(group: Group, choice: &Choice) -> Result<(String, Option<String>)> {
     let mut command = Command::new(std::env::current_exe()?);
     let mut child = command
-        .args(["--child", &group.to_string()])
+        .args(["--child", &group.to_string(), "--seed", &choice.seed.to_string()])
+        .args(choice.only.iter().map(|text| format!("--only={text}")))
         .envs(group.variable())
         .stdout(Stdio::piped())
         .spawn()?;

@@ -44,23 +44,14 @@ impl Row {
         Self { unit, ..self }
     }
 
-    /// Measures `count` pairs after one that warms up, changing which side goes first, and prints the row.
+    /// Measures `count` pairs after one that warms up, and prints the row.
     pub fn pairs(
         self,
         count: usize,
-        mut ours: impl FnMut() -> Result<f64>,
-        mut theirs: impl FnMut() -> Result<f64>,
+        ours: impl FnMut() -> Result<f64>,
+        theirs: impl FnMut() -> Result<f64>,
     ) -> Result {
-        let pair = |index: usize| {
-            if index.is_multiple_of(2) {
-                Ok((ours()?, theirs()?))
-            } else {
-                let theirs = theirs()?;
-                Ok((ours()?, theirs))
-            }
-        };
-        let pairs = (0..=count).map(pair).collect::<Result<Vec<_>>>()?;
-        self.print(&pairs[1..])
+        self.print(&alternate(count + 1, ours, theirs)?[1..])
     }
 
     /// Prints the row as a line of JSON, for the parent process.
@@ -82,6 +73,23 @@ impl Row {
     pub fn misses(&self) -> bool {
         self.target.is_some_and(|target| self.ratio[1] > target)
     }
+}
+
+/// Measures `count` pairs, changing which side goes first.
+pub fn alternate(
+    count: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    mut theirs: impl FnMut() -> Result<f64>,
+) -> Result<Vec<(f64, f64)>> {
+    let pair = |index: usize| {
+        if index.is_multiple_of(2) {
+            Ok((ours()?, theirs()?))
+        } else {
+            let theirs = theirs()?;
+            Ok((ours()?, theirs))
+        }
+    };
+    (0..count).map(pair).collect()
 }
 
 pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {

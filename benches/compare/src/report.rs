@@ -66,7 +66,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut line = |[work, peer, ours, theirs, ratio, target]: [&str; 6]| {
-            writeln!(f, "| {work:50} | {peer:20} | {ours:>10} | {theirs:>10} | {ratio:26} | {target:13} |")
+            writeln!(f, "| {work:58} | {peer:20} | {ours:>10} | {theirs:>10} | {ratio:26} | {target:13} |")
         };
         line(["Work", "Peer", "anyaccel", "Peer's", "Cost ÷ peer's (quartiles)", "Target"])?;
         line(["---"; 6])?;

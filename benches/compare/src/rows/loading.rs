@@ -3,9 +3,7 @@
 //! Python's side takes the faster of `load_file`'s backends.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyaccel::{Buffer, Device, DeviceManager, bf16};
@@ -14,6 +12,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::Result;
 use crate::measure::{Row, Unit};
+use crate::peers::python::Python;
 
 const WIDTH: usize = 2048;
 
@@ -29,15 +28,7 @@ pub fn measure(device: Device) -> Result {
     let view = |(index, rows): (usize, usize)| -> Result<_> {
         Ok((index.to_string(), TensorView::new(Dtype::BF16, vec![rows, WIDTH], &noise[..rows * WIDTH * 2])?))
     };
-    let mut python = Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
-        .args(["-c", include_str!("../peers/load.py")])
-        .arg(&path)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let (mut requests, answers) =
-        python.stdin.take().zip(python.stdout.take()).ok_or("Python has no pipes")?;
-    let mut answers = BufReader::new(answers).lines();
+    let mut python = Python::start(include_str!("../peers/load.py"), &path)?;
     safetensors::serialize_to_file(rows().enumerate().map(view).collect::<Result<Vec<_>>>()?, None, &path)?;
 
     let bytes = rows().sum::<usize>() * WIDTH * 2;
@@ -53,13 +44,8 @@ pub fn measure(device: Device) -> Result {
                     weights.last().ok_or("nothing was loaded")?.slice(..)?.cast::<u8>()?.to_vec(None)?;
                 if noise.starts_with(&last) { Ok(seconds) } else { Err("the weights are wrong".into()) }
             },
-            || {
-                writeln!(requests)?;
-                Ok(answers.next().ok_or("Python has ended; it needs PyTorch and safetensors")??.parse()?)
-            },
-        )?;
-    drop(requests);
-    Ok(python.wait().map(drop)?)
+            || python.ask(""),
+        )
 }
 
 fn load(path: &Path, device: Device) -> Result<Vec<Buffer<bf16>>> {

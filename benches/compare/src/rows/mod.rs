@@ -1,6 +1,7 @@
 //! What is measured, by group.
 
 mod copies;
+mod data;
 mod default_stream;
 mod graphs;
 mod held;
@@ -15,7 +16,9 @@ mod streams;
 mod training;
 mod waiting;
 
+use anyaccel::{CpuManager, DeviceManager};
 use clap::ValueEnum;
+pub use data::Choice;
 pub use held::Cost;
 pub use listing::Probe;
 use serde::{Deserialize, Serialize};
@@ -38,6 +41,10 @@ pub enum Group {
     Cpu,
     /// Launches, waits and the example on the CPU backend, which need no GPU
     Host,
+    /// Every fill, copy, slice, permutation and transfer, beside PyTorch's
+    Data,
+    /// The same on the CPU backend, which needs no GPU
+    DataCpu,
     /// Allocation, and memory held
     Memory,
     /// Memory held, against PyTorch's expandable segments
@@ -67,6 +74,10 @@ pub enum Group {
 }
 
 impl Group {
+    pub fn needs_gpu(self) -> bool {
+        !matches!(self, Self::Cpu | Self::Host | Self::DataCpu)
+    }
+
     /// The setting that its process needs.
     pub fn variable(self) -> Option<(&'static str, &'static str)> {
         match self {
@@ -77,7 +88,7 @@ impl Group {
     }
 
     /// Prints each row as soon as it is measured.
-    pub fn measure(self) -> Result {
+    pub fn measure(self, choice: &Choice) -> Result {
         match self {
             Self::Streams => streams::measure(gpu::open()?),
             Self::Launches => launches::measure(gpu::open()?),
@@ -85,6 +96,8 @@ impl Group {
             Self::Starts => kernels::starts(),
             Self::Cpu => kernels::on_the_cpu(),
             Self::Host => host::measure(),
+            Self::Data => data::measure(gpu::open()?, choice),
+            Self::DataCpu => data::measure(CpuManager::new().device(0)?, choice),
             Self::Memory => memory::measure(gpu::open()?),
             Self::Held => held::against_expandable_segments(gpu::open()?),
             Self::Segments => held::with_plain_segments(gpu::open()?),
@@ -104,6 +117,6 @@ impl Group {
 
 impl std::fmt::Display for Group {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
     }
 }

@@ -121,8 +121,13 @@ pub fn steady(device: Device) -> Result {
     Ok(())
 }
 
+#[cfg(target_os = "linux")]
 fn resident_bytes() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
-    Ok(kibibytes.ok_or("the system does not tell a process's memory")?.parse::<f64>()? * 1024.0)
+    let kib = procfs::process::Process::myself()?.status()?.vmrss.ok_or("the resident size is not known")?;
+    Ok(kib as f64 * 1024.0)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn resident_bytes() -> Result<f64> {
+    Err("the resident size is read on Linux only".into())
 }
