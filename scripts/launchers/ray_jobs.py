@@ -3,17 +3,43 @@
 Start it through the script `with-ray`. Each job's ranks write to the file `ray-GPUS`.
 """
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import ray
+from ray.air._internal import device_manager
 from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig, TorchTrainer, get_device, get_devices
+
+
+def check_porting_table() -> None:
+    """Runs both sides of Ray's rows in docs/porting.md, but for those that need a real GPU."""
+
+    def name(manager: object) -> str:
+        return type(manager).__name__.removesuffix("TorchDeviceManager").lower()
+
+    ours = dict(
+        map(json.loads, subprocess.check_output(["porting", "ray"]).splitlines())
+    )
+    manager = device_manager.get_torch_device_manager_by_context()
+    by_type = device_manager.get_torch_device_manager_by_device_type("cuda")
+    theirs = {
+        "get_torch_device_manager_by_context()": name(manager),
+        'get_torch_device_manager_by_device_type("cuda")': name(by_type),
+        "get_devices()": [
+            [each.index or 0 for each in get_devices()],
+            get_device().index or 0,
+        ],
+        "supports_stream()": manager.supports_stream() or name(manager) == "cpu",
+    }
+    assert ours == theirs, (ours, theirs)
 
 
 def train(gpus: int, folder: Path) -> None:
     def worker() -> None:
+        check_porting_table()
         with (folder / f"ray-{gpus}").open("a") as log:
             subprocess.run(["./train"], check=True, cwd=folder, stdout=log, stderr=log)
 
