@@ -1,8 +1,9 @@
-//! Measures GPT-2's matrix products beside PyTorch's in bf16 on a GPU, and beside the `gemm` crate's in f32 on the CPU.
+//! Measures matrix products beside PyTorch's. A figure is the median of the rounds.
 //!
-//! On a GPU both sides replay a graph that repeats the product, timed by the device, and weights' gradients are in `f32`.
-//! PyTorch uses whichever of cuBLAS and cuBLASLt is faster for the shape. A figure is the median of the rounds.
+//! On a GPU these are GPT-2's in bf16, with weights' gradients in `f32`. Both sides replay a graph that repeats the
+//! product, timed by the device. PyTorch uses whichever of cuBLAS and cuBLASLt is faster for the shape.
 
+mod cpu;
 mod shapes;
 mod sides;
 
@@ -13,16 +14,19 @@ use anyaccel::{DeviceManager, Requirements, bf16};
 use clap::Parser;
 
 use shapes::Shape;
-use sides::{Anyaccel, Gemm, PyTorch, Result, Side};
+use sides::{Anyaccel, PyTorch, Result, Side};
 
 #[derive(Parser)]
 #[command(about)]
 struct Arguments {
     /// The device to measure [default: the best one]
     device: Option<String>,
-    /// Rounds for each shape, in each of which both sides take two turns
+    /// Rounds for each shape
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// The seed of the CPU's shapes [default: a new one]
+    #[arg(long)]
+    seed: Option<u64>,
 }
 
 /// How the sides are compared.
@@ -90,18 +94,13 @@ impl Method {
     }
 }
 
-fn run(Arguments { device, rounds }: Arguments) -> Result<bool> {
+fn run(Arguments { device, rounds, seed }: Arguments) -> Result<bool> {
     let device = anyaccel::select_device(device.as_deref(), Requirements::MATMUL | Requirements::GRAPHS)?;
     println!("{device} ({})", device.info()?.name);
     if device.manager().capabilities().kind == Kind::Cpu {
-        let method = Method { rounds, operations: 1e9, target: 0.95 };
-        return method.compare(
-            [1, 256],
-            &mut Anyaccel::<f32>::new(device, |value| value)?,
-            &mut Gemm::default(),
-        );
+        return cpu::compare(device, rounds, seed.unwrap_or_else(|| fastrand::u64(..1_000_000)));
     }
-    let (mut peer, mut ours) = (PyTorch::start()?, Anyaccel::new(device, bf16::from_f32)?);
+    let (mut peer, mut ours) = (PyTorch::start("cuda")?, Anyaccel::new(device, bf16::from_f32)?);
     let method = Method { rounds, operations: 2e12, target: 0.97 };
     let reached =
         method.compare([16, 1024], &mut ours, &mut peer)? & method.compare([4, 256], &mut ours, &mut peer)?;

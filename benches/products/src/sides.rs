@@ -5,7 +5,6 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 
-use anyaccel::driver::Kind;
 use anyaccel::{Buffer, Device, DeviceManager, Graph, MatMulElement, Pod, Priority, Stream, Wait};
 
 use crate::shapes::Shape;
@@ -24,6 +23,9 @@ fn random<T: Copy>(len: usize, convert: fn(f32) -> T) -> Vec<T> {
     (0..len).map(|_| convert(2.0 * random.f32() - 1.0)).collect()
 }
 
+type Queuer = Box<dyn FnMut() -> anyaccel::Result<()>>;
+
+/// It replays a graph, and the device times that.
 pub struct Anyaccel<T> {
     stream: Stream,
     /// Every input repeats this.
@@ -44,14 +46,26 @@ impl<T: MatMulElement + MatMulElement<f32>> Anyaccel<T> {
     where
         T: MatMulElement<U>,
     {
-        let [a, b, c] = shape.strides().map(|each| each * shape.batches);
-        let (a, b, stream) = (self.filled(a)?, self.filled(b)?, &self.stream);
-        let (bias, mut c) = (Buffer::<U>::zeroed(shape.sizes[1], stream)?, Buffer::<U>::zeroed(c, stream)?);
-        let mut run = || match shape.has_bias {
-            true => shape.product().run_with_bias(&a, &b, &bias, &mut c, stream),
-            false => shape.product().run(&a, &b, &mut c, stream),
-        };
-        Graph::capture(stream, || (0..repeats).try_for_each(|_| run()))
+        let mut queue = self.queuer::<U>(shape)?;
+        Graph::capture(&self.stream, || (0..repeats).try_for_each(|_| queue()))
+    }
+
+    /// A function that queues one product at each call.
+    fn queuer<U: Pod>(&self, shape: &Shape) -> anyaccel::Result<Queuer>
+    where
+        T: MatMulElement<U>,
+    {
+        let ([a, b, c], stream) = (shape.strides().map(|each| each * shape.batches), self.stream.clone());
+        let (a, all_b) = (self.filled(a)?, self.filled(b * shape.copies)?);
+        let (bias, mut c) = (Buffer::<U>::zeroed(shape.sizes[1], &stream)?, Buffer::<U>::zeroed(c, &stream)?);
+        let (product, has_bias, mut start) = (shape.product(), shape.has_bias, 0);
+        Ok(Box::new(move || {
+            start = (start + b) % all_b.len();
+            match has_bias {
+                true => product.run_with_bias(&a, all_b.slice(start..)?, &bias, &mut c, &stream),
+                false => product.run(&a, all_b.slice(start..)?, &mut c, &stream),
+            }
+        }))
     }
 
     fn filled(&self, len: usize) -> anyaccel::Result<Buffer<T>> {
@@ -93,15 +107,48 @@ impl<T: MatMulElement + MatMulElement<f32>> Side for Anyaccel<T> {
     fn time(&mut self) -> Result<f64> {
         let (graph, repeats) = self.prepared.as_mut().ok_or("no shape is prepared")?;
         let stream = &self.stream;
-        if stream.device().manager().capabilities().kind != Kind::Cpu {
-            // It hides the switch from the peer's context, and the host's time.
-            graph.replay(stream)?;
-        }
+        // It hides the switch from the peer's context, and the host's time.
+        graph.replay(stream)?;
         let start = stream.record_timed()?;
         graph.replay(stream)?;
         let end = stream.record_timed()?;
         end.wait()?;
         Ok(end.elapsed_since(&start)?.as_secs_f64() / *repeats as f64)
+    }
+}
+
+/// anyaccel without a graph, timed by the host.
+pub struct Eager<T> {
+    inputs: Anyaccel<T>,
+    prepared: Option<(Queuer, usize)>,
+}
+
+impl<T: MatMulElement + MatMulElement<f32>> Eager<T> {
+    pub fn new(device: Device, convert: fn(f32) -> T) -> Result<Self> {
+        Ok(Self { inputs: Anyaccel::new(device, convert)?, prepared: None })
+    }
+}
+
+impl<T: MatMulElement + MatMulElement<f32>> Side for Eager<T> {
+    fn prepare(&mut self, shape: &Shape, repeats: usize) -> Result<()> {
+        self.prepared = None;
+        let inputs = &self.inputs;
+        let queue = if shape.is_wide { inputs.queuer::<f32>(shape) } else { inputs.queuer::<T>(shape) };
+        self.prepared = Some((queue?, repeats));
+        Ok(inputs.stream.synchronize()?)
+    }
+
+    fn time(&mut self) -> Result<f64> {
+        let (queue, repeats) = self.prepared.as_mut().ok_or("no shape is prepared")?;
+        let mut run = |count: usize| -> Result<f64> {
+            let start = Instant::now();
+            (0..count).try_for_each(|_| queue())?;
+            self.inputs.stream.synchronize()?;
+            Ok(start.elapsed().as_secs_f64())
+        };
+        // It wakes the threads.
+        run(*repeats / 2)?;
+        Ok(run(*repeats)? / *repeats as f64)
     }
 }
 
@@ -112,9 +159,13 @@ pub struct PyTorch {
 }
 
 impl PyTorch {
-    pub fn start() -> Result<Self> {
+    /// `device` is `cuda` or `cpu`.
+    pub fn start(device: &str) -> Result<Self> {
         let mut python = Command::new("python3");
-        python.args(["-c", include_str!("torch_products.py")]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        python
+            .args(["-c", include_str!("torch_products.py"), device])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut process = python.spawn().map_err(|cause| format!("cannot start python3: {cause}"))?;
         Ok(Self { answers: BufReader::new(process.stdout.take().ok_or("python3 has no output")?), process })
     }
@@ -141,45 +192,5 @@ impl Side for PyTorch {
 
     fn time(&mut self) -> Result<f64> {
         self.ask(&"time".into())
-    }
-}
-
-/// The `gemm` crate on all cores, a matrix at a time.
-#[derive(Default)]
-pub struct Gemm {
-    shape: Shape,
-    repeats: usize,
-    operands: [Vec<f32>; 3],
-    bias: Vec<f32>,
-}
-
-impl Side for Gemm {
-    fn prepare(&mut self, shape: &Shape, repeats: usize) -> Result<()> {
-        let operands = shape.strides().map(|each| random(each * shape.batches, |value| value));
-        *self = Self { shape: shape.clone(), repeats, operands, bias: vec![0.0; shape.sizes[1]] };
-        Ok(())
-    }
-
-    fn time(&mut self) -> Result<f64> {
-        let Shape { sizes: [m, n, k], transposed, has_bias, .. } = self.shape;
-        let steps = |transposed, rows: usize, columns: usize| {
-            if transposed { (rows as isize, 1) } else { (1, columns as isize) }
-        };
-        let (in_a, in_b, start) = (steps(transposed[0], m, k), steps(transposed[1], k, n), Instant::now());
-        for _ in 0..self.repeats {
-            let [a, b, c] = &mut self.operands;
-            for ((a, b), c) in a.chunks(m * k).zip(b.chunks(k * n)).zip(c.chunks_mut(m * n)) {
-                c.chunks_mut(n).filter(|_| has_bias).for_each(|row| row.copy_from_slice(&self.bias));
-                let (a, b, c, all) = (a.as_ptr(), b.as_ptr(), c.as_mut_ptr(), gemm::Parallelism::Rayon(0));
-                // SAFETY: each slice is one dense matrix of these sizes.
-                unsafe {
-                    gemm::gemm(
-                        m, n, k, c, 1, n as isize, has_bias, a, in_a.0, in_a.1, b, in_b.0, in_b.1, 1.0, 1.0,
-                        false, false, false, all,
-                    );
-                }
-            }
-        }
-        Ok(start.elapsed().as_secs_f64() / self.repeats as f64)
     }
 }

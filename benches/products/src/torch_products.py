@@ -1,6 +1,8 @@
 """PyTorch's side of the benchmark: it answers each line of JSON with a number of seconds."""
 
+import itertools
 import json
+import math
 import statistics
 import sys
 import time
@@ -8,26 +10,71 @@ from typing import Any
 
 import torch
 
+IS_CPU = sys.argv[1] == "cpu"
+
 
 def uniform(*sizes: int) -> torch.Tensor:
-    return torch.empty(sizes, dtype=torch.bfloat16, device="cuda").uniform_(-1, 1)
+    if not IS_CPU:
+        return torch.empty(sizes, dtype=torch.bfloat16, device="cuda").uniform_(-1, 1)
+    # Repeating a block is far quicker than drawing every number.
+    count = math.prod(sizes)
+    block = torch.empty(min(count, 1 << 20)).uniform_(-1, 1)
+    return block.repeat(-(-count // len(block)))[:count].view(sizes)
 
 
-class Prepared:
+def factors(shape: dict[str, Any]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """`a`, and the copies of `b`."""
+    m, n, k = shape["sizes"]
+    batch = [shape["batches"]] if shape["batches"] > 1 else []
+    a, b = (
+        uniform(copies, *batch, columns, rows).mT
+        if transposed
+        else uniform(copies, *batch, rows, columns)
+        for (copies, rows, columns), transposed in zip(
+            [(1, m, k), (shape["copies"], k, n)], shape["transposed"], strict=True
+        )
+    )
+    return a[0], list(b)
+
+
+class OnCpu:
+    """One product in `f32`, into an output that is already allocated."""
+
+    def __init__(self, shape: dict[str, Any], repeats: int) -> None:
+        self.a, copies = factors(shape)
+        self.copies = itertools.cycle(copies)
+        self.c = uniform(*self.a.shape[:-1], shape["sizes"][1])
+        self.term = self.c if shape["accumulates"] else None
+        if shape["has_bias"]:
+            self.term = uniform(shape["sizes"][1])
+        self.repeats = repeats
+
+    def run(self, count: int) -> float:
+        a, c, term = self.a, self.c, self.term
+        multiply = torch.bmm if a.dim() == 3 else torch.mm
+        add = torch.baddbmm if a.dim() == 3 else torch.addmm
+        start = time.perf_counter()
+        for b in itertools.islice(self.copies, count):
+            if term is None:
+                multiply(a, b, out=c)
+            else:
+                add(term, a, b, out=c)
+        return time.perf_counter() - start
+
+    def turn(self) -> float:
+        self.run(self.repeats // 2)
+        seconds = self.run(self.repeats) / self.repeats
+        # OpenMP's threads spin for a while, which would slow the other side.
+        time.sleep(0.025)
+        return seconds
+
+
+class OnGpu:
     """A graph of one product, through whichever of PyTorch's two libraries is faster for it."""
 
     def __init__(self, shape: dict[str, Any], repeats: int) -> None:
-        m, n, k = shape["sizes"]
-        batch = [shape["batches"]] if shape["batches"] > 1 else []
-        self.a, self.b = (
-            uniform(*batch, columns, rows).mT
-            if transposed
-            else uniform(*batch, rows, columns)
-            for (rows, columns), transposed in zip(
-                [(m, k), (k, n)], shape["transposed"], strict=True
-            )
-        )
-        self.bias = uniform(n).zero_() if shape["has_bias"] else None
+        self.a, [self.b] = factors(shape)
+        self.bias = uniform(shape["sizes"][1]).zero_() if shape["has_bias"] else None
         self.is_wide = shape["is_wide"]
         self.repeats = repeats
         graphs = [self.capture(library) for library in ["cublas", "cublaslt"]]
@@ -63,6 +110,9 @@ class Prepared:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000 / self.repeats
 
+    def turn(self) -> float:
+        return self.time(self.graph)
+
 
 def call_time() -> float:
     torch.backends.cuda.preferred_blas_library("cublas")
@@ -77,14 +127,15 @@ def call_time() -> float:
 
 
 def main() -> None:
-    torch.cuda.set_stream(torch.cuda.Stream())
+    if not IS_CPU:
+        torch.cuda.set_stream(torch.cuda.Stream())
     for request in map(json.loads, sys.stdin):
         if isinstance(request, dict):
-            prepared = Prepared(request["shape"], request["repeats"])
-        print(
-            call_time() if request == "call" else prepared.time(prepared.graph),
-            flush=True,
-        )
+            side = OnCpu if IS_CPU else OnGpu
+            prepared: OnCpu | OnGpu = side(request["shape"], request["repeats"])
+            print(0, flush=True)
+        else:
+            print(call_time() if request == "call" else prepared.turn(), flush=True)
 
 
 main()

@@ -1,0 +1,151 @@
+//! Every set of instructions that this processor has, against sums in `f64`. Elements are small integers, so all
+//! sums are exact, and each result is the exact one rounded once.
+
+use fastrand::Rng;
+use half::{bf16, f16};
+
+use crate::plan::PLANNERS;
+use crate::{Float, Matrix, Product};
+
+const TYPES: [[Float; 2]; 6] = [
+    [Float::F32, Float::F32],
+    [Float::F64, Float::F64],
+    [Float::F16, Float::F16],
+    [Float::F16, Float::F32],
+    [Float::Bf16, Float::Bf16],
+    [Float::Bf16, Float::F32],
+];
+
+/// A batch of matrices with NaN in its gaps and on both sides.
+struct Operand {
+    values: Vec<f64>,
+    /// Its address counts elements of `values`.
+    matrix: Matrix,
+}
+
+impl Operand {
+    fn new(random: &mut Rng, [batches, rows, columns]: [usize; 3], is_transposed: bool) -> Self {
+        const MARGIN: usize = 67;
+        let (runs, length) = if is_transposed { (columns, rows) } else { (rows, columns) };
+        let step = length + random.choice([0, 0, 1, 13]).unwrap();
+        let (row_step, column_step) = if is_transposed { (1, step) } else { (step, 1) };
+        let matrix = Matrix { address: MARGIN, row_step, column_step, batch_step: runs * step };
+        let mut values = vec![f64::NAN; batches * runs * step + 2 * MARGIN];
+        for run in values[MARGIN..].chunks_mut(step).take(batches * runs) {
+            run[..length].fill_with(|| random.i8(-4..=4).into());
+        }
+        Self { values, matrix }
+    }
+
+    fn index(&self, batch: usize, row: usize, column: usize) -> usize {
+        self.matrix.at::<u8>(batch, row, column).addr()
+    }
+
+    /// Its elements as `float`, and their place.
+    fn stored(&self, float: Float) -> (Vec<u64>, Matrix) {
+        let mut words = vec![0u64; (self.values.len() * float.size()).div_ceil(8)];
+        let start = words.as_mut_ptr();
+        for (index, &value) in self.values.iter().enumerate() {
+            // SAFETY: the words have room for all.
+            unsafe {
+                match float {
+                    Float::F16 => start.cast::<f16>().add(index).write(f16::from_f64(value)),
+                    Float::Bf16 => start.cast::<bf16>().add(index).write(bf16::from_f64(value)),
+                    Float::F32 => start.cast::<f32>().add(index).write(value as f32),
+                    Float::F64 => start.cast::<f64>().add(index).write(value),
+                }
+            }
+        }
+        (
+            words,
+            Matrix { address: start.expose_provenance() + self.matrix.address * float.size(), ..self.matrix },
+        )
+    }
+}
+
+/// Checks a product of these sizes, with all else drawn from `random`. Says whether a plan cut `k`.
+fn check(random: &mut Rng, sizes @ [m, n, k]: [usize; 3], [input, output]: [Float; 2]) -> bool {
+    let (batches, threads) = (random.choice([1, 1, 3]).unwrap(), random.choice([1, 3, 16]).unwrap());
+    let (alpha, beta) = (random.choice([1.0, -0.5]).unwrap(), random.choice([0.0, 0.0, 1.0, 2.0]).unwrap());
+    let (has_bias, transposed) = (random.bool(), [random.bool(), random.bool()]);
+    let a = Operand::new(random, [batches, m, k], transposed[0]);
+    let b = Operand::new(random, [batches, k, n], transposed[1]);
+    let (mut c, mut bias) =
+        (Operand::new(random, [batches, m, n], false), Operand::new(random, [1, 1, n], false));
+    (bias.matrix.row_step, bias.matrix.batch_step) = (0, 0);
+
+    let mut expected = Operand { values: c.values.clone(), matrix: c.matrix };
+    for element in 0..batches * m * n {
+        let (batch, row, column) = (element / (m * n), element / n % m, element % n);
+        let term = |at| a.values[a.index(batch, row, at)] * b.values[b.index(batch, at, column)];
+        let (index, bias) = (c.index(batch, row, column), bias.values[bias.index(0, 0, column)]);
+        // The last term makes a zero positive.
+        let rest = beta * c.values[index] + if has_bias { bias } else { 0.0 };
+        expected.values[index] = alpha * (0..k).map(term).sum::<f64>() + rest + 0.0;
+        if beta == 0.0 {
+            c.values[index] = f64::NAN;
+        }
+    }
+
+    let ((_a, a), (_b, b), (_bias, bias)) = (a.stored(input), b.stored(input), bias.stored(output));
+    let (expected, bias) = (expected.stored(output).0, has_bias.then_some(bias));
+    let mut has_cut = false;
+    for (number, planner) in PLANNERS.iter().enumerate() {
+        let (found, c) = c.stored(output);
+        let product = Product { sizes, batches, a, b, c, bias, input, output, alpha, beta };
+        let Some(plan) = planner(&product, threads) else { continue };
+        // SAFETY: the operands are allocated, and apart.
+        unsafe { plan.run(|_, count, work| (0..count).rev().for_each(work)) };
+        assert!(found == expected, "planner {number}: {plan:#?}");
+        has_cut |= plan.split.counts[2] > 1;
+    }
+    has_cut
+}
+
+#[test]
+fn small_products_of_any_size_are_exact_and_write_only_their_output() {
+    let mut random = Rng::with_seed(1);
+    for round in 0..3000 {
+        let sizes = [(); 3].map(|()| match random.u8(..4) {
+            0 => random.usize(1..4),
+            1 => 16 * random.usize(1..5),
+            _ => random.usize(1..80),
+        });
+        check(&mut random, sizes, TYPES[round % TYPES.len()]);
+    }
+}
+
+#[test]
+fn products_of_several_blocks_and_parts_are_exact() {
+    let mut random = Rng::with_seed(2);
+    for sizes in
+        [[70, 130, 1100], [100, 64, 1056], [1600, 17, 40], [13, 1100, 530], [2, 7000, 35], [3300, 3, 70]]
+    {
+        for types in TYPES.repeat(2) {
+            check(&mut random, sizes, types);
+        }
+    }
+}
+
+#[test]
+fn long_sums_are_shared_among_threads() {
+    let mut random = Rng::with_seed(3);
+    for sizes in [[1, 1, 90_001], [1, 100, 9000], [5, 7, 9001], [40, 3, 7000], [35, 21, 5003]] {
+        let cuts = TYPES.repeat(3).into_iter().filter(|&types| check(&mut random, sizes, types)).count();
+        assert!(cuts > 0, "{sizes:?}");
+    }
+}
+
+#[test]
+fn bf16_is_rounded_to_even_and_keeps_infinities_and_nan() {
+    use crate::element::Element;
+    let mut random = Rng::with_seed(4);
+    let edges =
+        [0x3f80_8000, 0x3f81_8000, 0x7f7f_ffff, 0x7f80_0000, 0x7f80_0001, 0xffff_ffff, 0x8000_0000, 0x8000];
+    for bits in edges.into_iter().chain((0..10_000).map(|_| random.u32(..))) {
+        let (value, mut found) = (f32::from_bits(bits), [bf16::ZERO; 4]);
+        // SAFETY: there is room for a vector, which any processor has.
+        unsafe { Element::store([value; 4], found.as_mut_ptr()) };
+        assert_eq!(found[0].to_bits(), bf16::from_f32(value).to_bits(), "{bits:x}");
+    }
+}
