@@ -56,6 +56,7 @@ def start(command: list[str], **variables: str) -> subprocess.Popen[str]:
         command,
         env=environment,
         text=True,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
@@ -261,14 +262,28 @@ def restart(program: str) -> str:
     return "both ranks summed again after the restart"
 
 
+def in_turn(processes: list[subprocess.Popen[str]]) -> None:
+    """Has ranks open the GPU one after another.
+
+    A GPU gives its processes time in the order in which they opened it, and each step
+    of NCCL's ring waits for the next rank's turn. So that order alone decides whether a
+    small all-reduce of four ranks takes 6, 12 or 18 turns, on either side.
+    """
+    for process in processes:
+        assert process.stdin and process.stdout
+        print(file=process.stdin, flush=True)
+        output = "".join(itertools.takewhile("open\n".__ne__, process.stdout))
+        require(process.poll() is None, output)
+
+
 def timing(program: str, size: int) -> str:
     """Takes turns with the peer, and gives the medians of each side's runs."""
     runs: list[list[list[float]]] = [[], []]
     for _ in range(2):
         for side, command in zip(runs, ([program], PEER), strict=True):
-            output = "".join(
-                map(finish, directly(size, range(size), [*APART, *command, "timing"]))
-            )
+            processes = directly(size, range(size), [*APART, *command, "timing"])
+            in_turn(processes)
+            output = "".join(map(finish, processes))
             side += [
                 [float(word) for word in row]
                 for row in re.findall(r"time (\d+) (\S+) (\S+)", output)

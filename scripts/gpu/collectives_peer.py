@@ -119,6 +119,10 @@ def timing() -> None:
 
 
 def main() -> None:
+    if sys.argv[1] == "timing":
+        sys.stdin.readline()
+        torch.zeros(1, device="cuda").item()
+        print("open", flush=True)
     dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
     if sys.argv[1] == "timing":
         timing()

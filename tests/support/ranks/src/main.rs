@@ -25,6 +25,9 @@ fn run(arguments: &[String]) -> Result<()> {
             threads.into_iter().try_for_each(|thread| thread.join().expect("no rank panics"))
         });
     }
+    if check == "timing" {
+        timing::open_in_turn(manager.assigned_device()?)?;
+    }
     let world = Communicator::join(manager.assigned_device()?)?;
     match check {
         "results" => results::print(&world),

@@ -2,9 +2,17 @@
 
 use std::time::Instant;
 
-use anyaccel::{Buffer, Communicator, DeviceManager, Reduction, Result, Wait};
+use anyaccel::{Buffer, Communicator, Device, DeviceManager, Error, Reduction, Result, Wait};
 
 const ROUNDS: usize = 7;
+
+/// Opens the device once a line has come, and says so. `in_turn` in `collectives.py` has the reason.
+pub fn open_in_turn(device: Device) -> Result<()> {
+    std::io::stdin().read_line(&mut String::new()).map_err(Error::host)?;
+    Buffer::<u8>::zeroed(1, device)?.to_vec(None)?;
+    println!("open");
+    Ok(())
+}
 
 pub fn print(world: &Communicator) -> Result<()> {
     let device = world.device();
