@@ -100,6 +100,7 @@ pub mod manual {
         backends = "../docs/backends.md",
         burn = "../docs/burn.md",
         clusters = "../docs/clusters.md",
+        debugging = "../docs/debugging.md",
         devices = "../docs/devices.md",
         distributed = "../docs/distributed.md",
         gaudi = "../docs/gaudi.md",

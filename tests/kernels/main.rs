@@ -6,7 +6,10 @@ mod cache;
 mod cpu;
 mod files;
 mod limits;
+#[cfg(all(feature = "cuda", feature = "hip"))]
+mod mistakes;
 mod real;
+mod sanitize;
 #[cfg(all(feature = "cuda", feature = "hip"))]
 mod unloading;
 

@@ -80,3 +80,19 @@ fn a_file_that_cannot_be_written_is_an_error_that_names_the_variable() {
         );
     });
 }
+
+#[cfg(feature = "blas")]
+#[test]
+fn a_product_shows_its_shape_and_types() {
+    let program = || {
+        let factor = |len| Buffer::<anyaccel::bf16>::zeroed(len, assigned()).unwrap();
+        let mut output = Buffer::<f32>::new(8, assigned()).unwrap();
+        anyaccel::MatMul::new(2, 4, 3).run(&factor(6), &factor(12), &mut output, None).unwrap();
+    };
+    check_trace(Sim::none(), "trace.json", program, |events| {
+        assert!(
+            events.iter().any(|event| event["name"] == "product (2 × 3)(3 × 4) bf16 → f32"),
+            "{events:?}"
+        );
+    });
+}

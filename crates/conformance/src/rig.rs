@@ -73,6 +73,16 @@ impl Rig {
         supported(self.device.properties())
     }
 
+    /// What each buffer counts for besides its own bytes: its guards, under `ANYACCEL_SANITIZE`.
+    pub(crate) fn guard_bytes(&self) -> Verdict<u64> {
+        if !anyaccel_core::Settings::current()?.sanitize {
+            return Ok(0);
+        }
+        let is_apart = self.device.properties().is_ok_and(|traits| traits.is_under_memory_checker);
+        require(!is_apart, "for a memory checker, buffers are not taken from the cache")?;
+        Ok(2048)
+    }
+
     pub(crate) fn stream(&self) -> Verdict<Stream> {
         Ok(self.manager.create_stream(self.device, Priority::NORMAL)?)
     }

@@ -20,7 +20,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// }
 /// # Ok::<(), anyaccel::Error>(())
 /// ```
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields mean")]
 pub enum Error {
@@ -138,6 +138,13 @@ pub enum Error {
     /// Work on the host failed: a request, a batch source, or starting a thread.
     #[error("{0}")]
     Host(std::sync::Arc<dyn std::error::Error + Send + Sync>),
+}
+
+/// The message, since this is what `unwrap` prints, and `main` when it returns an error.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -92,7 +92,11 @@ unsafe impl KernelDriver for Kernels {
                 let arguments = launch.arguments().map(|argument| argument.bytes.to_vec()).collect();
                 // SAFETY: the caller vouches for the function and its code.
                 let call = unsafe { (*launch.function.as_ptr::<Kernel>()).bind(shape, arguments) }?;
-                Work::Source(Box::new(Bound { call, cores: self.cores, name: launch.name().into() }))
+                Work::Source(Box::new(Bound {
+                    call: call.sanitized(launch.buffers),
+                    cores: self.cores,
+                    name: launch.name().into(),
+                }))
             }
         };
         // SAFETY: the caller vouches for the stream and the buffers.

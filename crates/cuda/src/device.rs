@@ -302,6 +302,9 @@ unsafe impl Vendor for Cuda {
     fn complete(&self, properties: &mut DeviceTraits) {
         (properties.bf16, properties.tf32) = (self.architecture >= 80, self.architecture >= 80);
         properties.fp8 = self.architecture >= 89;
+        properties.blocking_variable = Some("CUDA_LAUNCH_BLOCKING");
+        // compute-sanitizer sets this for the program that it starts.
+        properties.is_under_memory_checker = std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some();
     }
 
     fn compiler(&self) -> &dyn Compiler {

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::module::Image;
 use crate::translate::{entry, translate};
-use crate::{SHARED_BYTES, fiber};
+use crate::{SHARED_BYTES, fiber, sanitize};
 
 const HEADERS: [(&str, &str); 5] = [
     ("anyaccel/cpu.h", include_str!("include/cpu.h")),
@@ -156,11 +156,12 @@ impl HostCompiler {
         preprocess.push("-DANYACCEL_CPU=1".into());
         preprocess.push(format!("-DANYACCEL_WARP_SIZE={}", self.lanes).into());
         preprocess.push(format!("-DANYACCEL_SHARED_BYTES={SHARED_BYTES}").into());
+        preprocess.extend(source.sanitize.then(|| "-DANYACCEL_SANITIZE=1".into()));
         preprocess.extend(source.include_dirs.iter().flat_map(|include| ["-I".into(), include.into()]));
         let text = self.run(folder, &preprocess, "source.ii")?;
         let (unit, found) = translate(&String::from_utf8_lossy(&text), source.names.len());
         fs::write(folder.join("unit.ii"), unit)?;
-        Ok((self.run(folder, &["-c", flag, "unit.ii"], "unit.o")?, found))
+        Ok((self.run(folder, &sanitize::compile_flags(source, folder, flag)?, "unit.o")?, found))
     }
 
     fn build(&self, source: &Source) -> io::Result<Compiled> {
@@ -180,8 +181,9 @@ impl HostCompiler {
         let (object, found) =
             self.object(folder, source, "", if source.line_info { "-g1" } else { "-g0" })?;
         check_static_shared(&object)?;
+        let hooks = sanitize::link_flags(source, folder)?;
         let strip = (!source.line_info).then_some("-s");
-        let object = self.run(folder, &[&["unit.o"], strip.as_slice(), LINK].concat(), "unit.so")?;
+        let object = self.run(folder, &[&["unit.o"], strip.as_slice(), hooks, LINK].concat(), "unit.so")?;
 
         let mut compiled = Compiled::default();
         compiled.symbols = (0..source.names.len()).map(|number| format!("anyaccel_entry_{number}")).collect();
@@ -203,7 +205,8 @@ impl HostCompiler {
 
 impl Compiler for HostCompiler {
     fn identity(&self) -> String {
-        let texts: String = HEADERS.iter().map(|header| header.1).chain([TRANSLATION]).collect();
+        let texts: String =
+            HEADERS.iter().map(|header| header.1).chain([TRANSLATION, sanitize::HOOKS]).collect();
         format!("{:?} {FLAGS:?} {LINK:?} {} {}{texts}", self.command, self.lanes, self.macros)
     }
 

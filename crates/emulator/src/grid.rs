@@ -113,6 +113,7 @@ impl Run {
     /// Runs the blocks that `take` gives, on a core that has been counted as working.
     unsafe fn work(&self, mut take: impl FnMut() -> Option<std::ops::Range<u64>>) {
         let (arguments, [width, height, _]) = (self.call.arguments(), self.shape.blocks);
+        let _watch = self.call.sanitizer.as_ref().map(|sanitizer| sanitizer.watch(self.call.lanes));
         // SAFETY: passed on to the caller.
         let mut block = unsafe { Block::new(self, self.call.entry, &arguments, self.call.lanes) };
         let (width, height, mut batch) = (u64::from(width), u64::from(height), 0..0);

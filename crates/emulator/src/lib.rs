@@ -16,6 +16,7 @@ mod compiler;
 mod fiber;
 mod grid;
 mod module;
+mod sanitize;
 mod translate;
 
 pub use compiler::HostCompiler;

@@ -5,13 +5,14 @@ use std::fs;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyaccel_core::driver::{DriverError, DriverResult, Failure};
+use anyaccel_core::driver::{Bounds, DriverError, DriverResult, Failure};
 use libloading::Library;
 
 use crate::abi::Entry;
 use crate::compiler::scratch;
 use crate::fiber::catch_crashes;
 use crate::grid::{self, Shape};
+use crate::sanitize::{Instrumented, Sanitizer};
 
 /// Starts each `Record` of `include/cpu_entry.h`.
 const MARK: &[u8; 16] = b"\x7fanyaccel-entry\0";
@@ -24,6 +25,7 @@ struct Module {
     lanes: u32,
     object: Vec<u8>,
     library: OnceLock<Result<Library, String>>,
+    instrumented: OnceLock<Option<Arc<Instrumented>>>,
 }
 
 /// One kernel of an image. The code stays loaded while any of its kernels or calls lives.
@@ -53,7 +55,12 @@ impl Kernel {
     /// The kernels of an image, or `None` if it was not compiled for the CPU.
     pub fn read_all(image: &[u8]) -> Option<Vec<Self>> {
         let (lanes, symbols, object): Image<'_> = postcard::from_bytes(image).ok()?;
-        let module = Arc::new(Module { lanes, object: object.into(), library: OnceLock::new() });
+        let module = Arc::new(Module {
+            lanes,
+            object: object.into(),
+            library: OnceLock::new(),
+            instrumented: OnceLock::new(),
+        });
         let marks = object.windows(MARK.len()).enumerate().filter(|(_, bytes)| bytes == MARK);
         let records: Vec<_> = marks.map(|(at, _)| &object[at + MARK.len()..]).collect();
         let mut kernels = Vec::new();
@@ -79,12 +86,15 @@ impl Kernel {
         // SAFETY: passed on to the caller. The translation gives each entry this type, and a call keeps it loaded.
         let entry = self.entry.get_or_init(|| unsafe {
             let library = self.module.library.get_or_init(|| open(&self.module.object)).as_ref()?;
+            self.module
+                .instrumented
+                .get_or_init(|| Instrumented::attach(library, &self.module.object).map(Arc::new));
             let entry = library.get::<Entry>(format!("anyaccel_entry_{}", self.number));
             entry.map(|entry| *entry).map_err(|cause| cause.to_string())
         });
         let failed = |cause| DriverError::new(Failure::Call, format!("cannot load the kernels: {cause}"));
         let (entry, module) = (*entry.as_ref().map_err(failed)?, self.module.clone());
-        Ok(Call { entry, lanes: module.lanes, shape, arguments: arguments.into(), _module: module })
+        Ok(Call { entry, lanes: module.lanes, shape, arguments: arguments.into(), sanitizer: None, module })
     }
 }
 
@@ -129,10 +139,18 @@ pub struct Call {
     pub(crate) lanes: u32,
     pub(crate) shape: Shape,
     arguments: Arc<[Vec<u8>]>,
-    _module: Arc<Module>,
+    pub(crate) sanitizer: Option<Arc<Sanitizer>>,
+    module: Arc<Module>,
 }
 
 impl Call {
+    /// Has it checked for mistakes, if its code was compiled for that.
+    #[must_use]
+    pub fn sanitized(self, buffers: &[Bounds]) -> Self {
+        let code = self.module.instrumented.get().cloned().flatten();
+        Self { sanitizer: code.map(|code| Arc::new(Sanitizer { code, buffers: buffers.into() })), ..self }
+    }
+
     pub(crate) fn arguments(&self) -> Vec<*const u8> {
         self.arguments.iter().map(Vec::as_ptr).collect()
     }

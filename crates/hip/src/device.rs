@@ -221,6 +221,7 @@ unsafe impl Vendor for Hip {
         let is =
             |families: &[&str]| families.iter().any(|family| architecture(&self.target).starts_with(family));
         properties.bf16 = is(&["gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"]);
+        properties.blocking_variable = Some("HIP_LAUNCH_BLOCKING");
         properties.tf32 = is(&["gfx94"]);
         properties.fp8 = is(&["gfx94", "gfx95", "gfx12"]);
         properties.cooperative_launch &= self.api.table.hipModuleLaunchCooperativeKernel.is_some();

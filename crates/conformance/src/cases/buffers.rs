@@ -172,6 +172,7 @@ fn steady_loop_is_served_by_the_cache(rig: &Rig) -> Verdict {
     let before = rig.device.memory_stats()?;
     (0..20).try_for_each(|_| step())?;
     let after = rig.device.memory_stats()?;
+    rig.guard_bytes()?;
     ensure_eq!(after.allocations, before.allocations + 60);
     ensure_eq!(
         (after.driver_allocations, after.reserved_bytes),
@@ -186,7 +187,7 @@ fn emptying_the_cache_keeps_live_buffers(rig: &Rig) -> Verdict {
     let kept = rig.filled(1, &stream)?;
     let before = rig.device.memory_stats()?;
     let large = Buffer::<u32>::zeroed(32 * LEN, &stream)?;
-    ensure_eq!(rig.device.memory_stats()?.live_bytes, before.live_bytes + (32 << 20));
+    ensure_eq!(rig.device.memory_stats()?.live_bytes, before.live_bytes + (32 << 20) + rig.guard_bytes()?);
     drop(large);
     ensure!(rig.device.memory_stats()?.cached_bytes >= 32 << 20);
     rig.device.empty_cache()?;
@@ -230,6 +231,6 @@ fn peak_of_live_bytes_spans_streams_and_can_be_reset(rig: &Rig) -> Verdict {
     let before = rig.device.memory_stats()?.live_bytes;
     drop((Buffer::<u32>::new(LEN, &a)?, Buffer::<u32>::new(2 * LEN, &b)?));
     drop(Buffer::<u32>::new(2 * LEN, &a)?);
-    ensure_eq!(rig.device.memory_stats()?.peak_live_bytes, before + (3 << 20));
+    ensure_eq!(rig.device.memory_stats()?.peak_live_bytes, before + (3 << 20) + 2 * rig.guard_bytes()?);
     Ok(())
 }

@@ -116,7 +116,7 @@ fn step_owns_what_it_allocates(rig: &Rig) -> Verdict {
     bystanders.iter().try_for_each(|buffer| holds(buffer, 9))?;
     let live = rig.device.memory_stats()?.live_bytes;
     drop(graph);
-    ensure!(rig.device.memory_stats()?.live_bytes + (49 << 20) <= live);
+    ensure!(rig.device.memory_stats()?.live_bytes + (49 << 20) + rig.guard_bytes()? <= live);
     Ok(())
 }
 
@@ -140,7 +140,7 @@ fn step_reuses_the_temporaries_that_it_drops(rig: &Rig) -> Verdict {
         result = Some(last);
         Ok(())
     })?;
-    ensure!(rig.device.memory_stats()?.live_bytes <= before + (2 << 20));
+    ensure!(rig.device.memory_stats()?.live_bytes <= before + (2 << 20) + 2 * rig.guard_bytes()?);
     for value in [100, 200] {
         input.fill(value, &a)?;
         graph.replay(&a)?;

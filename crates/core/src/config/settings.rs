@@ -85,6 +85,8 @@ settings! {
     kernel_cache_dir: Option<PathBuf> = None, "ANYACCEL_KERNEL_CACHE" => |value| Ok(value.path(None, None));
     /// The most bytes of compiled code to keep.
     kernel_cache_limit: u64 = 1 << 30, "ANYACCEL_KERNEL_CACHE_LIMIT" => Value::size;
+    /// Whether to look for mistakes in kernels, which makes them slow.
+    sanitize: bool = false, "ANYACCEL_SANITIZE" => Value::switch;
     /// The file that receives a timeline.
     trace: Option<PathBuf> = None, "ANYACCEL_TRACE" =>
         |value| Ok(value.path(Some("anyaccel-trace.json".into()), None));

@@ -12,6 +12,7 @@ use crate::kernel::Programs;
 use crate::memory::{Arena, PinnedPool};
 use crate::order::Sequence;
 use crate::process::{Lazy, Table, fork};
+use crate::stream::LaunchLog;
 use crate::stream::pool::Pools;
 use crate::transfer::Staging;
 use crate::{Error, Result, Settings};
@@ -43,6 +44,8 @@ pub(crate) struct OpenDevice {
     pub(crate) programs: Programs,
     #[cfg(feature = "kernels")]
     pub(crate) copy_kernels: OnceLock<Option<crate::kernel::CopyKernels>>,
+    /// Those of the streams that have had launches.
+    pub(crate) launch_logs: Mutex<Vec<&'static LaunchLog>>,
     /// Those of graphs that are gone.
     #[cfg(feature = "blas")]
     pub(crate) idle_blas_handles: Mutex<Vec<&'static dyn crate::driver::BlasHandle>>,
@@ -81,6 +84,7 @@ impl OpenDevice {
             programs: Programs::default(),
             #[cfg(feature = "kernels")]
             copy_kernels: OnceLock::new(),
+            launch_logs: Mutex::default(),
             #[cfg(feature = "blas")]
             idle_blas_handles: Mutex::default(),
             collective_sequences: Mutex::default(),
@@ -91,6 +95,10 @@ impl OpenDevice {
     #[inline]
     pub(crate) fn is_forked(&self) -> bool {
         self.generation != fork::generation()
+    }
+
+    pub(crate) fn launches_block(&self) -> bool {
+        self.traits.blocking_variable.and_then(std::env::var_os).is_some_and(|value| value == "1")
     }
 
     pub(crate) fn allows_graph_branches(&self) -> bool {
@@ -134,7 +142,14 @@ impl OpenDevice {
     #[cold]
     pub(crate) fn report(&self, error: DriverError) -> Error {
         match error.failure() {
-            Failure::Fatal => self.fault.get_or_init(|| error.at(self.device)).clone(),
+            Failure::Fatal => {
+                let cause = || self.programs.failed_guard().unwrap_or_else(|| error.to_string());
+                let fault = || Error::Fault {
+                    device: self.device.to_string(),
+                    cause: LaunchLog::with_suspects(self, cause()),
+                };
+                self.fault.get_or_init(fault).clone()
+            }
             Failure::Unsupported | Failure::Unavailable | Failure::Forked => error.at(self.device.manager()),
             _ => error.at(self.device),
         }

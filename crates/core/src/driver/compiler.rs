@@ -31,6 +31,8 @@ pub struct Source {
     pub fast_math: bool,
     /// Whether profilers are to see source lines.
     pub line_info: bool,
+    /// Whether the code is to check its own accesses and arithmetic, if this compiler can make it.
+    pub sanitize: bool,
     /// The flags that the user gave for this backend.
     pub flags: Vec<String>,
 }

@@ -1,6 +1,7 @@
 //! Raw handles and the plain descriptions of work that cross the contract.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::host_body::{HostBody, NamedBody};
@@ -93,6 +94,18 @@ impl Default for LaunchLimits {
     }
 }
 
+/// Where a buffer of a launch lies, for a backend that checks each access.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Bounds {
+    /// The index of the argument that is or holds it.
+    pub argument: usize,
+    /// Its addresses.
+    pub own: Range<u64>,
+    /// The addresses around it that the kernel has no other right to, unless they are another argument's.
+    pub allocation: Range<u64>,
+}
+
 /// One argument of a launch, as [`HostBody`] needs it.
 #[derive(Debug, Clone, Copy)]
 pub struct Param {
@@ -128,6 +141,8 @@ pub struct Launch<'a> {
     pub cooperative: bool,
     /// A pointer to each argument's value, as `cuLaunchKernel` takes them.
     pub values: &'a [*mut c_void],
+    /// Its buffers, under `ANYACCEL_SANITIZE`.
+    pub buffers: &'a [Bounds],
     pub(crate) params: &'a [Param],
     pub(crate) name: &'a str,
     pub(crate) body: Option<&'a Arc<NamedBody>>,

@@ -114,6 +114,10 @@ pub struct DeviceTraits {
     pub copies_unpinned: bool,
     /// Whether its kernels can reach pinned memory that another device of the backend has allocated.
     pub shares_pinned: bool,
+    /// The vendor's variable that makes each launch wait if it is `1`. Core then waits too, so a fault names one kernel.
+    pub blocking_variable: Option<&'static str>,
+    /// Whether a tool such as compute-sanitizer checks this process's accesses against the driver's allocations.
+    pub is_under_memory_checker: bool,
 }
 
 impl Default for DeviceTraits {
@@ -133,6 +137,8 @@ impl Default for DeviceTraits {
             default_stream_alias: None,
             copies_unpinned: false,
             shares_pinned: true,
+            blocking_variable: None,
+            is_under_memory_checker: false,
         }
     }
 }

@@ -35,7 +35,8 @@ pub use failure::{DriverError, DriverResult, Failure};
 pub use graph::{CaptureMark, GraphDriver, InsertedCopy};
 pub(crate) use handle::Param;
 pub use handle::{
-    Argument, CopyKind, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule, RawStream, Rows,
+    Argument, Bounds, CopyKind, Launch, LaunchLimits, RawEvent, RawFunction, RawGraph, RawModule, RawStream,
+    Rows,
 };
 pub use headers::{PRELUDE, portable_headers, standard_headers};
 pub use host_body::HostBody;

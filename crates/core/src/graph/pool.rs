@@ -78,7 +78,8 @@ impl GraphPool {
                 temporaries
                     .remove(all.start..all.start + (all.end - all.start).next_multiple_of(BLOCK_UNIT as u64));
             }
-            if !footprint.inputs.is_empty() || footprint.outputs.gaps(&all).next().is_some() {
+            let contents = buffer.contents().range().unwrap_or(all);
+            if !footprint.inputs.is_empty() || footprint.outputs.gaps(&contents).next().is_some() {
                 restored
                     .extend(footprint.first_use.as_ref().map_err(not_kept)?.iter().map(|at| (buffer, at)));
             }

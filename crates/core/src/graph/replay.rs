@@ -13,7 +13,7 @@ use crate::device::{Device, OpenDevice};
 use crate::driver::{DriverError, Failure, RawStream};
 use crate::memory::Scratch;
 use crate::order::{Access, Claim};
-use crate::stream::{Executable, Footprint, Place, Stream, Work, capture};
+use crate::stream::{Executable, Footprint, LaunchLog, Place, Stream, Work, capture};
 use crate::wait::drop_after;
 
 const REPLAY: &str = "graph replay";
@@ -92,9 +92,13 @@ impl Graph {
         for footprint in &self.footprints {
             footprint.add_accesses(&mut accesses, self.collectives.is_some());
         }
-        // SAFETY: the accesses cover all that the graph and the backups use.
-        let queue =
-            || stream.submit(Work::Uncaptured(REPLAY), &accesses, |raw| unsafe { self.launch(raw, &aside) });
+        let queue = || {
+            stream.submit(Work::Uncaptured(REPLAY), &accesses, |raw| {
+                LaunchLog::of(stream).note_replay(&self.executable.launches);
+                // SAFETY: the accesses cover all that the graph and the backups use.
+                unsafe { self.launch(raw, &aside) }
+            })
+        };
         match &self.collectives {
             Some(collectives) => collectives.replay(stream, &accesses, &queue),
             None => queue(),

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
+use super::guard::Guards;
 use super::module::{Loader, Module};
 use crate::driver::Source;
 use crate::order::Sequence;
-use crate::process::{Table, Worker};
+use crate::process::{Lazy, Table, Worker};
 use crate::stream::{Stream, capture};
 use crate::{Error, Result};
 
@@ -20,11 +21,19 @@ pub(crate) struct Programs {
     loaded: Mutex<HashMap<u128, Weak<Code>>>,
     /// CUDA waits for the whole device before it unloads a module, which no thread of the user's should have to.
     unloader: Worker,
+    pub(super) guards: Lazy<Guards>,
+}
+
+impl Programs {
+    /// What the guard that has stopped the device found, if one has.
+    pub(crate) fn failed_guard(&self) -> Option<String> {
+        self.guards.get()?.failure()
+    }
 }
 
 impl Default for Programs {
     fn default() -> Self {
-        Self { loaded: Mutex::default(), unloader: Worker::new("anyaccel-unload") }
+        Self { loaded: Mutex::default(), unloader: Worker::new("anyaccel-unload"), guards: Lazy::default() }
     }
 }
 

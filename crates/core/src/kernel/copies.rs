@@ -82,6 +82,7 @@ impl CopyKernels {
             shared_bytes: 0,
             cooperative: false,
             values: &values,
+            buffers: &[],
             params: &params,
             name,
             body: None,

@@ -7,15 +7,17 @@ use super::args::{Shapes, check_device};
 use super::body::Erased;
 use super::check::Expected;
 use super::code::Code;
+use super::guard::Guards;
 use super::module::Loader;
 use super::program::{Text, check_name};
 use super::{ArgList, Args, Body, Grid, Program};
 use crate::device::{Device, OpenDevice};
 use crate::driver::{
-    DeviceTraits, KernelDriver, Launch, LaunchLimits, NamedBody, Param, RawFunction, Source,
+    Bounds, DeviceTraits, DriverResult, KernelDriver, Launch, LaunchLimits, NamedBody, Param, RawFunction,
+    RawStream, Source,
 };
 use crate::order::Access;
-use crate::stream::{Stream, Work};
+use crate::stream::{KernelName, LaunchLog, Launched, Stream, Work, capture};
 use crate::{Error, Result};
 
 /// One kernel, ready to launch on one device. Clones are cheap.
@@ -45,13 +47,15 @@ pub struct Kernel(Arc<Loaded>);
 struct Loaded {
     open: &'static OpenDevice,
     kernels: &'static dyn KernelDriver,
-    name: Box<str>,
+    name: KernelName,
     function: RawFunction,
     /// Keeps the function loaded. A Rust body that runs in its place has none.
     code: Option<Arc<Code>>,
     limits: LaunchLimits,
     body: Option<Arc<NamedBody>>,
     expected: Expected,
+    /// Whether its launches are sanitized, or block.
+    is_watched: bool,
 }
 
 impl Loaded {
@@ -62,7 +66,7 @@ impl Loaded {
     /// The slow way, for arguments of new types and for those that have to be ordered as writes.
     #[inline(never)]
     fn check_tuple(&self, shapes: Shapes, accesses: &mut [Access<'_>]) -> Result<()> {
-        self.expected.learn(shapes, &self.name, self.source())?;
+        self.expected.learn(shapes, self.name.as_str(), self.source())?;
         accesses.iter_mut().enumerate().for_each(|(index, access)| self.order(index, access));
         Ok(())
     }
@@ -74,6 +78,57 @@ impl Loaded {
         {
             *access = Access::SharedWrite(allocation, extent);
         }
+    }
+
+    /// Has `call` queue the launch, which is noted for the message of a fault.
+    #[inline(always)]
+    fn submit(
+        &self,
+        launch: &Launch<'_>,
+        accesses: &[Access<'_>],
+        stream: &Stream,
+        call: impl FnOnce(RawStream) -> DriverResult,
+    ) -> Result<()> {
+        let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
+        let launched = Launched { name: self.name, sizes: [x, y, z, width, height, depth] };
+        let entry = match capture::is_active() {
+            true => capture::note_launch(launched).map(|()| None)?,
+            false => Some(LaunchLog::of(stream).open(launched)),
+        };
+        let queued = stream.submit(Work::Device(launch.name), accesses, |raw| self.open.call(|_| call(raw)));
+        entry.inspect(|entry| entry.close(stream.sequence()));
+        queued
+    }
+
+    /// Queues a launch that is sanitized, or that blocks.
+    ///
+    /// # Safety
+    /// As for [`Kernel::queue`].
+    #[cold]
+    unsafe fn watch(
+        &self,
+        launch: &Launch<'_>,
+        accesses: &[Access<'_>],
+        indices: Option<&[usize]>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let checker = Guards::of(Loader { open: self.open, kernels: self.kernels })?;
+        let (mut accesses, mut buffers, mut guards) = (accesses.to_vec(), Vec::new(), Vec::new());
+        for (at, access) in accesses.iter_mut().enumerate() {
+            let argument = indices.map_or(at, |indices| indices[at]);
+            let Some((allocation, own)) = access.target() else { continue };
+            let (own, allocation) = (own.start..own.end, allocation.extent.start..allocation.extent.end);
+            buffers.push(Bounds { argument, own, allocation });
+            if checker.is_some() {
+                Guards::include(access, argument, &mut guards);
+            }
+        }
+        let launch = &Launch { buffers: &buffers, ..*launch };
+        // SAFETY: passed on to the caller, and the accesses cover the guards.
+        self.submit(launch, &accesses, stream, |raw| unsafe {
+            checker.map_or_else(|| self.kernels.launch(raw, launch), |it| it.launch(raw, launch, &guards))
+        })?;
+        if self.open.launches_block() && !capture::is_active() { stream.synchronize() } else { Ok(()) }
     }
 
     fn occupancy(&self, grid: &Grid) -> Result<usize> {
@@ -94,7 +149,7 @@ impl Loaded {
         let most = (self.occupancy(grid)? * self.open.traits.processors) as u64;
         let blocks = grid.blocks.iter().fold(1, |product: u64, &size| product.saturating_mul(size.into()));
         if blocks > most {
-            let name = &self.name;
+            let name = self.name.as_str();
             return Err(Error::invalid(format!(
                 "kernel {name:?} can run {most} such blocks at once, not {blocks}"
             )));
@@ -124,7 +179,8 @@ impl Kernel {
         Self::load(loader, program, name, None)
     }
 
-    /// Loads a kernel that has a Rust body too. The CPU backend runs `body` in its place, and compiles nothing.
+    /// Loads a kernel that has a Rust body too. The CPU backend runs `body` in its place, and compiles nothing,
+    /// unless `ANYACCEL_SANITIZE` is to check the source.
     ///
     /// On every backend, the arguments of each launch are checked against the body's parameters.
     pub fn new<Signature>(
@@ -139,22 +195,38 @@ impl Kernel {
     fn load(loader: Loader, program: &Program, name: &str, body: Option<Erased>) -> Result<Self> {
         check_name(name)?;
         let Loader { open, kernels } = loader;
-        let (function, limits, parameters, code) = if body.is_some() && kernels.runs_host_bodies() {
-            // Nothing is compiled, but options and grids that no GPU would take are refused here too.
-            if let Text::Source(text, origin) = program.text() {
-                program.prepare(text, origin, open.device.manager())?;
+        let prefers_body = body.is_some() && kernels.runs_host_bodies();
+        let found = match (prefers_body, open.settings.sanitize) {
+            (false, _) => Some(loader.find(program, name)?),
+            (true, false) => None,
+            (true, true) => {
+                let warn = |error: &Error| {
+                    tracing::warn!("kernel {name:?} runs its Rust body, and is not sanitized: {error}")
+                };
+                loader.find(program, name).inspect_err(warn).ok()
             }
-            let shared_bytes = open.traits.shared_bytes as u32;
-            (RawFunction(0), LaunchLimits { shared_bytes, ..LaunchLimits::default() }, None, None)
-        } else {
-            let (function, code) = loader.find(program, name)?;
-            (function.raw, function.limits, code.parameters(&function, name)?, Some(code))
         };
-        let (body, shapes) = body
-            .map(|Erased { shapes, call }| (Arc::new(NamedBody { name: name.into(), call }), shapes))
-            .unzip();
-        let (name, expected) = (name.into(), Expected::new(shapes, parameters));
-        Ok(Self(Arc::new(Loaded { open, kernels, name, function, code, limits, body, expected })))
+        let (function, limits, parameters, code) = match found {
+            Some((function, code)) => {
+                (function.raw, function.limits, code.parameters(&function, name)?, Some(code))
+            }
+            None => {
+                // Nothing is compiled, but options and grids that no GPU would take are refused here too.
+                if let Text::Source(text, origin) = program.text() {
+                    program.prepare(text, origin, open.device.manager())?;
+                }
+                let shared_bytes = open.traits.shared_bytes as u32;
+                (RawFunction(0), LaunchLimits { shared_bytes, ..LaunchLimits::default() }, None, None)
+            }
+        };
+        let (call, shapes) = body.map(|Erased { shapes, call }| (call, shapes)).unzip();
+        let body =
+            call.filter(|_| code.is_none()).map(|call| Arc::new(NamedBody { name: name.into(), call }));
+        let (name, expected) = (KernelName::new(name), Expected::new(shapes, parameters));
+        // Loaded now, as a launch may be within a capture.
+        Guards::of(loader)?;
+        let is_watched = open.settings.sanitize || open.launches_block();
+        Ok(Self(Arc::new(Loaded { open, kernels, name, function, code, limits, body, expected, is_watched })))
     }
 
     /// The largest grid that it takes. Its registers and its own shared memory can make that less than the device's.
@@ -171,7 +243,7 @@ impl Kernel {
 
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.0.name
+        self.0.name.as_str()
     }
 
     /// The device that it is loaded on.
@@ -204,7 +276,7 @@ impl Kernel {
             self.0.check_tuple(shapes, &mut list.accesses)?;
         }
         // SAFETY: the checks have passed, and the caller vouches for the rest.
-        unsafe { self.queue(grid, &list.values, &list.params, &list.accesses, stream.into()) }
+        unsafe { self.queue(grid, &list.values, &list.params, (&list.accesses, None), stream.into()) }
     }
 
     /// As [`launch`](Self::launch), with arguments that were gathered at run time.
@@ -221,11 +293,15 @@ impl Kernel {
         grid.check(&self.0.limits, self.name())?;
         check_device(&list.accesses, &list.are_pinned, self.device())?;
         self.0.expected.check(&list.shapes, self.name(), self.0.source())?;
-        list.accesses.iter_mut().zip(list.indices).for_each(|(access, index)| self.0.order(index, access));
+        list.accesses.iter_mut().zip(&list.indices).for_each(|(access, &index)| self.0.order(index, access));
         // SAFETY: the checks have passed, and the caller vouches for the rest.
-        unsafe { self.queue(grid, &list.values, &list.params, &list.accesses, stream.into()) }
+        unsafe {
+            self.queue(grid, &list.values, &list.params, (&list.accesses, Some(&list.indices)), stream.into())
+        }
     }
 
+    /// `indices` has the argument of each access, unless each argument has one.
+    ///
     /// # Safety
     /// As for [`launch`](Self::launch), whose checks of the grid, the devices and the types have passed.
     #[inline(always)]
@@ -234,7 +310,7 @@ impl Kernel {
         grid: Grid,
         values: &[*mut c_void],
         params: &[Param],
-        accesses: &[Access<'_>],
+        (accesses, indices): (&[Access<'_>], Option<&[usize]>),
         stream: Option<&Stream>,
     ) -> Result<()> {
         let kernel = &*self.0;
@@ -248,16 +324,20 @@ impl Kernel {
             shared_bytes: grid.shared_bytes,
             cooperative: grid.cooperative,
             values,
+            buffers: &[],
             params,
-            name: &kernel.name,
+            name: kernel.name.as_str(),
             body: kernel.body.as_ref(),
         };
         Stream::or_current(stream, self.device(), |stream| {
             kernel.code.as_ref().map_or(Ok(()), |code| code.keep_for(stream))?;
-            stream.submit(Work::Device(&kernel.name), accesses, |raw| {
-                // SAFETY: the grid is within the limits, the buffers are tracked, and the caller vouches for the rest.
-                kernel.open.call(|_| unsafe { kernel.kernels.launch(raw, &launch) })
-            })
+            // SAFETY: the grid is within the limits, the buffers are tracked, and the caller vouches for the rest.
+            unsafe {
+                if kernel.is_watched {
+                    return kernel.watch(&launch, accesses, indices, stream);
+                }
+                kernel.submit(&launch, accesses, stream, |raw| kernel.kernels.launch(raw, &launch))
+            }
         })
     }
 }

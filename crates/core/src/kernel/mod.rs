@@ -13,6 +13,7 @@ cfg_if::cfg_if! {
         mod code;
         mod copies;
         mod grid;
+        mod guard;
         mod includes;
         mod launch;
         mod list;
@@ -30,5 +31,11 @@ cfg_if::cfg_if! {
     } else {
         #[derive(Default)]
         pub(crate) struct Programs {}
+
+        impl Programs {
+            pub(crate) fn failed_guard(&self) -> Option<String> {
+                None
+            }
+        }
     }
 }

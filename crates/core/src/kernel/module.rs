@@ -121,6 +121,10 @@ impl Code {
             return Ok(Some(signature));
         }
         let Loader { open, kernels } = self.loader;
+        // CUDA tells their number only by refusing a call, which the tool would report.
+        if open.traits.is_under_memory_checker {
+            return Ok(None);
+        }
         // SAFETY: the function has come from this driver, and its module is loaded.
         let sizes = open.call(|_| unsafe { kernels.parameter_sizes(function.raw) })?;
         Ok(sizes.map(|sizes| sizes.into_iter().map(Parameter::of_size).collect()))

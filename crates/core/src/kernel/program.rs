@@ -215,8 +215,10 @@ impl Program {
             }
             flags.extend(selector.matches(backend.label(), backend.abilities().kind).then(|| flag.clone()));
         }
-        let (names, fast_math, line_info) = (options.names.clone(), options.fast_math, options.line_info);
-        Ok(Source { text, headers, include_dirs, names, fast_math, line_info, flags })
+        let sanitize = backend.settings()?.sanitize;
+        let (names, fast_math, line_info) =
+            (options.names.clone(), options.fast_math, options.line_info || sanitize);
+        Ok(Source { text, headers, include_dirs, names, fast_math, line_info, sanitize, flags })
     }
 }
 

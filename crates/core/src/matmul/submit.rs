@@ -73,7 +73,9 @@ impl Operands<'_> {
         let workspace =
             workspace.as_mut().map_or(Access::None, |buffer| ViewMut::from(buffer).into_overwrite());
         let accesses = [self.a, self.b, self.bias, self.auxiliary, self.c, constants, workspace];
-        stream.submit(Work::Device("matrix product"), &accesses, |raw| {
+        let name =
+            stream.open().settings.trace.as_ref().zip(steps.last()).map(|(_, (gemm, _))| describe(gemm));
+        stream.submit(Work::Device(name.as_deref().unwrap_or("product")), &accesses, |raw| {
             steps.iter().try_for_each(|(gemm, bytes)| {
                 // SAFETY: it was prepared, its operands lie in their buffers, and the histories keep all allocated.
                 stream
@@ -82,6 +84,13 @@ impl Operands<'_> {
             })
         })
     }
+}
+
+/// A product's name in the timeline, such as `product 8 × (64 × 32)(32 × 16) bf16 → f32`.
+fn describe(gemm: &Gemm) -> String {
+    let ([m, n, k], Gemm { input, output, batches, .. }) = (gemm.sizes(), gemm);
+    let batch = if *batches > 1 { format!("{batches} × ") } else { String::new() };
+    format!("product {batch}({m} × {k})({k} × {n}) {input} → {output}")
 }
 
 /// One matrix for the whole batch.

@@ -56,7 +56,13 @@ impl<T: Pod> Buffer<T> {
     #[inline]
     pub(crate) fn allocate(len: usize, place: Place<'_>, caller: Caller) -> Result<Self> {
         let bytes = bytes_of::<T>(len)?;
-        place.with(|stream| allocate(bytes, stream, caller)).map(|allocation| Self::whole(allocation, len))
+        place.with(|stream| {
+            if stream.open().settings.sanitize && bytes > 0 {
+                let (allocation, address) = super::guarded::allocate(bytes, stream, caller)?;
+                return Ok(Self { address, ..Self::whole(allocation, len) });
+            }
+            Ok(Self::whole(allocate(bytes, stream, caller)?, len))
+        })
     }
 
     #[inline]
@@ -182,7 +188,7 @@ impl<T: Pod> Buffer<T> {
 }
 
 #[inline]
-fn allocate(bytes: usize, stream: &Stream, caller: Caller) -> Result<Arc<Allocation>> {
+pub(super) fn allocate(bytes: usize, stream: &Stream, caller: Caller) -> Result<Arc<Allocation>> {
     // First, as in a forked child a new cache could wait for ever for a lock.
     stream.open().check()?;
     if bytes == 0 {

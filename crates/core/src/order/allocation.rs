@@ -51,6 +51,8 @@ pub(super) struct State {
     pub(super) users: Users,
     /// Whether graphs may use its memory for their temporaries.
     is_in_scratch: bool,
+    /// The bytes at each end that are part of no buffer.
+    guard: u16,
 }
 
 /// Who may queue work on an allocation. One that a capture made may share its memory with others, until that has ended.
@@ -84,6 +86,7 @@ impl Allocation {
             claims: SmallVec::new(),
             users: Users::All,
             is_in_scratch: false,
+            guard: 0,
         });
         let sole_user = AtomicU32::new(write.map_or(SHARED, |at| at.sequence.id));
         // SAFETY: nothing else refers to the new `Arc`, and this initializes it.
@@ -145,6 +148,16 @@ impl Allocation {
     pub(crate) fn put_in_scratch(&self, users: Users) {
         let mut state = self.lock();
         (state.users, state.is_in_scratch) = (users, true);
+    }
+
+    pub(crate) fn set_guards(&self, bytes: u16) {
+        self.lock().guard = bytes;
+    }
+
+    /// What lies between its guards, or all of it if it has none.
+    pub(crate) fn contents(&self) -> Extent {
+        let guard = u64::from(self.lock().guard);
+        Extent { start: self.extent.start + guard, end: self.extent.end - guard }
     }
 
     /// Checks that this thread may capture work on `extent`, and says whether its capture made the allocation.

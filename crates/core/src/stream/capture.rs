@@ -10,6 +10,7 @@ use super::branches::Branches;
 use super::executable::{Executable, Kept};
 use super::footprint::Footprint;
 use super::handle::Stream;
+use super::launch_log::Launched;
 use super::work::Work;
 use crate::device::OpenDevice;
 use crate::driver::{GraphDriver, InsertedCopy, RawStream};
@@ -30,6 +31,7 @@ struct Capture {
     /// Set when an operation is in the graph but its order is not known, even if the step goes on.
     failure: Option<Error>,
     kept: Vec<Kept>,
+    launches: Vec<Launched>,
     /// The handles with which the graph multiplies, by the stream that each is for.
     #[cfg(feature = "blas")]
     blas_handles: FxHashMap<u32, &'static dyn crate::driver::BlasHandle>,
@@ -72,6 +74,7 @@ impl Recording {
             footprints: FxHashMap::default(),
             failure: None,
             kept: Vec::new(),
+            launches: Vec::new(),
             #[cfg(feature = "blas")]
             blas_handles: FxHashMap::default(),
         };
@@ -92,13 +95,14 @@ impl Recording {
     /// The marks are of this capture, and the copies' ranges are kept until the graph's replays have run.
     pub(crate) unsafe fn end(&mut self, copies: &[InsertedCopy<'_>]) -> Result<Executable> {
         ACTIVE.set(false);
-        let Capture { open, graphs, mut branches, failure, kept, .. } =
+        let Capture { open, graphs, mut branches, failure, kept, launches, .. } =
             CAPTURE.with(|slot| slot.take()).ok_or_else(ended)?;
         let joined = branches.join();
         // SAFETY: the capture stream is capturing, and the caller vouches for the copies.
         let graph = open.call(|_| unsafe { graphs.end_capture(branches.raw(0), copies) });
-        let executable =
-            graph.inspect_err(|_| branches.abandon()).map(|raw| Executable::new(open, graphs, raw, kept));
+        let executable = graph
+            .inspect_err(|_| branches.abandon())
+            .map(|raw| Executable::new(open, graphs, raw, kept, launches));
         failure.map_or(joined, Err).and(executable)
     }
 }
@@ -114,6 +118,14 @@ impl Drop for Recording {
 pub(crate) fn keep(value: Kept) -> Result<()> {
     with(|capture| {
         capture.kept.push(value);
+        Ok(())
+    })
+}
+
+/// Notes a kernel that this thread's graph launches.
+pub(crate) fn note_launch(launch: Launched) -> Result<()> {
+    with(|capture| {
+        capture.launches.push(launch);
         Ok(())
     })
 }

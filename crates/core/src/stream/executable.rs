@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::launch_log::Launched;
 use crate::device::OpenDevice;
 use crate::driver::{GraphDriver, RawGraph, RawStream};
 use crate::{Error, Result};
@@ -17,6 +18,8 @@ pub(crate) struct Executable {
     graphs: &'static dyn GraphDriver,
     raw: Mutex<Option<RawGraph>>,
     _kept: Vec<Kept>,
+    /// Its kernels, for the message of a fault.
+    pub(crate) launches: Arc<[Launched]>,
 }
 
 impl Executable {
@@ -25,8 +28,9 @@ impl Executable {
         graphs: &'static dyn GraphDriver,
         raw: RawGraph,
         kept: Vec<Kept>,
+        launches: Vec<Launched>,
     ) -> Self {
-        Self { open, graphs, raw: Mutex::new(Some(raw)), _kept: kept }
+        Self { open, graphs, raw: Mutex::new(Some(raw)), _kept: kept, launches: launches.into() }
     }
 
     /// # Safety

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use spin::mutex::SpinMutex;
 
 use super::handle::Stream;
+use super::launch_log::LaunchLog;
 use super::lease::Lease;
 use crate::device::OpenDevice;
 use crate::driver::RawStream;
@@ -27,6 +28,7 @@ pub(crate) struct Queue {
     pub(super) launches: Option<Mutex<()>>,
     /// The names of its open ranges, the outermost first. Kept only for `ANYACCEL_MEMORY_HOLDERS`.
     pub(super) ranges: Mutex<Vec<Arc<str>>>,
+    pub(super) launch_log: OnceLock<&'static LaunchLog>,
     pub(crate) cache: OnceLock<Cache>,
     /// Runs its owned transfers, so that a busy stream holds up only its own.
     pub(crate) transfers: OnceLock<Worker>,
@@ -65,6 +67,7 @@ impl Queue {
             waited: SpinMutex::default(),
             launches: (matches!(role, Role::Default) && !apart).then(Mutex::default),
             ranges: Mutex::default(),
+            launch_log: OnceLock::new(),
             cache: OnceLock::new(),
             transfers: OnceLock::new(),
             #[cfg(feature = "blas")]

@@ -1,6 +1,10 @@
 // The function through which a kernel is run, and the record of its parameters.
 #pragma once
 
+// In sanitize/hooks.cpp.
+extern "C" void anyaccel_thread_starts(void* block, unsigned thread);
+extern "C" void anyaccel_thread_ends();
+
 namespace anyaccel::cpu {
 // Found in the object's bytes, so that no code has to be loaded to read it. The same as in module.rs.
 template <unsigned Count> struct Record {
@@ -36,7 +40,13 @@ template <auto Kernel, unsigned BlockMask, class... Parameter> inline void run_t
         threadIdx.y = at.y, threadIdx.z = at.z;
         for (int x = at.x & 1023; x < (int)(stop & 2047); ++x) {
             threadIdx.x = x, blockIdx.x = index.x & BlockMask, blockDim.x = ((size.x - 1) & 1023) + 1;
+#ifdef ANYACCEL_SANITIZE
+            anyaccel_thread_starts(&block, thread + x - at.x);
             Kernel(arguments...);
+            anyaccel_thread_ends();
+#else
+            Kernel(arguments...);
+#endif
             if (has_paused) return;
         }
         thread += stop - at.x, at.x = 0;
