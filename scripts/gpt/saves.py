@@ -176,7 +176,7 @@ def other_models(gpt2: Path, scratch: Path) -> None:
         left_whole(scratch / name, f"another model's {name}")
 
     # A killed first save leaves these, and a folder may also hold the job's log.
-    (folder / WEIGHTS).rename(folder / "gpt-save.partial")
+    (folder / WEIGHTS).rename(folder / f"{WEIGHTS}.partial")
     (folder / "log").write_text("queued")
     run("train", "--steps", 1, *SMALL, "--save", folder)
     assert step_of(folder) == 1 and (folder / "log").read_text() == "queued"
@@ -204,7 +204,7 @@ def full_disk(gpt2: Path, scratch: Path) -> None:
     folder = scratch / "run"
     command = ["train", "--steps", 1, *SMALL, "--save", folder]
     folder.mkdir()
-    (folder / "gpt-save.partial").symlink_to("/dev/full")
+    (folder / "config.json.partial").symlink_to("/dev/full")
     refused("No space left", *command)
     # This limit on a file's size, in KiB, stops a save within the moments.
     refused("cannot write", *command, ULIMIT="-f 700")

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use anyaccel::ops::safetensors::{Reader, replace_file};
 use anyhow::{Context, Result, bail, ensure};
 use fs4::{FileExt, TryLockError};
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ use crate::files::{self, SmallFiles, exists, unusable};
 use crate::folder::{self, Description, Folder};
 use crate::layout::{Layout, Values};
 use crate::optimizer::State;
-use crate::tensors::{self, INDEX, TensorFiles, WEIGHTS};
+use crate::tensors::{self, INDEX, WEIGHTS};
 
 const MOMENTS: &str = "optimizer.safetensors";
 const NEW_MOMENTS: &str = "optimizer.safetensors.new";
@@ -63,7 +64,7 @@ impl Save {
     }
 
     fn of_file(folder: &Path, name: &str) -> Result<Option<Self>> {
-        tensors::read_note(&folder.join(name)).and_then(Self::parse).with_context(|| unusable(folder, name))
+        Self::parse(tensors::note(&Reader::open(folder.join(name))?)).with_context(|| unusable(folder, name))
     }
 
     /// The save in a folder that `description` is to be saved to. It is an error if that holds any other model's files.
@@ -103,13 +104,12 @@ fn unpack_moments(
     layout: &Layout,
     save: Option<Save>,
 ) -> Result<([Values; 2], Save)> {
-    let stored = TensorFiles::read(folder, name)?;
-    let tensors = stored.tensors(folder)?;
+    let stored = Reader::open(folder.join(name))?;
     let unpack = || {
-        let theirs = Save::parse(stored.note()?)?;
+        let theirs = Save::parse(tensors::note(&stored))?;
         let save =
             save.filter(|_| save == theirs).with_context(|| format!("it was not saved with {WEIGHTS}"))?;
-        let [first, second] = MOMENT_PREFIXES.map(|prefix| tensors.unpack(layout, prefix));
+        let [first, second] = MOMENT_PREFIXES.map(|prefix| tensors::unpack(&stored, layout, prefix));
         anyhow::Ok(([first?, second?], save))
     };
     unpack().with_context(|| unusable(folder, name))
@@ -145,13 +145,13 @@ impl Output {
         let (folder, layout) = (self.folder.as_path(), &description.layout);
         if !exists(folder, WEIGHTS) {
             for (name, text) in &description.files.texts {
-                files::write(folder, name, text.as_bytes())?;
+                replace_file(folder.join(name), text)?;
             }
         }
         let note = serde_json::to_string(&Save { version: VERSION, id: fastrand::u64(..), run })?;
         let moments = [(MOMENT_PREFIXES[0], first), (MOMENT_PREFIXES[1], second)];
-        files::write(folder, NEW_MOMENTS, &tensors::pack(layout, &moments, &note)?)?;
-        files::write(folder, WEIGHTS, &tensors::pack(layout, &[("", weights)], &note)?)?;
+        tensors::save(&folder.join(NEW_MOMENTS), layout, &moments, &note)?;
+        tensors::save(&folder.join(WEIGHTS), layout, &[("", weights)], &note)?;
         files::rename(folder, NEW_MOMENTS, MOMENTS)
     }
 }

@@ -1,15 +1,13 @@
-//! Reading and writing whole files.
+//! Reading whole files.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
-/// What a file is called until it is whole. The name is fixed, so that killed runs do not fill the disk with these.
-const PARTIAL: &str = "gpt-save.partial";
 /// The limit for each of the [`SmallFiles`]. GPT-2's `tokenizer.json` has 1.3 MiB.
 const SMALL_MIB: u64 = 64;
 
@@ -85,32 +83,12 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text.into())
 }
 
-/// Replaces a file whole, or not at all. The caller holds the folder's lock.
-pub fn write(folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        let mut partial = tempfile::Builder::new()
-            .prefix(PARTIAL)
-            .rand_bytes(0)
-            .make_in(folder, |path| File::create(path))?;
-        partial.as_file_mut().write_all(bytes)?;
-        partial.as_file().sync_all()?;
-        partial.persist(folder.join(name)).map_err(|failure| failure.error)
-    };
-    write().with_context(|| format!("cannot write {:?}", folder.join(name)))?;
-    sync(folder);
-    Ok(())
-}
-
 pub fn rename(folder: &Path, from: &str, to: &str) -> Result<()> {
     fs::rename(folder.join(from), folder.join(to))
         .with_context(|| format!("cannot write {:?}", folder.join(to)))?;
-    sync(folder);
-    Ok(())
-}
-
-/// Keeps renames in order across a power cut, where the system lets a folder be opened.
-fn sync(folder: &Path) {
+    // This keeps renames in order across a power cut, where the system lets a folder be opened.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
 }
 
 /// How an error about a file's contents begins.

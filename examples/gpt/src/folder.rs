@@ -1,14 +1,15 @@
 //! A model in a Hugging Face folder.
 
-use std::path::Path;
+use std::path::{Component, Path};
 
-use anyhow::{Context, Result};
+use anyaccel::ops::safetensors::Reader;
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::config::{CONFIG, Config, Preset};
 use crate::files::{self, SmallFiles, unusable};
 use crate::layout::{Layout, Values};
-use crate::tensors::{INDEX, TensorFiles, WEIGHTS};
+use crate::tensors::{self, INDEX, WEIGHTS};
 use crate::tokenizer::{self, TOKENIZER, TOKENIZER_CONFIG, Tokenizer};
 
 /// The names of the files that a save passes on.
@@ -47,7 +48,7 @@ pub struct Folder {
     pub weights: Values,
     /// What a save wrote about its run, if these weights are from one.
     pub note: Option<String>,
-    /// Of all the files that were read.
+    /// Of the small files, the weights and the note.
     pub fingerprint: u64,
 }
 
@@ -63,15 +64,19 @@ impl Folder {
             _ if !files::exists(folder, WEIGHTS) && files::exists(folder, INDEX) => INDEX.into(),
             _ => WEIGHTS.into(),
         };
-        let stored = TensorFiles::read(folder, &name)?;
-        let (tensors, unusable) = (stored.tensors(folder)?, || unusable(folder, &name));
+        let is_within = Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_within, "{folder:?} names {name:?} for its weights, which is outside it");
+        let (stored, unusable) = (Reader::open(folder.join(&name))?, || unusable(folder, &name));
         // As in `transformers`, a head that differs from the embedding is used, whatever the config says.
-        if config.tie_word_embeddings && tensors.has_own_head().with_context(unusable)? {
+        if config.tie_word_embeddings && tensors::has_own_head(&stored).with_context(unusable)? {
             config.tie_word_embeddings = false;
         }
         let layout = Layout::new(&config);
-        let weights = tensors.unpack(&layout, "").with_context(unusable)?;
-        let fingerprint = files::fingerprint(json!([files.texts, stored.fingerprints()]).to_string());
+        let weights = tensors::unpack(&stored, &layout, "").with_context(unusable)?;
+        let note = tensors::note(&stored);
+        let buckets: Vec<u64> =
+            weights.iter().map(|bucket| files::fingerprint(bytemuck::cast_slice(bucket))).collect();
+        let fingerprint = files::fingerprint(json!([files.texts, buckets, note]).to_string());
 
         // A save's config must describe the weights that are saved with it.
         for outdated in ["torch_dtype", "dtype", "add_cross_attention"] {
@@ -81,7 +86,6 @@ impl Folder {
         json.insert("tie_word_embeddings".into(), json!(config.tie_word_embeddings));
         files.set(CONFIG, &Value::Object(json));
 
-        let note = stored.note().with_context(unusable)?;
         Ok(Self { description: Description { layout, tokenizer, files }, weights, note, fingerprint })
     }
 }
