@@ -1,6 +1,6 @@
 //! cuBLASLt.
 
-use anyaccel_core::driver::{Library, LibraryReport, Search};
+use anyaccel_core::driver::{Epilogue, Gemm, Library, LibraryReport, Search};
 use anyaccel_core::{Settings, function_table};
 use anyaccel_gpu::{Dialect, Lt};
 
@@ -24,6 +24,7 @@ static DIALECT: Dialect = Dialect {
     alignments: Some([5, 6, 7, 8]),
     exact_reduction: Some((3, 2)),
     workspace,
+    is_worth_fusing,
     algorithm_words: 8,
     statuses: &[
         (1, "NOT_INITIALIZED"),
@@ -47,6 +48,18 @@ fn workspace(outputs: usize) -> Option<u64> {
         // Any workspace at all buys a counter of tiles, and clearing that takes 2 µs.
         2..=32 => Some(0),
         _ => Some(1 << 20),
+    }
+}
+
+/// Measured on an H200, with GPT-2's layers.
+fn is_worth_fusing(gemm: &Gemm) -> bool {
+    let [m, n, k] = gemm.sizes();
+    match gemm.epilogue {
+        // It saves a launch or two, but slows a long sum by up to a third.
+        Some(Epilogue::SumOfA(_) | Epilogue::SumOfB(_)) => k <= 2048,
+        // A second pass is faster while the output is still in the cache.
+        Some(Epilogue::GeluGradient(_)) => m * n >= 16 << 20,
+        _ => true,
     }
 }
 

@@ -30,6 +30,7 @@ static DIALECT: Dialect = Dialect {
     alignments: None,
     exact_reduction: None,
     workspace: |_| None,
+    is_worth_fusing: |_| true,
     algorithm_words: 3,
     statuses: &[
         (1, "NOT_INITIALIZED"),

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use anyaccel_core::driver::{DriverError, Failure, Library};
+use anyaccel_core::driver::{DriverError, Failure, Gemm, Library};
 
 use crate::{Failed, Named, Status};
 
@@ -40,6 +40,8 @@ pub struct Dialect {
     pub exact_reduction: Option<(c_int, u32)>,
     /// The bytes of workspace to offer first, if not all, to a product with this many elements of output.
     pub workspace: fn(usize) -> Option<u64>,
+    /// Whether a product's epilogue beats a second pass.
+    pub is_worth_fusing: fn(&Gemm) -> bool,
     /// The 64-bit words of an algorithm. A heuristic's result has those, the bytes of workspace, and a status.
     pub algorithm_words: usize,
     /// The names of its statuses.

@@ -153,7 +153,9 @@ unsafe impl<V: Vendor> BlasHandle for Handle<V> {
     }
 
     fn prepare(&self, gemm: &Gemm) -> DriverResult<usize> {
-        if gemm.epilogue.is_some() && !epilogue::is_offered(gemm) {
+        let is_worth_fusing =
+            || self.gpu.library().as_ref().is_ok_and(|lt| (lt.dialect.is_worth_fusing)(gemm));
+        if gemm.epilogue.is_some() && !(epilogue::is_offered(gemm) && is_worth_fusing()) {
             return Err(DriverError::new(Failure::Unsupported, "this epilogue"));
         }
         if let Ok(lt) = self.gpu.library()

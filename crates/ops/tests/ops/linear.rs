@@ -116,6 +116,7 @@ fn a_layer_and_its_gradients_are_right_in_one_pass_or_two() {
 fn a_layer_large_enough_for_the_librarys_fastest_kernels_is_right() {
     on_each_device(|device| {
         check::<bf16>([2048, 128, 384], false, device).unwrap();
+        check::<bf16>([4096, 4104, 8], false, device).unwrap();
         check::<bf16>([1288, 264, 136], true, device).unwrap();
     });
 }
