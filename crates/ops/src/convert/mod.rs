@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::Element;
 use crate::element::sealed::Value;
-use crate::host::in_pieces;
+use crate::host::{in_pieces, map};
 use crate::kernels::{Kernels, program, tiles};
 
 /// Converts each element of `source` into `target`, which has as many. The bits are the same on every backend.
@@ -58,7 +58,7 @@ pub fn convert<'a, 'b, 's, S: Element, T: Element>(
 /// Converts slices of one length.
 pub(crate) fn on_host<S: Element, T: Element>(source: &[S], target: &mut [T]) {
     if S::TYPE != DataType::F16 && T::TYPE != DataType::F16 {
-        return each(source, target, |element| T::from_value(element.to_value()));
+        return map(source, target, |element| T::from_value(element.to_value()));
     }
     // The processor's own instructions for `f16` are reached only through slices of `f32`.
     let mut singles = [0.0; 512];
@@ -66,17 +66,10 @@ pub(crate) fn on_host<S: Element, T: Element>(source: &[S], target: &mut [T]) {
         let singles = &mut singles[..source.len()];
         if S::TYPE == DataType::F16 {
             bytemuck::cast_slice::<S, f16>(source).convert_to_f32_slice(singles);
-            each(singles, target, |single| T::from_value(Value::Single(single)));
+            map(singles, target, |single| T::from_value(Value::Single(single)));
         } else {
-            each(source, singles, |element| element.to_value().to_odd());
+            map(source, singles, |element| element.to_value().to_odd());
             bytemuck::cast_slice_mut::<T, f16>(target).convert_from_f32_slice(singles);
         }
-    }
-}
-
-#[inline(always)]
-fn each<S: Copy, T>(source: &[S], target: &mut [T], convert: impl Fn(S) -> T) {
-    for (source, target) in source.iter().zip(target) {
-        *target = convert(*source);
     }
 }

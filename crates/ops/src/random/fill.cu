@@ -12,20 +12,35 @@ extern "C" __global__ void advance(Draw* next, Draw* taken) {
     next->counter++;
 }
 
+// On the CPU one thread takes a whole tile, in a loop that the compiler can vectorize.
+#ifdef ANYACCEL_CPU
+constexpr int LANES = 1;
+#else
+constexpr int LANES = ops::THREADS;
+#endif
+constexpr int TILE = 4096;
+
 // Gives the elements from `4 * group` on what `draw(group)` does, through `shape`.
 template <class Four, class Shape> __device__ inline void fill(Element* target, uint64_t len, Four draw, Shape shape) {
     using Stored = ops::Pack<Element, 4>;
-    uint64_t step = (uint64_t)gridDim.x * ops::THREADS;
-    for (uint64_t group = (uint64_t)blockIdx.x * ops::THREADS + threadIdx.x; 4 * group < len; group += step) {
+    auto make = [=](uint64_t group) {
         auto four = draw(group);
-        Stored stored = {{shape(four.x), shape(four.y), shape(four.z), shape(four.w)}};
-        if (ops::is_aligned<Stored>(target) && len - 4 * group >= 4) {
-            ((Stored*)target)[group] = stored;
+        return Stored{{shape(four.x), shape(four.y), shape(four.z), shape(four.w)}};
+    };
+    if (threadIdx.x >= LANES) return;
+    for (uint64_t start = (uint64_t)blockIdx.x * TILE; start < len; start += (uint64_t)gridDim.x * TILE) {
+        if (ops::is_aligned<Stored>(target) && len - start >= TILE) {
+            Stored* tile = (Stored*)(target + start) + threadIdx.x;
+            uint64_t first = start / 4 + threadIdx.x;
+            for (int i = 0; i < TILE / 4; i += LANES) tile[i] = make(first + i);
             continue;
         }
+        for (uint64_t at = start + 4 * threadIdx.x; at < len && at < start + TILE; at += 4 * LANES) {
+            Stored stored = make(at / 4);
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (4 * group + i < len) target[4 * group + i] = stored.items[i];
+            for (int i = 0; i < 4; i++)
+                if (at + i < len) target[at + i] = stored.items[i];
+        }
     }
 }
 
@@ -35,7 +50,10 @@ extern "C" __global__ void bits(const Draw* next, Element* target, uint64_t len)
 
 // `least` and `most` are the elements at the two ends of the range, past which rounding could otherwise go.
 extern "C" __global__ void uniform(const Draw* next, Element* target, uint64_t len, float low, float width, float least, float most) {
-    auto shape = [=](float fraction) { return (Element)fminf(fmaxf(fmaf(fraction, width, low), least), most); };
+    auto shape = [=](float fraction) {
+        float value = fmaf(fraction, width, low);
+        return (Element)(value < least ? least : value > most ? most : value);
+    };
     fill(target, len, [draw = *next](uint64_t group) { return draw.uniform(group); }, shape);
 }
 

@@ -23,6 +23,8 @@ pub struct Draw {
 
 /// A sequence of [`Draw`]s, of which each fill takes one. The counter is on the device, so a replay draws new numbers.
 ///
+/// A fill has the same bits on every backend, and a shorter one is the start of a longer one.
+///
 /// ```no_run
 /// use anyaccel::ops::Generator;
 /// use anyaccel::{Buffer, Requirements, bf16};
@@ -65,7 +67,7 @@ impl Generator {
         self.advance::<u32>(Some(&mut taken), stream).map(|()| taken)
     }
 
-    /// Fills `target` with random bits, which are the same on every backend.
+    /// Fills `target` with random bits.
     pub fn bits<'t, 's>(
         &mut self,
         target: impl Into<ViewMut<'t, u32>>,
@@ -78,8 +80,7 @@ impl Generator {
         self.advance::<u32>(None, stream)
     }
 
-    /// Fills `target` evenly from `range`, with 24 random bits each. None is outside it, even once rounded, and the bits
-    /// are the same on every backend.
+    /// Fills `target` evenly from `range`, with 24 random bits each. None is outside it, even once rounded.
     pub fn uniform<'t, 's, T: Float>(
         &mut self,
         target: impl Into<ViewMut<'t, T>>,
@@ -102,7 +103,7 @@ impl Generator {
         self.advance::<T>(None, stream)
     }
 
-    /// Fills `target` from a normal distribution. Backends agree to within about 10⁻⁵ of the deviation, before rounding.
+    /// Fills `target` from a normal distribution.
     pub fn normal<'t, 's, T: Float>(
         &mut self,
         target: impl Into<ViewMut<'t, T>>,

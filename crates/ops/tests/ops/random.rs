@@ -2,7 +2,7 @@ use anyaccel::ops::{Draw, Generator};
 use anyaccel::{Buffer, Device, Graph, Grid, Kernel, Program, bf16, f16};
 use anyaccel_attributes::compiler_test;
 
-use crate::on_each_device;
+use crate::{cpu, on_each_device};
 
 const SOURCE: &str = r#"
 #include "random.h"
@@ -80,6 +80,12 @@ fn floats_are_the_stated_functions_of_the_bits() {
         assert!(out.to_vec(None).unwrap().into_iter().eq(expected));
 
         generator.normal(&mut out, 1.0, 2.0, None).unwrap();
+        let mut on_cpu = Buffer::<f32>::new(len + 1, cpu()).unwrap();
+        Generator::resume(Draw { seed: 3, counter: 1 }, cpu())
+            .unwrap()
+            .normal(on_cpu.slice_mut(1..).unwrap(), 1.0, 2.0, None)
+            .unwrap();
+        assert!(out.to_vec(None).unwrap() == on_cpu.to_vec(None).unwrap()[1..]);
         let found: Vec<f64> = out.to_vec(None).unwrap().iter().map(|&x| (f64::from(x) - 1.0) / 2.0).collect();
         for (pair, words) in found.chunks(2).zip(bits(Draw { seed: 3, counter: 1 }, len, device).chunks(2)) {
             let radius = (-2.0 * f64::from((words[0] as f32 + 0.5) / 2f32.powi(32)).ln()).sqrt();

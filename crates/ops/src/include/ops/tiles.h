@@ -17,15 +17,16 @@ __device__ inline void map(const From* source, To* target, uint64_t len, Functio
     bool are_aligned = is_aligned<Pack<From, N>>(source) && is_aligned<Pack<To, N>>(target);
     for (uint64_t start = (uint64_t)blockIdx.x * TILE; start < len; start += (uint64_t)gridDim.x * TILE) {
         if (!are_aligned || len - start < TILE) {
-            // A pack's elements lie a block apart here, so that neighbouring threads still read neighbours.
+            // A thread's elements lie a block apart here, so that neighbouring threads still read neighbours.
+            constexpr int AT_ONCE = LOADS * N < 16 ? LOADS * N : 16;
             int count = len - start < TILE ? (int)(len - start) : TILE;
-            for (int first = threadIdx.x; first < count; first += N * THREADS) {
-                From from[N];
+            for (int first = threadIdx.x; first < count; first += AT_ONCE * THREADS) {
+                From from[AT_ONCE];
 #pragma unroll
-                for (int j = 0; j < N; j++)
+                for (int j = 0; j < AT_ONCE; j++)
                     if (first + j * THREADS < count) from[j] = source[start + first + j * THREADS];
 #pragma unroll
-                for (int j = 0; j < N; j++)
+                for (int j = 0; j < AT_ONCE; j++)
                     if (first + j * THREADS < count) update(from[j], target[start + first + j * THREADS]);
             }
             continue;
