@@ -1,6 +1,6 @@
-// compile: -D Element=nv_bfloat16
-// compile: -D Element=float
-// compile: -D Element=uint32_t
+// compile: -D Element=nv_bfloat16 -D IS_FLOAT=true
+// compile: -D Element=float -D IS_FLOAT=true
+// compile: -D Element=uint32_t -D IS_FLOAT=false
 #include <ops/random.h>
 #include <ops/tiles.h>
 
@@ -44,10 +44,11 @@ template <class Four, class Shape> __device__ inline void fill(Element* target, 
     }
 }
 
+#if !IS_FLOAT
 extern "C" __global__ void bits(const Draw* next, Element* target, uint64_t len) {
-    fill(target, len, [draw = *next](uint64_t group) { return draw.bits(group); }, [](unsigned word) { return (Element)word; });
+    fill(target, len, [draw = *next](uint64_t group) { return draw.bits(group); }, [](unsigned word) { return word; });
 }
-
+#else
 // `least` and `most` are the elements at the two ends of the range, past which rounding could otherwise go.
 extern "C" __global__ void uniform(const Draw* next, Element* target, uint64_t len, float low, float width, float least, float most) {
     auto shape = [=](float fraction) {
@@ -61,3 +62,4 @@ extern "C" __global__ void normal(const Draw* next, Element* target, uint64_t le
     auto shape = [=](float standard) { return (Element)fmaf(standard, deviation, mean); };
     fill(target, len, [draw = *next](uint64_t group) { return draw.normal(group); }, shape);
 }
+#endif

@@ -139,7 +139,9 @@ fn kernel<T: Element>(name: &'static str, device: Device) -> Result<&'static Ker
     static KERNELS: Kernels<(DataType, &str)> = Kernels::new();
     KERNELS.get(device, (T::TYPE, name), || {
         Kernel::from_source(
-            &program("fill.cu", include_str!("fill.cu")).define("Element", T::C_NAME),
+            &program("fill.cu", include_str!("fill.cu"))
+                .define("Element", T::C_NAME)
+                .define("IS_FLOAT", T::TYPE != DataType::U32),
             name,
             device,
         )
