@@ -3,6 +3,7 @@
 
 #[cfg(all(feature = "cuda", feature = "hip"))]
 mod cache;
+mod candle;
 mod cpu;
 mod files;
 mod limits;

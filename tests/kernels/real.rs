@@ -21,7 +21,7 @@ fn real_compilers_tell_which_headers_they_read() {
     let header = folder.path().join("my n.h");
     fs::write(&header, "#define N 1\n").unwrap();
     let text = format!(
-        "%:include {header:?}\n#include <cuda_fp16.h>\n#include <m.h>\n__global__ void k(int* x) {{ *x = N + M; }}"
+        "%:include {header:?}\n#include <cuda_fp16.h>\n#include <limits>\n#include <m.h>\n__global__ void k(int* x) {{ *x = N + M; }}"
     );
     let program = Program::source(&text).header("m.h", "#define M 2").flag("hip", "-Werror");
     on_each_target(&program, |backend, compiled| {
@@ -38,7 +38,7 @@ fn real_compilers_tell_which_headers_they_read() {
 #[ignore = "needs NVRTC or hipRTC, and TARGETS"]
 fn real_compilers_tell_variables_from_constants() {
     let headers = "#include <anyaccel/reduce.h>\n#include <cooperative_groups.h>\n#include <cuda_bf16.h>\n\
-                   #if __CUDACC_VER_MAJOR__ >= 13\n#include <cuda/std/tuple>\n#endif";
+                   #include <cuda/std/tuple>";
     for (declaration, statement, expected) in [
         ("__device__ unsigned\n total;", "atomicAdd(&total, 1)", true),
         ("__device__ unsigned bins[(1 << 8)];", "bins[*x] += 1", true),

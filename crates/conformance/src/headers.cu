@@ -58,6 +58,9 @@ __global__ void maths(int* failed_line, float one) {
     CHECK(__byte_perm(0x03020100 * n, 0x07060504, 0x0347) == 0x00030407 && min(n, m) == 1 && max(n, m) == 7 && abs(-n) == 1);
     std::swap(n, m);
     CHECK(std::min(n, m) == 1 && std::clamp(n, 2, 5) == 5);
+    CHECK(near(erfinvf(0.25f * one), 0.22531206f) && near(erfcinvf(1e-20f * one), 6.6015806f) && near(normcdfinvf(0.975f * one), 1.9599644f));
+    CHECK(near(erfcxf(8 * one), 0.069985166f) && near(cyl_bessel_i0f(3 * one), 4.8807926f) && near(cyl_bessel_i1f(-3 * one), -3.9533702f));
+    CHECK(near(sinpif(2.25f * one), M_SQRT1_2) && near(cospif(-0.75f * one), -M_SQRT1_2) && near(norm3df(one, 4, 8), 9) && near(j0f(one), 0.76519769f));
     float4 vector = make_float4(one, 2, 3, 4);
     float copy[4];
     memcpy(copy, &vector, sizeof copy);
@@ -78,6 +81,10 @@ template <class One, class Two> __device__ void compute(int* failed_line, Two pa
     CHECK((float)hsqrt(a * a) == 1.5f && !__hisnan(a));
     Two result = __hfma2(pair, pair, __hadd2(pair, pair));
     CHECK(__low2float(result) == 5.25f && __high2float(result) == 15);
+    volatile One shared;
+    shared = b, result = {};
+    One copy = shared;
+    CHECK((float)++copy == 4 && (float)result.y == 0 && (float)::hfloor(a) == 1);
     a += b;
     CHECK((float)__shfl_xor_sync(0xffffffff, threadIdx.x & 1 ? a : b, 1) == (threadIdx.x & 1 ? 3 : 4.5f));
 }
@@ -124,6 +131,14 @@ __global__ void warps(int* failed_line, float) {
     CHECK(__any_sync(all_lanes, lane == warpSize - 1) != 0);
     CHECK(!__all_sync(all_lanes, lane > 0));
     if (lane < 4) CHECK(__ballot_sync(anyaccel::lane_mask(15), lane != 1) == 13);
+    CHECK(__reduce_add_sync(0xffffffff, thread) == thread / 32 * 1024 + 496);
+    CHECK(__reduce_min_sync(all_lanes, -thread) == 1 - first - warpSize);
+    CHECK(__reduce_max_sync(all_lanes, unsigned(1 - lane)) == ~0u);
+    if (lane % 32 == 1 || lane % 32 == 4 || lane % 32 == 6) CHECK(__reduce_xor_sync(0x52, lane % 32) == 3);
+    CHECK(__match_any_sync(all_lanes, lane % 4 * 0.5f) == (0x1111111111111111ULL << lane % 4 & all_lanes));
+    int all_match;
+    CHECK(__match_all_sync(all_lanes, first, &all_match) == all_lanes && all_match);
+    CHECK(__match_all_sync(all_lanes, lane == 9, &all_match) == 0 && !all_match);
     __shared__ int passed[1024];
     passed[thread] = -thread;
     __syncwarp();

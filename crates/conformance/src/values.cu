@@ -5,6 +5,7 @@
 // instructions that it cannot work out, and is checked where it does not.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <float.h>
 #include <limits.h>
 #include <math.h>
@@ -88,8 +89,50 @@ CASES integers(Bits* failures) {
     SAME(__mulhi(in(-1), in(1)), -1) SAME(__umulhi(in(~0u), in(~0u)), 0xfffffffeu) SAME(__umul64hi(in(~0ULL), in(~0ULL)), ~1ULL)
     SAME(__byte_perm(in(0x83828180u), in(0x87868584u), in(0xffff0347u)), 0x80838487u)
     LIBRARY(__funnelshift_l(in(0x80000000u), in(1u), in(33u)), 3) LIBRARY(__funnelshift_r(in(2u), in(1u), in(32u)), 2)
+    LIBRARY(__funnelshift_lc(in(5u), in(7u), in(33u)), 5) LIBRARY(__funnelshift_rc(in(5u), in(7u), in(32u)), 7)
+    LIBRARY(__funnelshift_lc(in(0x80000000u), in(1u), in(1u)), 3) LIBRARY(__funnelshift_rc(in(2u), in(1u), in(1u)), 0x80000001u)
+    SAME(__hadd(in(INT_MAX), in(INT_MAX)), INT_MAX) SAME(__hadd(in(-3), in(0)), -2) SAME(__rhadd(in(-3), in(0)), -1)
+    SAME(__uhadd(in(~0u), in(2u)), 0x80000000u) SAME(__urhadd(in(~0u), in(0u)), 0x80000000u) SAME(__brevll(in(6ULL)), 3ULL << 61)
+    SAME(__sad(in(INT_MIN), in(1), in(1u)), 0x80000002u) SAME(__usad(in(1u), in(~0u), in(1u)), ~0u) SAME(__mul64hi(in(-2LL), in(LLONG_MAX)), -1)
     SAME(min(in(-1), in(1u)), 1) SAME(max(in(1u), in(-1)), UINT_MAX) SAME(min(in(INT_MIN), in(INT_MAX)), INT_MIN)
     SAME(max(in(LLONG_MAX - 1), in(1ULL)), LLONG_MAX - 1) SAME(min(in(~0ULL), in(~1ULL)), ~1ULL) SAME(abs(in(-INT_MAX)), INT_MAX)
+}
+
+CASES rounded_one_way(Bits* failures) {
+    SAME(__fadd_ru(F(1), F(0x1p-100)), 1 + 0x1p-23) SAME(__fadd_rz(F(1), F(-0x1p-100)), 1 - 0x1p-24) SAME(__fadd_rd(F(1), F(0x1p-100)), 1)
+    SAME(__fsub_rd(F(1), F(1)), -0.0) SAME(__fsub_rz(F(1), F(1)), 0) SAME(__fadd_rd(F(0), F(0)), 0) SAME(__fadd_ru(F(INF), F(1)), INF)
+    SAME(__fmul_rz(F(FLT_MAX), F(2)), FLT_MAX) SAME(__fmul_ru(F(FLT_MAX), F(2)), INF) SAME(__fmul_ru(F(FLT_MAX), F(-2)), -FLT_MAX)
+    SAME(__fmul_ru(F(FLT_MIN), F(FLT_MIN)), 0x1p-149) SAME(__fmul_rz(F(FLT_MIN), F(-FLT_MIN)), -0.0) SAME(__fmul_rd(F(NAN), F(1)), NAN)
+    SAME(__fdiv_rd(F(1), F(3)), 0x1.555554p-2) SAME(__frcp_rz(F(-3)), -0x1.555554p-2) SAME(__fsqrt_ru(F(2)), 0x1.6a09e8p0)
+    SAME(__fmaf_ru(F(0x1p-80), F(0x1p-80), F(1)), 1 + 0x1p-23) SAME(__fmaf_rd(F(2), F(3), F(-6)), -0.0)
+    SAME(__int2float_ru(in(16777217)), 16777218) SAME(__int2float_rz(in(-16777219)), -16777218) SAME(__uint2float_rd(in(~0u)), 0x1p32 - 256)
+    SAME(__ll2float_ru(in((1LL << 62) + 1)), 0x1p62 + 0x1p39) SAME(__ull2float_rz(in(~0ULL)), 0x1p64 - 0x1p40) SAME(__ll2float_rd(in(-1LL)), -1)
+    SAME(__double2float_rz(D(1e300)), FLT_MAX) SAME(__double2float_rd(D(-1e-300)), -0x1p-149)
+    SAME(__double2hiint(D(-1)), (int)0xbff00000) SAME(__double2loint(D(1 + 0x1p-52)), 1) SAME(__hiloint2double(in(0x3ff00000), in(-1)), 0x1.00000ffffffffp0)
+}
+
+// Four bytes, and two lanes of 16 bits: less, greater and equal, with and without a sign, and past each limit.
+#define PACKED(name, of_four, of_two) \
+    SAME(__v##name##4(in(0x807f9005u), in(0x7f029006u)), of_four) SAME(__v##name##2(in(0x80017ff0u), in(0x7ffe7ff0u)), of_two)
+CASES packed(Bits* failures) {
+    PACKED(add, 0xff81200b, 0xffffffe0) PACKED(sub, 0x017d00ff, 0x00030000) PACKED(haddu, 0x7f409005, 0x7fff7ff0)
+    PACKED(addss, 0xff7f800b, 0xffff7fff) PACKED(subss, 0x807d00ff, 0x80000000) PACKED(absdiffs, 0xff7d0001, 0xfffd0000)
+    PACKED(avgs, 0xff419006, 0xffff7ff0) PACKED(maxs, 0x7f7f9006, 0x7ffe7ff0) PACKED(mins, 0x80029005, 0x80017ff0)
+    PACKED(addus, 0xff81ff0b, 0xffffffe0) PACKED(subus, 0x017d0000, 0x00030000) PACKED(absdiffu, 0x017d0001, 0x00030000)
+    PACKED(avgu, 0x80419006, 0x80007ff0) PACKED(maxu, 0x807f9006, 0x80017ff0) PACKED(minu, 0x7f029005, 0x7ffe7ff0)
+    PACKED(cmpeq, 0x0000ff00, 0x0000ffff) PACKED(cmpne, 0xffff00ff, 0xffff0000) PACKED(cmplts, 0xff0000ff, 0xffff0000)
+    PACKED(cmpltu, 0x000000ff, 0x00000000) PACKED(cmples, 0xff00ffff, 0xffffffff) PACKED(cmpleu, 0x0000ffff, 0x0000ffff)
+    PACKED(cmpgts, 0x00ff0000, 0x00000000) PACKED(cmpgtu, 0xffff0000, 0xffff0000) PACKED(cmpges, 0x00ffff00, 0x0000ffff)
+    PACKED(cmpgeu, 0xffffff00, 0xffffffff) PACKED(seteq, 0x00000100, 0x00000001) PACKED(setne, 0x01010001, 0x00010000)
+    PACKED(setlts, 0x01000001, 0x00010000) PACKED(setltu, 0x00000001, 0x00000000) PACKED(setles, 0x01000101, 0x00010001)
+    PACKED(setleu, 0x00000101, 0x00000001) PACKED(setgts, 0x00010000, 0x00000000) PACKED(setgtu, 0x01010000, 0x00010000)
+    PACKED(setges, 0x00010100, 0x00000001) PACKED(setgeu, 0x01010100, 0x00010001) PACKED(sads, 381, 65533)
+    PACKED(sadu, 127, 3)
+    SAME(__vabs4(in(0x807f9005u)), 0x807f7005) SAME(__vabsss4(in(0x807f9005u)), 0x7f7f7005) SAME(__vabs2(in(0x8000fffeu)), 0x80000002)
+    SAME(__vneg4(in(0x807f9000u)), 0x80817000) SAME(__vnegss4(in(0x807f9000u)), 0x7f817000) SAME(__vnegss2(in(0x80000001u)), 0x7fffffff)
+    LIBRARY(__dp4a(in((int)0x807f9005), in(0x7f029006), in(1)), -3427) LIBRARY(__dp4a(in(0x807f9005u), in(0x7f029006u), in(1u)), 37277)
+    LIBRARY(__dp4a(in(1), in(1), in(INT_MAX)), INT_MIN) LIBRARY(__dp4a(make_char4(in(-1), 2, 3, 4), make_char4(5, 6, 7, -8), 0), -4)
+    SAME(__dp2a_lo(in((int)0xffff0100), in(0x0403ff01), in(0)), 257) SAME(__dp2a_hi(in(0xffff0100u), in(0x0403ff01u), in(0u)), 262908)
 }
 
 // For a float and for a double.
@@ -119,11 +162,15 @@ template <class Real> CASES maths(Bits* failures) {
     LIBRARY(lgamma(R(1)), 0) LIBRARY(lgamma(R(-2)), INF) LIBRARY(tgamma(R(-0.0)), -INF) LIBRARY(tgamma(R(-1)), NAN)
     LIBRARY(fmod(R(-4), R(2)), -0.0) LIBRARY(fmod(R(1), R(0)), NAN) LIBRARY(fmod(R(3), R(INF)), 3) LIBRARY(remainder(R(3), R(2)), -1)
     LIBRARY(ldexp(R(-0.0), in(5)), -0.0) LIBRARY(ldexp(R(1), in(5000)), INF)
+    LIBRARY(fabs(sinpi(R(1001))), 0) LIBRARY(sinpi(R(-2.5)), -1) LIBRARY(cospi(R(3)), -1) LIBRARY(cospi(R(INF)), NAN) LIBRARY(rcbrt(R(-0.0)), -INF)
+    LIBRARY(erfinv(R(-1)), -INF) LIBRARY(erfinv(R(2)), NAN) LIBRARY(erfcinv(R(0)), INF) LIBRARY(erfcx(R(INF)), 0) LIBRARY(normcdfinv(R(0)), -INF)
+    LIBRARY(logb(R(0.3)), -2) LIBRARY(ilogb(R(9)), 3) LIBRARY(scalbn(R(3), in(2)), 12) LIBRARY(llround(R(-2.5)), -3) LIBRARY(llrint(R(2.5)), 2)
 }
 
 // For both 16-bit floats, whose last place at 1 is `ulp`.
 #define H(value) One(F(value))
 #define P(x, y) Two(H(x), H(y))
+template <class To, class From> __device__ __forceinline__ To implicitly(From value) { return value; }
 template <class One, class Two, int places> CASES narrow(Bits* failures) {
     constexpr double ulp = 1.0 / (1 << places);
     SAME(H(1) + H(ulp / 2), 1) SAME(__hadd(H(1 + ulp), H(ulp / 2)), 1 + 2 * ulp) SAME(__hsub(H(INF), H(INF)), NAN)
@@ -142,6 +189,11 @@ template <class One, class Two, int places> CASES narrow(Bits* failures) {
     SAME(__hisinf(H(-INF)), -1) SAME(__hisinf(H(INF)), 1) SAME(__hisinf(H(NAN)), 0) SAME(__hisnan(H(INF)), false)
     SAME(__hmax(H(NAN), H(-1)), -1) SAME(__hmin(H(1), H(NAN)), 1) SAME(__hmax(H(-0.0), H(0)), 0) SAME(__hmin(H(0), H(-0.0)), -0.0)
     SAME(__hmax_nan(H(1), H(NAN)), NAN) SAME(__hmin_nan(H(NAN), H(1)), NAN) SAME(__hmax2(P(NAN, 1), P(-1, 2)).x, -1)
+    SAME(__hmax2_nan(P(NAN, 1), P(-1, 2)).x, NAN) SAME(__hmin2_nan(P(NAN, 1), P(-1, 2)).y, 1) SAME(__hmax_nan(H(-0.0), H(0)), 0)
+    SAME(__hadd_rn(__hmul_rn(H(1 + ulp), H(1 + ulp)), H(-1 - 2 * ulp)), 0) SAME(__hsub2_rn(P(1, 2), P(3, 5)).y, -3)
+    SAME(__hfma_relu(H(-2), H(3), H(1)), 0) SAME(__hfma_relu(H(NAN), H(3), H(1)), NAN) SAME(__hfma2_relu(P(1, 2), P(3, 4), P(1, 1)).y, 9)
+    SAME(__hlt2_mask(P(1, NAN), P(2, 2)), 0xffff) SAME(__hgeu2_mask(P(1, NAN), P(2, 2)), 0xffff0000)
+    SAME(implicitly<unsigned>(H(-1)), 0) SAME(implicitly<int>(H(-INF)), INT_MIN) SAME(implicitly<unsigned char>(H(300)), 255)
     SAME(hrint(H(2.5)), 2) SAME(hceil(H(-0.5)), -0.0) SAME(hfloor(H(-0.5)), -1) SAME(htrunc(H(-1.5)), -1) SAME(hrcp(H(-0.0)), -INF)
     SAME((int)H(-2.75), -2) SAME((int)H(INF), INT_MAX) SAME((unsigned)H(-1), 0) SAME((bool)H(-0.0), false) SAME((bool)H(NAN), true)
     SAME(One(D(1 + ulp / 2 + 0x1p-40)), 1 + ulp) SAME(One(D(1e300)), INF) SAME(One(D(-1e-300)), -0.0) SAME(One(D(-INF)), -INF)
@@ -158,6 +210,7 @@ CASES halves(Bits* failures) {
     SAME(__float2half_rz(F(1e9)), 65504) SAME(__float2half_rz(F(-INF)), -INF) SAME(__float2half_rz(F(NAN)), NAN)
     SAME(__float2half_ru(F(1e-20)), 0x1p-24) SAME(__float2half_ru(F(-1e9)), -65504) SAME(__float2half_rd(F(-65505)), -INF)
     SAME(__int2half_rn(in(2049)), 2048) SAME(__int2half_rn(in(INT_MIN)), -INF) SAME(__uint2half_rn(in(2051u)), 2052)
+    SAME(__int2half_ru(in(2049)), 2050) SAME(__int2half_rz(in(INT_MIN)), -65504) SAME(__ushort2half_rd(in<unsigned short>(2051)), 2050)
     SAME(__half2int_rn(H(2.75)), 3) SAME(__half2int_rn(H(2.5)), 2) SAME(__half2int_rz(H(-2.75)), -2) SAME(__half2int_rd(H(-0.5)), -1)
     SAME(__half2int_ru(H(0.5)), 1) SAME(__half2int_rn(H(-INF)), INT_MIN) SAME(__half2int_rn(H(NAN)), 0) SAME(__half2uint_rd(H(-3)), 0)
     SAME(__half2short_rn(H(40000)), SHRT_MAX) SAME(__half2ushort_rz(H(INF)), USHRT_MAX) SAME(__half2ull_rn(H(NAN)), 1ULL << 63)
@@ -168,18 +221,35 @@ CASES bfloats(Bits* failures) {
     SAME(__float2bfloat16(F(FLT_MAX)), INF) SAME(__float2bfloat16_rz(F(FLT_MAX)), 0x1.fep127) SAME(__float2bfloat16_rn(F(0x1p-134)), 0)
     SAME(__float2bfloat16(__uint_as_float(in(0x7f800001u))), NAN) SAME(__float2bfloat16_rd(F(-1e-44)), -0x1p-133)
     SAME(__int2bfloat16_rn(in(0x1010001)), 0x1020000) SAME(__ll2bfloat16_rn(in(-0x1010000000000001LL)), -0x1.02p60)
+    SAME(__ull2bfloat16_rz(in(~0ULL)), 0x1.fep63) SAME(__ll2bfloat16_ru(in((1LL << 62) + 1)), 0x1.02p62) SAME(__ll2bfloat16_rn(in(LLONG_MIN)), -0x1p63)
     SAME(__bfloat162int_rn(H(2.75)), 3) SAME(__bfloat162int_rz(H(1e30)), INT_MAX) SAME(__bfloat162int_rn(H(NAN)), 0)
     SAME(__hfma(H(1.5), H(1 + 0x1p-7), H(-0x1p-100)), 1.5 + 0x1p-7) SAME(__hfma(H(0x1p127), H(2), H(-0x1p127)), 0x1p127)
+}
+
+typedef __nv_fp8_e4m3 E4;
+typedef __nv_fp8_e5m2 E5;
+CASES eight_bits(Bits* failures) {
+    SAME(E4(F(INF)).__x, 0x7e) SAME(E5(F(-INF)).__x, 0xfb) SAME((float)E4(F(NAN)), NAN) SAME((float)E5(F(NAN)), NAN) SAME(E4(F(-0.0)).__x, 0x80)
+    SAME(__nv_cvt_float_to_fp8(F(464), __NV_NOSAT, __NV_E4M3), 0x7e) SAME(__nv_cvt_float_to_fp8(F(465), __NV_NOSAT, __NV_E4M3), 0x7f)
+    SAME(__nv_cvt_float_to_fp8(F(61439), __NV_NOSAT, __NV_E5M2), 0x7b) SAME(__nv_cvt_float_to_fp8(F(-61440), __NV_NOSAT, __NV_E5M2), 0xfc)
+    SAME((float)E4(D(1.0625 + 0x1p-40)), 1.125) SAME((float)E4(F(1.0625)), 1) SAME((double)E5(in(11)), 12) SAME((half)E4(half(F(0x1p-9))), 0x1p-9)
+    SAME((int)E4(F(-2.75)), -2) SAME((unsigned char)E5(F(1000)), 255) SAME((unsigned)E4(F(-1)), 0) SAME((bool)E5(F(-0.0)), false)
+    SAME((nv_bfloat16)E5(nv_bfloat16(F(0x1p-16))), 0x1p-16) SAME(half(__nv_cvt_fp8_to_halfraw(in(0x7c), __NV_E5M2)), INF)
+    SAME(__nv_fp8x2_e4m3(make_float2(F(1), -2)).__x, 0xc038) SAME(float2(__nv_fp8x2_e5m2(half2(F(1), F(3)))).y, 3)
+    SAME(__nv_fp8x4_e5m2(make_float4(F(1), 2, 4, -8)).__x, 0xc844403c) SAME(float4(__nv_fp8x4_e4m3(make_float4(1, 2, F(3), 4))).z, 3)
 }
 
 extern "C" __global__ void values(Bits* failures) {
     to_integers(failures);
     rounded_once(failures);
+    rounded_one_way(failures);
     integers(failures);
+    packed(failures);
     maths<float>(failures);
     maths<double>(failures);
     narrow<half, half2, 10>(failures);
     narrow<nv_bfloat16, nv_bfloat162, 7>(failures);
     halves(failures);
     bfloats(failures);
+    eight_bits(failures);
 }

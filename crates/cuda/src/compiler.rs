@@ -133,11 +133,13 @@ impl Nvrtc {
         let headers: Vec<_> =
             self.include_dirs.iter().filter(|folder| toolkit::has_headers(folder)).collect();
         options.extend(headers.iter().map(|folder| format!("-I{}", folder.display())));
+        let bare = toolkit::bare_headers().ok();
+        options.extend(bare.iter().map(|folder| format!("-I{}", folder.path().display())));
+        let ours = || standard_headers().filter(|header| bare.is_none() || !toolkit::is_bare(header.0));
         let output = if target.starts_with("sm_") { self.cubin } else { self.ptx };
         let inspected = (!source.names.is_empty()).then_some(self.ptx);
         // SAFETY: all functions come from one library, which refuses options that it does not know.
-        let build =
-            |options| unsafe { self.rtc.build(source, standard_headers(), options, output, inspected) };
+        let build = |options| unsafe { self.rtc.build(source, ours(), options, output, inspected) };
         // NVRTC has no documented way to tell which files it reads, but its front end can list them, from 11.8 to 13.
         // Where that fails the code is only not cached.
         let listing = tempfile::NamedTempFile::new().ok().map(|file| file.into_temp_path());
@@ -150,6 +152,9 @@ impl Nvrtc {
         };
         let mut compiled = built.map_err(|error| self.advise(error))?;
         compiled.headers = listing.and_then(|path| headers_in(&path, source));
+        if let (Some(files), Some(bare)) = (&mut compiled.headers, &bare) {
+            files.retain(|file| !file.starts_with(bare));
+        }
         compiled.inputs.extend(self.include_dirs.iter().cloned());
         Ok(compiled)
     }

@@ -1,7 +1,10 @@
 //! Finding the toolkit's headers that go with an NVRTC.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyaccel_core::driver::standard_headers;
+use tempfile::TempDir;
 
 /// One of these is in each folder of the toolkit's headers.
 pub(crate) const MARKS: [&str; 4] = ["cuda_fp16.h", "crt/mma.h", "nv/target", "cub/cub.cuh"];
@@ -34,6 +37,21 @@ pub(crate) fn candidates(nvrtc: &Path) -> Vec<PathBuf> {
         all.extend((!all.contains(&folder)).then_some(folder));
     }
     all
+}
+
+/// Writes those of our headers that have no extension, such as `tuple`, into a temporary folder.
+///
+/// A header in memory comes before all others, and CUDA 12's own library includes its `"tuple"` by that name alone.
+pub(crate) fn bare_headers() -> io::Result<TempDir> {
+    let folder = tempfile::tempdir()?;
+    for (name, text) in standard_headers().filter(|header| is_bare(header.0)) {
+        fs::write(folder.path().join(name), text)?;
+    }
+    Ok(folder)
+}
+
+pub(crate) fn is_bare(header: &str) -> bool {
+    !header.contains('.')
 }
 
 pub(crate) fn has_headers(folder: &Path) -> bool {

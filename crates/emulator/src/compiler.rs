@@ -23,7 +23,7 @@ const HEADERS: [(&str, &str); 5] = [
     ("anyaccel/cpu_atomics.h", include_str!("include/cpu_atomics.h")),
     ("anyaccel/cpu_entry.h", include_str!("include/cpu_entry.h")),
     ("anyaccel/cpu_maths.h", include_str!("include/cpu_maths.h")),
-    ("anyaccel/cpu_vectors.h", include_str!("include/cpu_vectors.h")),
+    ("anyaccel/cpu_special.h", include_str!("include/cpu_special.h")),
 ];
 /// A program adds none: a flag can make a compiler run other code.
 const FLAGS: [&str; 13] = [

@@ -21,6 +21,10 @@ const FAST_MATH: [&str; 2] = ["-fgpu-flush-denormals-to-zero", "-fno-hip-fp32-co
 /// ROCm 5.2 optimizes when it links, whatever the flags, but keeps a variable that has an annotation.
 const KEEP_VARIABLES: &str =
     r#"#pragma clang attribute push(__attribute__((annotate("kept"))), apply_to = variable(is_global))"#;
+/// As on NVIDIA and the CPU, a function then needs no `__device__`. Inline PTX is an error only where it is used.
+const DEVICE_BY_DEFAULT: &str = "#pragma clang force_cuda_host_device begin\n";
+/// Where the user's part of the source starts.
+const START: &str = "#line 1 \"the defines\"";
 /// The variables through which hipRTC and comgr take further options.
 const VARIABLES: [&str; 3] =
     ["HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND", "AMD_COMGR_DRIVER_OPTIONS_APPEND"];
@@ -115,6 +119,18 @@ impl Hiprtc {
 
     /// Compiles for a target such as `gfx942:xnack-`.
     pub fn compile(&self, source: &Source, target: &str) -> DriverResult<Compiled> {
+        let mut lenient = source.clone();
+        lenient.text = source.text.replacen(START, &format!("{DEVICE_BY_DEFAULT}{START}"), 1);
+        match self.build(&lenient, target) {
+            // Under that pragma Clang cannot explicitly instantiate or specialize a kernel.
+            Err(error) if error.to_string().contains("attributes are not compatible") => {
+                self.build(source, target)
+            }
+            built => built,
+        }
+    }
+
+    fn build(&self, source: &Source, target: &str) -> DriverResult<Compiled> {
         // hipRTC ends the process when it is given an architecture that it does not know.
         let is_feature = |feature| ["xnack+", "xnack-", "sramecc+", "sramecc-"].contains(&feature);
         if !self.knows(architecture(target)) || !target.split(':').skip(1).all(is_feature) {

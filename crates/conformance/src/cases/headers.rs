@@ -1,4 +1,4 @@
-//! The subset of CUDA C++ that every backend has. The kernels are in `headers.cu`.
+//! The subset of CUDA C++ that every backend has. The kernels are in `headers.cu` and `libraries.cu`.
 
 use anyaccel_core::{Buffer, Grid, Kernel, Pod, Program, bf16, f16};
 
@@ -13,6 +13,11 @@ cases! {
     atomics_lose_no_update,
     warps_shuffle_and_vote,
     tiles_reduce_and_scan,
+    eight_bit_floats_round_to_the_nearest,
+    nvidias_standard_library_works,
+    cub_reduces_and_scans,
+    tiles_of_matrices_multiply,
+    source_for_nvcc_takes_a_current_cards_branches,
     reductions_are_right_for_a_block_of_any_size,
     block_can_have_all_shared_memory_and_lose_threads,
     cooperative_blocks_meet,
@@ -25,13 +30,63 @@ fn kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
     rig.compile(&templates.into_iter().fold(program, Program::instantiate), name)
 }
 
+fn library_kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
+    rig.compile(&Program::source(include_str!("../libraries.cu")).named("libraries.cu"), name)
+}
+
 /// Runs a kernel that checks itself.
-fn passes(rig: &Rig, name: &str) -> Verdict {
-    let (kernel, mut failed_line) = (kernel(rig, name)?, Buffer::<i32>::zeroed(1, rig.device)?);
-    // SAFETY: such a kernel writes one word, and takes a block of whole warps.
-    unsafe { kernel.launch(Grid::new([3], [192]), (&mut failed_line, 1f32), None) }?;
+fn checks_itself(kernel: &Kernel, threads: usize, file: &str) -> Verdict {
+    let mut failed_line = Buffer::<i32>::zeroed(1, kernel.device())?;
+    // SAFETY: such a kernel writes one word, and is written for a block of this size.
+    unsafe { kernel.launch(Grid::new([3], [threads]), (&mut failed_line, 1f32), None) }?;
     let line = failed_line.to_vec(None)?[0];
-    ensure!(line == 0, "the check on line {line} of headers.cu failed");
+    ensure!(line == 0, "the check on line {line} of {file} failed");
+    Ok(())
+}
+
+fn passes(rig: &Rig, name: &str) -> Verdict {
+    checks_itself(&kernel(rig, name)?, 192, "headers.cu")
+}
+
+fn nvidias_standard_library_works(rig: &Rig) -> Verdict {
+    checks_itself(&library_kernel(rig, "standard")?, 1, "libraries.cu")
+}
+
+fn cub_reduces_and_scans(rig: &Rig) -> Verdict {
+    for (name, threads) in [("cub_warps", 192), ("cub_whole_warps", 192), ("cub_last_warp_in_part", 72)] {
+        checks_itself(&library_kernel(rig, name)?, threads, "libraries.cu")?;
+    }
+    Ok(())
+}
+
+fn tiles_of_matrices_multiply(rig: &Rig) -> Verdict {
+    checks_itself(&library_kernel(rig, "tiles")?, 128, "libraries.cu")
+}
+
+fn source_for_nvcc_takes_a_current_cards_branches(rig: &Rig) -> Verdict {
+    let program = Program::source(include_str!("../for_nvcc.cu")).named("for_nvcc.cu");
+    checks_itself(&rig.compile(&program, "for_nvcc")?, 1, "for_nvcc.cu")
+}
+
+fn eight_bit_floats_round_to_the_nearest(rig: &Rig) -> Verdict {
+    let (kernel, mut out) =
+        (library_kernel(rig, "to_eight_bits")?, Buffer::<[f32; 2]>::new(1 << 16, rig.device)?);
+    // SAFETY: each thread writes its own element.
+    unsafe { kernel.launch(Grid::new([256], [256]), (&mut out,), None) }?;
+    let found = out.to_vec(None)?;
+    // For E4M3 and E5M2: the places, the least normal number and the greatest.
+    for (format, (places, normal, most)) in
+        [(3, 2f32.powi(-6), 448.0), (2, 2f32.powi(-14), 57344.0)].into_iter().enumerate()
+    {
+        for bits in 0..=u16::MAX {
+            let (value, found) = (f16::from_bits(bits).to_f32(), found[usize::from(bits)][format]);
+            let clamped = value.clamp(-most, most);
+            let step = f32::from_bits(clamped.to_bits() & 0xff << 23).max(normal) / (1 << places) as f32;
+            let expected = (clamped / step).round_ties_even() * step;
+            let is_right = found.to_bits() == expected.to_bits() || (found.is_nan() && value.is_nan());
+            ensure!(is_right, "with {places} places, {value} became {found} and not {expected}");
+        }
+    }
     Ok(())
 }
 

@@ -14,6 +14,8 @@ cases! {
     variables_last_as_long_as_their_program,
     error_gives_the_file_and_line,
     what_a_backend_lacks_is_a_compile_error_that_says_so,
+    host_code_is_one_error_that_says_what_to_cut,
+    program_may_bring_its_own_standard_library,
     bad_option_is_refused,
 }
 
@@ -155,9 +157,48 @@ fn error_gives_the_file_and_line(rig: &Rig) -> Verdict {
 }
 
 fn what_a_backend_lacks_is_a_compile_error_that_says_so(rig: &Rig) -> Verdict {
-    let text = "#ifdef ANYACCEL_CUDA\n#error NVIDIA only lacks nothing\n#endif\n#include <mma.h>\n__global__ void uses() {}";
+    let text = "#ifdef ANYACCEL_CUDA\n#error NVIDIA only lacks nothing\n#endif\n#include <cuda_pipeline.h>\n__global__ void uses() {}";
     let log = log(rig, &Program::source(text), "uses")?;
-    ensure!(log.contains("mma.h is for NVIDIA only") || log.contains("lacks nothing"), "the log is {log:?}");
+    ensure!(
+        log.contains("cuda_pipeline.h is for NVIDIA only") || log.contains("lacks nothing"),
+        "the log is {log:?}"
+    );
+    Ok(())
+}
+
+fn host_code_is_one_error_that_says_what_to_cut(rig: &Rig) -> Verdict {
+    let kernel = "__global__ void one(unsigned* out) { *out = 1; }";
+    for (host, place, what) in [
+        ("#include <cublas_v2.h>\n#include <iostream>", "mine.cu:2:", "<cublas_v2.h>"),
+        ("#include \"host.h\"", "host.h:2:", "<vector>"),
+        (
+            "void start(unsigned* out, cudaStream_t stream) {\n    one<<<1, 1, 0, stream>>>(out);\n}",
+            "mine.cu:3:",
+            "<<<",
+        ),
+        ("#define GO(out) one<<<1, 1>>>(out);\nvoid start(unsigned* out) { GO(out) }", "mine.cu:", "<<<"),
+        ("void prepare(void** out) {\n\n    cudaMallocHost(out, 4);\n}", "mine.cu:4:", "cudaMallocHost"),
+    ] {
+        let program =
+            |text: String| Program::source(&text).named("mine.cu").header("host.h", "\n#include <vector>");
+        let log = log(rig, &program(format!("{kernel}\n{host}")), "one")?;
+        let is_clear = log.starts_with(place) && log.contains(what) && log.contains("cut");
+        ensure!(is_clear && log.lines().count() == 1, "the log is {log:?}");
+        let guarded = program(format!("{kernel}\n#ifndef __CUDACC_RTC__\n{host}\n#endif"));
+        ensure_eq!(result(&rig.compile(&guarded, "one")?)?, 1);
+    }
+    Ok(())
+}
+
+fn program_may_bring_its_own_standard_library(rig: &Rig) -> Verdict {
+    for (declaration, value) in [
+        ("typedef unsigned long uint64_t;", "uint64_t(7)"),
+        ("constexpr int CHAR_MAX = 7;", "CHAR_MAX"),
+        ("namespace std { template <class> constexpr int seven = 7; enum { int8_t }; }", "std::seven<int>"),
+    ] {
+        let text = format!("{declaration}\n__global__ void seven(unsigned* out) {{ *out = {value}; }}");
+        ensure_eq!(result(&rig.compile(&Program::source(&text), "seven")?)?, 7);
+    }
     Ok(())
 }
 

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use relative_path::RelativePath;
 
+use super::host_code;
 use crate::driver::first_token;
 use crate::{Error, Result};
 
@@ -65,12 +66,35 @@ pub(super) struct Includes<'a> {
     bytes: usize,
     /// Whether an `#include` names a macro, so that only the compiler can follow it.
     pub is_incomplete: bool,
+    mentions_std: bool,
+    /// Whether the program brings its own standard library, as one that was written for NVRTC may.
+    declares_standard_names: bool,
 }
 
 impl<'a> Includes<'a> {
     pub fn new(in_memory: &'a BTreeMap<String, String>, folders: &'a [PathBuf]) -> Self {
-        let (numbers, found) = Default::default();
-        Self { in_memory, folders, numbers, found, depth: 0, bytes: 0, is_incomplete: false }
+        let (numbers, found, depth, bytes) = Default::default();
+        let (is_incomplete, mentions_std, declares_standard_names) = Default::default();
+        Self {
+            in_memory,
+            folders,
+            numbers,
+            found,
+            depth,
+            bytes,
+            is_incomplete,
+            mentions_std,
+            declares_standard_names,
+        }
+    }
+
+    /// What nvcc includes by itself, as far as the files so far can use it.
+    pub fn implicit(&self) -> &'static str {
+        match (self.declares_standard_names, self.mentions_std) {
+            (true, _) => "",
+            (false, true) => "#include <anyaccel/std.h>\n",
+            (false, false) => "#include <anyaccel/libc.h>\n",
+        }
     }
 
     /// A file's text, with its name for messages, and with numbers for the headers that it includes.
@@ -89,7 +113,7 @@ impl<'a> Includes<'a> {
         let name = name.replace('\\', "\\\\").replace('"', "\\\"").replace(char::is_control, "?");
         let mut rewritten = format!("#line 1 \"{name}\"\n");
         let text = normalized(text);
-        let (mut rest, mut before) = (text.as_str(), "");
+        let (mut rest, mut before, mut in_typedef) = (text.as_str(), "", false);
         while !rest.is_empty() {
             let token = first_token(rest);
             rewritten += token;
@@ -98,6 +122,14 @@ impl<'a> Includes<'a> {
                 let operand = past_gaps(rest);
                 rewritten += &rest[..rest.len() - operand.len()];
                 rest = self.operand(origin, operand, &mut rewritten);
+            }
+            match token {
+                "std" => self.mentions_std = true,
+                "typedef" => in_typedef = true,
+                "{" => self.declares_standard_names |= before == "std",
+                "=" => self.declares_standard_names |= !rest.starts_with('=') && would_clash(before),
+                ";" => self.declares_standard_names |= std::mem::take(&mut in_typedef) && would_clash(before),
+                _ => {}
             }
             if !is_gap(token) {
                 before = token;
@@ -129,8 +161,11 @@ impl<'a> Includes<'a> {
             return text;
         };
         let name = name.replace('\\', "/");
-        let Some(number) = self.find(quoted.map(|_| origin), &name) else { return text };
-        *rewritten += &format!(" <{}>", numbered(number));
+        *rewritten += &match self.find(quoted.map(|_| origin), &name) {
+            Some(number) => format!(" <{}>", numbered(number)),
+            None if host_code::is_header(&name) => format!(" <{}{name}>", host_code::NOWHERE),
+            None => return text,
+        };
         rest
     }
 
@@ -212,6 +247,17 @@ fn counted(header: &str) -> String {
     let place = header.lines().next().unwrap_or_default();
     let error = format!("headers are nested or included {MOST_INCLUSIONS} times; add include guards");
     text + &format!("#ifdef ANYACCEL_OVERFLOW\n{place}\n#error \"{error}\"\n#else\n{header}#endif\n")
+}
+
+/// Whether declaring this name may clash with our C library: it is a macro there, or a type that platforms differ on.
+fn would_clash(name: &str) -> bool {
+    if name.starts_with(|first: char| first.is_ascii_uppercase()) {
+        return include_str!("include/anyaccel/libc.h").contains(&format!("#define {name} "));
+    }
+    matches!(
+        name,
+        "int8_t" | "int64_t" | "uint64_t" | "intptr_t" | "uintptr_t" | "intmax_t" | "uintmax_t" | "ulong"
+    )
 }
 
 fn is_gap(token: &str) -> bool {

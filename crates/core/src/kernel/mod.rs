@@ -14,6 +14,7 @@ cfg_if::cfg_if! {
         mod copies;
         mod grid;
         mod guard;
+        mod host_code;
         mod includes;
         mod launch;
         mod list;

@@ -82,7 +82,11 @@ impl Loader {
 impl Code {
     /// Tries the modules that are in use, then the program as it stands, and then has the compiler look the name up.
     fn find(&self, source: Source, name: &str) -> Result<Function> {
-        let compile = |source: &Source| self.module(&source.names, || self.compile(source, false));
+        let compile = |source: &Source| {
+            self.module(&source.names, || {
+                self.compile(source, false).map_err(|error| super::host_code::explain(error, source))
+            })
+        };
         let is_known =
             |names: &[String]| !name.contains('<') || names.iter().any(|known| same_name(known, name));
         let modules = self.modules.lock().clone();

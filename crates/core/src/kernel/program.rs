@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::code::Code;
+use super::host_code;
 use super::includes::{self, Includes, Origin, header_name};
 use super::signature::Signing;
 use crate::device::Backend;
@@ -167,7 +168,7 @@ impl Program {
             .map_err(|error| error.at(backend))?;
         Signing { compiler: &*compiler, is_probe: false }
             .compile(&source)
-            .map_err(|error| error.at(architecture))
+            .map_err(|error| host_code::explain(error.at(architecture), &source))
     }
 
     /// Holds on to its code for a device, so that its variables last from one kernel to the next.
@@ -197,6 +198,7 @@ impl Program {
         }
         let text = format!("#line 1 \"the defines\"\n{defines}{}", includes.rewrite(origin, text)?);
         let headers = includes.headers()?;
+        let text = format!("{}{text}", includes.implicit());
         let mut include_dirs = Vec::new();
         if includes.is_incomplete {
             include_dirs.extend(match origin {

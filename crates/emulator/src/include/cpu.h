@@ -22,7 +22,7 @@ typedef __PTRDIFF_TYPE__ ptrdiff_t;
 #define __builtin_assume(holds) ((void)0)
 #endif
 
-#include <anyaccel/cpu_vectors.h>
+#include <anyaccel/vectors.h>
 
 static __thread uint3 threadIdx, blockIdx;
 static __thread dim3 blockDim, gridDim;

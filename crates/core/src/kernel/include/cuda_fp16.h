@@ -5,6 +5,7 @@
 // hipRTC's own f16 is not used: it truncates where it should round, and orders NaNs.
 namespace anyaccel::detail {
 struct Half {
+    static constexpr int places = 10;
 #ifdef ANYACCEL_HIP
     // The compiler turns an operation between these two into the card's own for f16.
     __device__ static unsigned short round(float value) { return bit_cast<unsigned short>((_Float16)value); }
@@ -39,8 +40,18 @@ struct Half {
 };
 }
 
-typedef anyaccel::detail::Narrow<anyaccel::detail::Half> __half, half;
-typedef anyaccel::detail::Pair<anyaccel::detail::Half> __half2, half2;
+typedef anyaccel::detail::Narrow<anyaccel::detail::Half> __half, half, __nv_half, nv_half;
+typedef anyaccel::detail::Pair<anyaccel::detail::Half> __half2, half2, __nv_half2, nv_half2;
 typedef anyaccel::detail::NarrowBits<anyaccel::detail::Half> __half_raw;
 typedef anyaccel::detail::PairBits<anyaccel::detail::Half> __half2_raw;
 ANYACCEL_CONVERSIONS(half, __half, __half2)
+ANYACCEL_MATHS(__half, __half2)
+
+#define __CUDA_FP16_TYPES_EXIST__
+#define CUDART_ZERO_FP16 __ushort_as_half(0)
+#define CUDART_NEG_ZERO_FP16 __ushort_as_half(0x8000)
+#define CUDART_MIN_DENORM_FP16 __ushort_as_half(1)
+#define CUDART_ONE_FP16 __ushort_as_half(0x3c00)
+#define CUDART_MAX_NORMAL_FP16 __ushort_as_half(0x7bff)
+#define CUDART_INF_FP16 __ushort_as_half(0x7c00)
+#define CUDART_NAN_FP16 __ushort_as_half(0x7fff)

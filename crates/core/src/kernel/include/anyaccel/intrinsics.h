@@ -1,4 +1,4 @@
-// CUDA's intrinsics that round, saturate or count, for ROCm and the CPU. hipRTC's own give other values or types.
+// CUDA's intrinsics that round or saturate, for ROCm and the CPU. hipRTC's own give other values or types.
 #pragma once
 
 namespace anyaccel::detail {
@@ -56,16 +56,70 @@ __device__ inline float __frsqrt_rn(float x) { ANYACCEL_EXACT double wide = x; r
 #undef ANYACCEL_EXACT
 __device__ inline float __saturatef(float x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
 
-__device__ inline int __popc(unsigned x) { return __builtin_popcount(x); }
-__device__ inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
-__device__ inline int __ffs(int x) { return __builtin_ffs(x); }
-__device__ inline int __ffsll(long long x) { return __builtin_ffsll(x); }
-__device__ inline unsigned __umul24(unsigned x, unsigned y) { return (x & 0xffffff) * (y & 0xffffff); }
+// What follows is a template, so that it gives way to a program's own and brings in no double unless it is used.
+template <int = 0> __device__ inline double __drcp_rn(double x) { return __ddiv_rn(1, x); }
+template <int = 0> __device__ inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
+template <int = 0> __device__ inline double __fma_rn(double x, double y, double z) { return __builtin_fma(x, y, z); }
+template <int = 0> __device__ inline float __tanhf(float x) { return tanhf(x); }
+
+namespace anyaccel::detail {
+// The number `near + rest`, to be rounded to a float in one direction.
+template <class Wide> struct Exact {
+    Wide near, rest = 0;
+    // Whether it is a sum of opposites, which rounds down to -0.
+    bool cancels = false;
+
+    // Knuth's two-sum.
+    __device__ static Exact sum(Wide x, Wide y) {
+        Wide near = x + y, of_y = near - x;
+        return {near, (x - (near - of_y)) + (y - of_y), near == 0 && __builtin_copysign(1, x) != __builtin_copysign(1, y)};
+    }
+    template <class Integer> __device__ static Exact whole(Integer x) { return sum(x - (x & 0xffff), x & 0xffff); }
+    __device__ float ru() const {
+        float result = near;
+        if (!(result < near || (result == near && rest > 0))) return result;
+        return bit_cast<float>(result == 0 ? 1 : bit_cast<int>(result) + (result > 0 ? 1 : -1));
+    }
+    __device__ float rd() const { return cancels ? -0.0f : -Exact{-near, -rest}.ru(); }
+    __device__ float rz() const { return near > 0 ? rd() : ru(); }
+};
+}
+#define ANYACCEL_ROUNDING(name, mode, parameters, exact) \
+    template <class Wide = double> __device__ inline float name##_##mode parameters { return anyaccel::detail::Exact<Wide> exact.mode(); }
+#define ANYACCEL_EACH(name, parameters, exact) \
+    ANYACCEL_ROUNDING(name, rz, parameters, exact) ANYACCEL_ROUNDING(name, ru, parameters, exact) \
+    ANYACCEL_ROUNDING(name, rd, parameters, exact)
+ANYACCEL_EACH(__fadd, (float x, float y), ::sum(x, y)) ANYACCEL_EACH(__fsub, (float x, float y), ::sum(x, -y))
+ANYACCEL_EACH(__fmul, (float x, float y), {Wide(x) * y}) ANYACCEL_EACH(__fdiv, (float x, float y), {Wide(x) / y})
+ANYACCEL_EACH(__frcp, (float x), {1 / Wide(x)}) ANYACCEL_EACH(__fsqrt, (float x), {__builtin_sqrt(Wide(x))})
+ANYACCEL_EACH(__fmaf, (float x, float y, float z), ::sum(Wide(x) * y, z)) ANYACCEL_EACH(__double2float, (double x), {x})
+ANYACCEL_EACH(__int2float, (int x), {Wide(x)}) ANYACCEL_EACH(__uint2float, (unsigned x), {Wide(x)})
+ANYACCEL_EACH(__ll2float, (long long x), ::whole(x)) ANYACCEL_EACH(__ull2float, (unsigned long long x), ::whole(x))
+#undef ANYACCEL_EACH
+#undef ANYACCEL_ROUNDING
+
+#define ANYACCEL_EACH(name, To, From) template <int = 0> __device__ inline To name(From x) { return x; }
+ANYACCEL_EACH(__ll2float_rn, float, long long) ANYACCEL_EACH(__ull2float_rn, float, unsigned long long)
+ANYACCEL_EACH(__int2double_rn, double, int) ANYACCEL_EACH(__uint2double_rn, double, unsigned)
+ANYACCEL_EACH(__ll2double_rn, double, long long) ANYACCEL_EACH(__ull2double_rn, double, unsigned long long)
+#undef ANYACCEL_EACH
+template <int = 0> __device__ inline int __double2hiint(double x) { return anyaccel::detail::bit_cast<long long>(x) >> 32; }
+template <int = 0> __device__ inline int __double2loint(double x) { return anyaccel::detail::bit_cast<long long>(x); }
+template <int = 0> __device__ inline double __hiloint2double(int high, int low) {
+    return anyaccel::detail::bit_cast<double>((unsigned long long)high << 32 | (unsigned)low);
+}
+
+template <class Value, class... None> __device__ inline Value __ldcv(const Value* address, None...) {
+    __threadfence_system();
+    return *address;
+}
+// Only inline PTX has a use for it, but the helpers around that must compile.
+template <int = 0> __device__ inline size_t __cvta_generic_to_shared(const void* address) { return (size_t)address; }
 
 #ifdef ANYACCEL_HIP
-// These are templates so that they yield to a program's own, and to any that hipRTC gains.
-template <class = void> __device__ inline unsigned short atomicCAS(unsigned short* address, unsigned short expected, unsigned short next) {
-    return anyaccel::detail::update_atomically(address, [=](unsigned short old) { return old == expected ? next : old; });
+template <class Expected, class Next> __device__ inline unsigned short atomicCAS(unsigned short* address, Expected expected, Next next) {
+    unsigned short from = expected, to = next;
+    return anyaccel::detail::update_atomically(address, [=](unsigned short old) { return old == from ? to : old; });
 }
 // hipRTC's turn -0 into +0.
 #define ANYACCEL_EACH(name) \

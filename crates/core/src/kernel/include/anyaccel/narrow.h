@@ -17,12 +17,16 @@ __device__ inline float fma_to_odd(float a, float b, float c) {
     return to_odd(sum, (product - (sum - of_c)) + (c - of_c));
 }
 
-// An integer that a double holds, and that rounds to a narrow float as `value` does.
-template <class Integer> __device__ inline double to_double(Integer value) {
-    if constexpr (sizeof value == 8)
-        if (__builtin_fabs((double)value) >= 0x1p53 && value & 0x7ff) return (value & ~0x7ffLL) | 0x800;
-    return value;
+template <class Integer> __device__ inline float whole_to_odd(Integer value) {
+    if constexpr (sizeof value < 4) return value;
+    unsigned long long size = value < 0 ? 0ULL - value : value;
+    int dropped = 40 - __builtin_clzll(size | 1 << 23);
+    float rounded = float(unsigned(size >> dropped) | (size >> dropped << dropped != size)) * bit_cast<float>((127 + dropped) << 23);
+    return value < 0 ? -rounded : rounded;
 }
+
+// For a type that is an integer and no `bool`.
+template <class Integer> using IfWhole = decltype((char*)0 + Integer(), (char (*)[Integer(2) != Integer(1)])0);
 
 template <class Format> struct NarrowBits { unsigned short x; };
 template <class Format> struct alignas(4) PairBits { unsigned short x, y; };
@@ -32,12 +36,9 @@ template <class Format> struct alignas(4) PairBits { unsigned short x, y; };
 #define ANYACCEL_COMPARISONS(each) \
     each(eq, x == y, ne) each(ne, x < y || x > y, eq) each(lt, x < y, ge) each(le, x <= y, gt) each(gt, x > y, le) each(ge, x >= y, lt)
 #define ANYACCEL_RELATIONS(each) each(==, eq) each(!=, neu) each(<, lt) each(<=, le) each(>, gt) each(>=, ge)
-#define ANYACCEL_MATHS(each) \
-    each(exp, expf(x)) each(exp2, exp2f(x)) each(exp10, exp10f(x)) each(log, logf(x)) each(log2, log2f(x)) \
-    each(log10, log10f(x)) each(sqrt, sqrtf(x)) each(rsqrt, rsqrtf(x)) each(rcp, 1 / x) each(sin, sinf(x)) each(cos, cosf(x)) \
-    each(tanh, tanhf(x)) each(floor, floorf(x)) each(ceil, ceilf(x)) each(trunc, truncf(x)) each(rint, rintf(x))
 
 template <class Format> struct Narrow {
+    typedef NarrowBits<Format> Bits;
     unsigned short bits;
 
     Narrow() = default;
@@ -45,18 +46,22 @@ template <class Format> struct Narrow {
     __device__ Narrow(float value) : bits(Format::round(value)) {}
     __device__ Narrow(double value) : Narrow(to_odd(value)) {}
     template <class Integer, class = decltype((char*)0 + Integer())>
-    __device__ Narrow(Integer value) : Narrow(to_double(value)) {}
+    __device__ Narrow(Integer value) : Narrow(whole_to_odd(value)) {}
     template <class Other> __device__ explicit Narrow(Narrow<Other> other) : Narrow((float)other) {}
     __device__ operator float() const { return Format::widen(bits); }
     __device__ explicit operator bool() const { return bits & 0x7fff; }
-    template <class Integer, class = decltype((char*)0 + Integer())>
-    __device__ explicit operator Integer() const { return saturate<Integer>((float)*this); }
+    template <class Integer, class = IfWhole<Integer>>
+    __device__ operator Integer() const { return saturate<Integer>(Format::widen(bits)); }
     __device__ operator NarrowBits<Format>() const { return {bits}; }
+    // As templates, these leave the type trivial to copy.
+    template <int = 0> __device__ Narrow(const volatile Narrow& other) : bits(other.bits) {}
+    template <int = 0> __device__ void operator=(Narrow other) volatile { bits = other.bits; }
 
 #define ANYACCEL_EACH(op, name) \
     friend __device__ Narrow operator op(Narrow a, Narrow b) { return (float)a op (float)b; } \
     friend __device__ Narrow& operator op##=(Narrow& a, Narrow b) { return a = a op b; } \
     friend __device__ Narrow __h##name(Narrow a, Narrow b) { return a op b; } \
+    friend __device__ Narrow __h##name##_rn(Narrow a, Narrow b) { return __f##name##_rn(a, b); } \
     friend __device__ Narrow __h##name##_sat(Narrow a, Narrow b) { return __saturatef(a op b); }
     ANYACCEL_ARITHMETIC(ANYACCEL_EACH)
 #undef ANYACCEL_EACH
@@ -68,22 +73,19 @@ template <class Format> struct Narrow {
 #define ANYACCEL_EACH(op, name) friend __device__ bool operator op(Narrow a, Narrow b) { return __h##name(a, b); }
     ANYACCEL_RELATIONS(ANYACCEL_EACH)
 #undef ANYACCEL_EACH
-#define ANYACCEL_EACH(name, result) \
-    friend __device__ Narrow h##name(Narrow a) { float x = a; return result; }
-    ANYACCEL_MATHS(ANYACCEL_EACH)
-#undef ANYACCEL_EACH
+    friend __device__ Narrow& operator++(Narrow& a) { return a += Narrow(1.0f); }
+    friend __device__ Narrow& operator--(Narrow& a) { return a -= Narrow(1.0f); }
+    friend __device__ Narrow operator++(Narrow& a, int) { Narrow old = a; return ++a, old; }
+    friend __device__ Narrow operator--(Narrow& a, int) { Narrow old = a; return --a, old; }
     friend __device__ Narrow operator+(Narrow a) { return a; }
     friend __device__ Narrow operator-(Narrow a) { return NarrowBits<Format>{(unsigned short)(a.bits ^ 0x8000)}; }
     friend __device__ Narrow __hneg(Narrow a) { return -a; }
-    friend __device__ Narrow __habs(Narrow a) { return NarrowBits<Format>{(unsigned short)(a.bits & 0x7fff)}; }
     friend __device__ Narrow __hfma(Narrow a, Narrow b, Narrow c) { return Format::fma(a, b, c); }
+    friend __device__ Narrow __hfma_relu(Narrow a, Narrow b, Narrow c) {
+        Narrow result = __hfma(a, b, c);
+        return (float)result <= 0 ? Narrow(0.0f) : result;
+    }
     friend __device__ Narrow __hfma_sat(Narrow a, Narrow b, Narrow c) { return __saturatef(__hfma(a, b, c)); }
-    friend __device__ Narrow __hmax(Narrow a, Narrow b) { return fmaxf(a, b); }
-    friend __device__ Narrow __hmin(Narrow a, Narrow b) { return fminf(a, b); }
-    friend __device__ Narrow __hmax_nan(Narrow a, Narrow b) { return a != a || b != b ? a + b : __hmax(a, b); }
-    friend __device__ Narrow __hmin_nan(Narrow a, Narrow b) { return a != a || b != b ? a + b : __hmin(a, b); }
-    friend __device__ bool __hisnan(Narrow a) { return a != a; }
-    friend __device__ int __hisinf(Narrow a) { return ((float)a == __builtin_inff()) - ((float)a == -__builtin_inff()); }
 };
 
 template <class Format> struct alignas(4) Pair {
@@ -102,11 +104,13 @@ template <class Format> struct alignas(4) Pair {
     } \
     friend __device__ Pair& operator op##=(Pair& a, Pair b) { return a = a op b; } \
     friend __device__ Pair __h##name##2(Pair a, Pair b) { return a op b; } \
+    friend __device__ Pair __h##name##2_rn(Pair a, Pair b) { return {__h##name##_rn(a.x, b.x), __h##name##_rn(a.y, b.y)}; } \
     friend __device__ Pair __h##name##2_sat(Pair a, Pair b) { return {__h##name##_sat(a.x, b.x), __h##name##_sat(a.y, b.y)}; }
     ANYACCEL_ARITHMETIC(ANYACCEL_EACH)
 #undef ANYACCEL_EACH
 #define ANYACCEL_BOTH(name) \
     friend __device__ bool __hb##name##2(Pair a, Pair b) { return __h##name(a.x, b.x) && __h##name(a.y, b.y); } \
+    friend __device__ unsigned __h##name##2_mask(Pair a, Pair b) { return __h##name(a.x, b.x) * 0xffffu | __h##name(a.y, b.y) * 0xffff0000u; } \
     friend __device__ Pair __h##name##2(Pair a, Pair b) { return {(float)__h##name(a.x, b.x), (float)__h##name(a.y, b.y)}; }
 #define ANYACCEL_EACH(name, result, opposite) ANYACCEL_BOTH(name) ANYACCEL_BOTH(name##u)
     ANYACCEL_COMPARISONS(ANYACCEL_EACH)
@@ -115,28 +119,23 @@ template <class Format> struct alignas(4) Pair {
 #define ANYACCEL_EACH(op, name) friend __device__ bool operator op(Pair a, Pair b) { return __hb##name##2(a, b); }
     ANYACCEL_RELATIONS(ANYACCEL_EACH)
 #undef ANYACCEL_EACH
-#define ANYACCEL_EACH(name, result) \
-    friend __device__ Pair h2##name(Pair a) { return {h##name(a.x), h##name(a.y)}; }
-    ANYACCEL_MATHS(ANYACCEL_EACH)
-#undef ANYACCEL_EACH
+    friend __device__ Pair operator+(Pair a) { return a; }
     friend __device__ Pair operator-(Pair a) { return {-a.x, -a.y}; }
     friend __device__ Pair __hneg2(Pair a) { return -a; }
-    friend __device__ Pair __habs2(Pair a) { return {__habs(a.x), __habs(a.y)}; }
     friend __device__ Pair __h2div(Pair a, Pair b) { return a / b; }
     friend __device__ Pair __hfma2(Pair a, Pair b, Pair c) {
         if constexpr (Format::is_packed) return Format::fma_lanes(a, b, c);
         else return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
     }
     friend __device__ Pair __hfma2_sat(Pair a, Pair b, Pair c) { return {__hfma_sat(a.x, b.x, c.x), __hfma_sat(a.y, b.y, c.y)}; }
+    friend __device__ Pair __hfma2_relu(Pair a, Pair b, Pair c) { return {__hfma_relu(a.x, b.x, c.x), __hfma_relu(a.y, b.y, c.y)}; }
     friend __device__ Pair __hisnan2(Pair a) { return __hneu2(a, a); }
     friend __device__ float __low2float(Pair a) { return a.x; }
     friend __device__ float __high2float(Pair a) { return a.y; }
     friend __device__ Pair __lowhigh2highlow(Pair a) { return {a.y, a.x}; }
 };
 
-// Source that was ported to ROCm may define these itself, so they are templates.
-template <class Format> __device__ inline Pair<Format> __hmax2(Pair<Format> a, Pair<Format> b) { return {__hmax(a.x, b.x), __hmax(a.y, b.y)}; }
-template <class Format> __device__ inline Pair<Format> __hmin2(Pair<Format> a, Pair<Format> b) { return {__hmin(a.x, b.x), __hmin(a.y, b.y)}; }
+// Source that was ported to ROCm may define this itself, so it is a template.
 #define ANYACCEL_EACH(Type) \
     template <class Format> __device__ inline Type<Format> atomicAdd(Type<Format>* address, typename Same<Type<Format>>::type addend) { \
         return update_atomically(address, [=](Type<Format> old) { return old + addend; }); \
@@ -146,20 +145,51 @@ ANYACCEL_EACH(Narrow) ANYACCEL_EACH(Pair)
 #undef ANYACCEL_RELATIONS
 #undef ANYACCEL_ARITHMETIC
 #undef ANYACCEL_COMPARISONS
-#undef ANYACCEL_MATHS
 }
+
+// What programs define for themselves where a toolkit lacks it, or call with `::`. Each is a template, which gives way
+// to a program's own. Its body depends on `Float`, so that only those that are used cost time.
+#define ANYACCEL_UNARY(One, Two, name, result) \
+    template <class Float = float> __device__ inline One h##name(One a) { Float x = a; return result; } \
+    template <class Float = float> __device__ inline Two h2##name(Two a) { return {h##name<Float>(a.x), h##name<Float>(a.y)}; }
+#define ANYACCEL_BOUND(One, Two, name) \
+    template <class Float = float> __device__ inline One __h##name(One a, One b) { return f##name##f(Float(a), Float(b)); } \
+    template <class Float = float> __device__ inline One __h##name##_nan(One a, One b) { \
+        Float x = a, y = b; \
+        return x != x || y != y ? x + y : f##name##f(x, y); \
+    } \
+    template <class Float = float> __device__ inline Two __h##name##2(Two a, Two b) { \
+        return {__h##name<Float>(a.x, b.x), __h##name<Float>(a.y, b.y)}; \
+    } \
+    template <class Float = float> __device__ inline Two __h##name##2_nan(Two a, Two b) { \
+        return {__h##name##_nan<Float>(a.x, b.x), __h##name##_nan<Float>(a.y, b.y)}; \
+    }
+#define ANYACCEL_MATHS(One, Two) \
+    ANYACCEL_UNARY(One, Two, exp, expf(x)) ANYACCEL_UNARY(One, Two, exp2, exp2f(x)) ANYACCEL_UNARY(One, Two, exp10, exp10f(x)) \
+    ANYACCEL_UNARY(One, Two, log, logf(x)) ANYACCEL_UNARY(One, Two, log2, log2f(x)) ANYACCEL_UNARY(One, Two, log10, log10f(x)) \
+    ANYACCEL_UNARY(One, Two, sqrt, sqrtf(x)) ANYACCEL_UNARY(One, Two, rsqrt, rsqrtf(x)) ANYACCEL_UNARY(One, Two, rcp, 1 / x) \
+    ANYACCEL_UNARY(One, Two, sin, sinf(x)) ANYACCEL_UNARY(One, Two, cos, cosf(x)) ANYACCEL_UNARY(One, Two, tanh, tanhf(x)) \
+    ANYACCEL_UNARY(One, Two, floor, floorf(x)) ANYACCEL_UNARY(One, Two, ceil, ceilf(x)) \
+    ANYACCEL_UNARY(One, Two, trunc, truncf(x)) ANYACCEL_UNARY(One, Two, rint, rintf(x)) \
+    ANYACCEL_BOUND(One, Two, max) ANYACCEL_BOUND(One, Two, min) \
+    template <int = 0> __device__ inline One __habs(One a) { return a.bits &= 0x7fff, a; } \
+    template <int = 0> __device__ inline Two __habs2(Two a) { return {__habs(a.x), __habs(a.y)}; } \
+    template <int = 0> __device__ inline bool __hisnan(One a) { return a != a; } \
+    template <int = 0> __device__ inline int __hisinf(One a) { return ((float)a == INFINITY) - ((float)a == -INFINITY); }
+
+#define ANYACCEL_ROUNDED(name, from_float, One, Integer) \
+    template <class Whole = Integer> __device__ inline One name(Integer value) { \
+        return from_float(anyaccel::detail::whole_to_odd(Whole(value))); \
+    }
+#define ANYACCEL_FROM_INTEGER(start, end, One, Integer) \
+    ANYACCEL_ROUNDED(start##end##n, __float2##end##n, One, Integer) ANYACCEL_ROUNDED(start##end##z, __float2##end##z, One, Integer) \
+    ANYACCEL_ROUNDED(start##end##u, __float2##end##u, One, Integer) ANYACCEL_ROUNDED(start##end##d, __float2##end##d, One, Integer)
 
 // The conversions, whose names hold the type's: `half` or `bfloat16`.
 #define ANYACCEL_CONVERSIONS(name, One, Two) \
     __device__ inline One __float2##name(float value) { return value; } \
     __device__ inline One __float2##name##_rn(float value) { return value; } \
     __device__ inline One __double2##name(double value) { return value; } \
-    __device__ inline One __short2##name##_rn(short value) { return value; } \
-    __device__ inline One __ushort2##name##_rn(unsigned short value) { return value; } \
-    __device__ inline One __int2##name##_rn(int value) { return value; } \
-    __device__ inline One __uint2##name##_rn(unsigned value) { return value; } \
-    __device__ inline One __ll2##name##_rn(long long value) { return value; } \
-    __device__ inline One __ull2##name##_rn(unsigned long long value) { return value; } \
     __device__ inline One __float2##name##_rz(float value) { \
         One near = value; \
         near.bits -= fabsf(near) > fabsf(value); \
@@ -171,6 +201,9 @@ ANYACCEL_EACH(Narrow) ANYACCEL_EACH(Pair)
         return near; \
     } \
     __device__ inline One __float2##name##_rd(float value) { return -__float2##name##_ru(-value); } \
+    ANYACCEL_FROM_INTEGER(__short2, name##_r, One, short) ANYACCEL_FROM_INTEGER(__ushort2, name##_r, One, unsigned short) \
+    ANYACCEL_FROM_INTEGER(__int2, name##_r, One, int) ANYACCEL_FROM_INTEGER(__uint2, name##_r, One, unsigned) \
+    ANYACCEL_FROM_INTEGER(__ll2, name##_r, One, long long) ANYACCEL_FROM_INTEGER(__ull2, name##_r, One, unsigned long long) \
     __device__ inline float __##name##2float(One value) { return value; } \
     ANYACCEL_TO_INTEGERS(__##name##2, One, float) \
     ANYACCEL_TO_INTEGER(__##name##2short, short, One, float) ANYACCEL_TO_INTEGER(__##name##2ushort, unsigned short, One, float) \
@@ -178,7 +211,7 @@ ANYACCEL_EACH(Narrow) ANYACCEL_EACH(Pair)
     __device__ inline One __short_as_##name(short bits) { return anyaccel::detail::bit_cast<One>(bits); } \
     __device__ inline unsigned short __##name##_as_ushort(One value) { return value.bits; } \
     __device__ inline short __##name##_as_short(One value) { return value.bits; } \
-    __device__ inline Two make_##name##2(One x, One y) { return {x, y}; } \
+    template <int = 0> __device__ inline Two make_##name##2(One x, One y) { return {x, y}; } \
     __device__ inline Two __halves2##name##2(One x, One y) { return {x, y}; } \
     __device__ inline Two __##name##2##name##2(One both) { return {both, both}; } \
     __device__ inline Two __float2##name##2_rn(float both) { return {both, both}; } \

@@ -4,6 +4,7 @@
 
 #if defined(ANYACCEL_CPU)
 #include <anyaccel/cpu.h>
+#include <anyaccel/cpu_special.h>
 #elif defined(__HIPCC_RTC__) || defined(__HIP__)
 #define ANYACCEL_HIP 1
 #include <anyaccel/rocm.h>
@@ -13,6 +14,31 @@
 #endif
 #ifndef ANYACCEL_CUDA
 #include <anyaccel/intrinsics.h>
+#include <anyaccel/integers.h>
+#include <anyaccel/across.h>
+
+// Source takes the branches that NVRTC 12.4 takes for an RTX 4090. That card has bf16 and fp8, and none of the
+// clusters and bulk copies that code for later ones uses.
+#define __CUDA_ARCH__ 890
+#define __CUDACC__ 1
+#define __CUDACC_RTC__ 1
+#define __CUDACC_VER_MAJOR__ 12
+#define __CUDACC_VER_MINOR__ 4
+#define __CUDACC_VER_BUILD__ 0
+#define CUDART_VERSION 12040
+
+// For the declarations of launchers, which share headers with kernels.
+typedef struct CUstream_st* cudaStream_t;
+typedef unsigned long long cudaTextureObject_t;
+typedef enum cudaError { cudaSuccess } cudaError_t;
+
+// NVRTC takes these.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wc++11-narrowing"
+#pragma clang diagnostic ignored "-Wregister"
+#else
+#pragma GCC diagnostic ignored "-Wnarrowing"
+#endif
 #endif
 
 // NVRTC has no built-in for either.

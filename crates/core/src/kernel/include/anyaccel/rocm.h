@@ -1,6 +1,35 @@
 // What CUDA source takes for granted and hipRTC lacks.
 #pragma once
+
+// hipRTC has atomics for more types than CUDA, which programs define for themselves. Ours give way to those.
+#define ANYACCEL_ATOMICS(each) \
+    each(atomicAdd) each(atomicSub) each(atomicExch) each(atomicMin) each(atomicMax) each(atomicAnd) each(atomicOr) \
+    each(atomicXor) each(atomicInc) each(atomicDec) each(atomicCAS)
+#define ANYACCEL_EACH(name) \
+    template <class Value, class... Operands> \
+    __device__ inline auto anyaccel_##name(Value* address, Operands... all) -> decltype(name(address, Value(all)...)) { \
+        return name(address, Value(all)...); \
+    } \
+    template <class... Arguments> __device__ inline auto name##_block(Arguments... all) { return anyaccel_##name(all...); }
+ANYACCEL_ATOMICS(ANYACCEL_EACH)
+#undef ANYACCEL_EACH
+#undef ANYACCEL_ATOMICS
+
 #include <anyaccel/renamed.h>
+#include <anyaccel/vectors.h>
+// hipRTC's indices do not convert to a `uint3`.
+template <class Index> struct anyaccel_Index : Index {
+    __device__ operator uint3() const { return {this->x, this->y, this->z}; }
+};
+#define ANYACCEL_EACH(name) static constexpr __device__ anyaccel_Index<decltype(name)> anyaccel_##name{};
+ANYACCEL_EACH(threadIdx) ANYACCEL_EACH(blockIdx)
+#undef ANYACCEL_EACH
+#define threadIdx anyaccel_threadIdx
+#define blockIdx anyaccel_blockIdx
+
+// Names that hipRTC takes for itself.
+#undef MASK1
+#undef MASK2
 
 #if defined(__AMDGCN_WAVEFRONT_SIZE)
 #define ANYACCEL_WARP_SIZE __AMDGCN_WAVEFRONT_SIZE
@@ -14,12 +43,6 @@
 // These give way to a program's own, as those of warp.h do.
 template <int = 0> [[noreturn]] __device__ inline void __trap() { __builtin_trap(); }
 template <class... Time> __device__ inline void __nanosleep(Time...) { __builtin_amdgcn_s_sleep(2); }
-#define ANYACCEL_EACH(name) \
-    template <class... Arguments> __device__ inline auto name##_block(Arguments... all) { return name(all...); }
-ANYACCEL_EACH(atomicAdd) ANYACCEL_EACH(atomicSub) ANYACCEL_EACH(atomicExch) ANYACCEL_EACH(atomicMin) ANYACCEL_EACH(atomicMax)
-ANYACCEL_EACH(atomicAnd) ANYACCEL_EACH(atomicOr) ANYACCEL_EACH(atomicXor) ANYACCEL_EACH(atomicInc) ANYACCEL_EACH(atomicDec)
-ANYACCEL_EACH(atomicCAS)
-#undef ANYACCEL_EACH
 // The cycle counter of RDNA 3 has 20 bits. The wall clock counts at 100 MHz, and this at about the card's own rate.
 #ifdef __GFX11__
 #define clock64() (wall_clock64() * 25)

@@ -1,11 +1,26 @@
-// Stands in for <type_traits>, <limits>, <utility> and <algorithm>.
+// Stands in for <type_traits>, <limits>, <utility>, <algorithm> and <functional>.
 //
 // NVRTC and hipRTC each declare a few of these names themselves. `std` takes ours through a using-directive,
 // which yields to theirs.
 #pragma once
 #include <anyaccel/libc.h>
 
-namespace std {}
+namespace std {
+// The compiler looks for it here.
+#if !defined(ANYACCEL_CUDA)
+template <class Type> class initializer_list {
+    const Type* first;
+    size_t count;
+    __device__ constexpr initializer_list(const Type* first, size_t count) : first(first), count(count) {}
+
+  public:
+    __device__ constexpr initializer_list() : first(nullptr), count(0) {}
+    __device__ constexpr size_t size() const { return count; }
+    __device__ constexpr const Type* begin() const { return first; }
+    __device__ constexpr const Type* end() const { return first + count; }
+};
+#endif
+}
 namespace anyaccel::standard {
 template <class Type, Type Value> struct integral_constant {
     static constexpr Type value = Value;
@@ -44,6 +59,7 @@ template <class Type> struct remove_pointer<Type* const> { typedef Type type; };
 template <class Type> struct remove_reference<Type&&> { typedef Type type; };
 template <class Type> struct remove_cv : remove_const<remove_volatile_t<Type>> {};
 template <class Type> using remove_cv_t = typename remove_cv<Type>::type;
+template <class Type> using remove_cvref_t = remove_cv_t<remove_reference_t<Type>>;
 template <class Type> __device__ Type&& declval();
 template <class Type> __device__ Type by_value(Type);
 template <class Type> struct decay { typedef decltype(standard::by_value(standard::declval<Type>())) type; };
@@ -66,8 +82,73 @@ ANYACCEL_TRAIT(is_arithmetic, is_integral_v<Type> || is_floating_point_v<Type>)
 ANYACCEL_TRAIT(is_signed, is_arithmetic_v<Type> && !is_unsigned_v<Type>)
 ANYACCEL_TRAIT(is_const, !is_same_v<Type, remove_const_t<Type>>)
 ANYACCEL_TRAIT(is_pointer, !is_same_v<remove_cv_t<Type>, remove_pointer_t<remove_cv_t<Type>>>)
+ANYACCEL_TRAIT(is_reference, !is_same_v<Type, remove_reference_t<Type>>)
 ANYACCEL_TRAIT(is_trivially_copyable, __is_trivially_copyable(Type))
+ANYACCEL_TRAIT(is_trivial, __is_trivial(Type))
+ANYACCEL_TRAIT(is_standard_layout, __is_standard_layout(Type))
+ANYACCEL_TRAIT(is_enum, __is_enum(Type))
+ANYACCEL_TRAIT(is_class, __is_class(Type))
+ANYACCEL_TRAIT(is_empty, __is_empty(Type))
+ANYACCEL_TRAIT(negation, !Type::value)
 #undef ANYACCEL_TRAIT
+template <class Type> struct alignment_of : std::integral_constant<size_t, alignof(Type)> {};
+template <class Type> inline constexpr size_t alignment_of_v = alignof(Type);
+template <class Base, class Derived> inline constexpr bool is_base_of_v = __is_base_of(Base, Derived);
+template <class Base, class Derived> struct is_base_of : bool_constant<is_base_of_v<Base, Derived>> {};
+template <class From, class To, class = void> inline constexpr bool converts = false;
+template <class From, class To>
+inline constexpr bool converts<From, To, decltype(standard::declval<void (&)(To)>()(standard::declval<From>()))> = true;
+template <class From, class To> inline constexpr bool is_convertible_v = converts<From, To>;
+template <class From, class To> struct is_convertible : bool_constant<converts<From, To>> {};
+template <class... Trait> inline constexpr bool conjunction_v = (Trait::value && ...);
+template <class... Trait> inline constexpr bool disjunction_v = (Trait::value || ...);
+template <class... Trait> struct conjunction : bool_constant<conjunction_v<Trait...>> {};
+template <class... Trait> struct disjunction : bool_constant<disjunction_v<Trait...>> {};
+
+template <class Type, class Byte, class Short, class Int, class Long, class Longest> using of_same_size =
+    conditional_t<sizeof(Type) == 1, Byte, conditional_t<sizeof(Type) == 2, Short,
+    conditional_t<is_among<Type, long, unsigned long>, Long, conditional_t<sizeof(Type) == 4, Int, Longest>>>>;
+#define ANYACCEL_TYPE(name, ...) \
+    template <class Type> struct name { typedef __VA_ARGS__ type; }; \
+    template <class Type> using name##_t = typename name<Type>::type;
+ANYACCEL_TYPE(make_signed, of_same_size<Type, int8_t, int16_t, int32_t, long, int64_t>)
+ANYACCEL_TYPE(make_unsigned, of_same_size<Type, uint8_t, uint16_t, uint32_t, unsigned long, uint64_t>)
+ANYACCEL_TYPE(underlying_type, __underlying_type(Type))
+ANYACCEL_TYPE(add_pointer, remove_reference_t<Type>*)
+ANYACCEL_TYPE(add_const, const Type)
+#undef ANYACCEL_TYPE
+template <class First, class... Rest> struct common_type : decay<First> {};
+template <class First, class Second, class... Rest> struct common_type<First, Second, Rest...>
+    : common_type<decltype(true ? standard::declval<First>() : standard::declval<Second>()), Rest...> {};
+template <class... Type> using common_type_t = typename common_type<Type...>::type;
+template <class Function, class... Argument>
+using invoke_result_t = decltype(standard::declval<Function>()(standard::declval<Argument>()...));
+
+template <class Type, Type... Value> struct integer_sequence {
+    __device__ static constexpr size_t size() { return sizeof...(Value); }
+};
+template <class Type, Type... Low, Type... High>
+__device__ integer_sequence<Type, Low..., Type(sizeof...(Low) + High)...> joined(integer_sequence<Type, Low...>, integer_sequence<Type, High...>);
+template <class Type, size_t Count> struct counting {
+    typedef decltype(standard::joined(typename counting<Type, Count / 2>::type(), typename counting<Type, Count - Count / 2>::type())) type;
+};
+template <class Type> struct counting<Type, 0> { typedef integer_sequence<Type> type; };
+template <class Type> struct counting<Type, 1> { typedef integer_sequence<Type, 0> type; };
+template <class Type, Type Count> using make_integer_sequence = typename counting<Type, Count>::type;
+template <size_t... Value> using index_sequence = integer_sequence<size_t, Value...>;
+template <size_t Count> using make_index_sequence = make_integer_sequence<size_t, Count>;
+
+#define ANYACCEL_FUNCTOR(name, Result, op) \
+    template <class Type = void> struct name { \
+        __device__ constexpr Result operator()(const Type& a, const Type& b) const { return a op b; } \
+    }; \
+    template <> struct name<void> { \
+        template <class A, class B> __device__ constexpr auto operator()(const A& a, const B& b) const { return a op b; } \
+    };
+ANYACCEL_FUNCTOR(plus, Type, +) ANYACCEL_FUNCTOR(minus, Type, -) ANYACCEL_FUNCTOR(multiplies, Type, *)
+ANYACCEL_FUNCTOR(bit_and, Type, &) ANYACCEL_FUNCTOR(bit_or, Type, |) ANYACCEL_FUNCTOR(bit_xor, Type, ^)
+ANYACCEL_FUNCTOR(less, bool, <) ANYACCEL_FUNCTOR(greater, bool, >) ANYACCEL_FUNCTOR(equal_to, bool, ==)
+#undef ANYACCEL_FUNCTOR
 
 template <class Type> __device__ constexpr remove_reference_t<Type>&& move(Type&& value) {
     return static_cast<remove_reference_t<Type>&&>(value);
@@ -89,6 +170,16 @@ template <class First, class Second> __device__ constexpr pair<First, Second> ma
 }
 template <class Type> __device__ constexpr const Type& min(const Type& a, const Type& b) { return b < a ? b : a; }
 template <class Type> __device__ constexpr const Type& max(const Type& a, const Type& b) { return a < b ? b : a; }
+template <class Type> __device__ constexpr Type min(std::initializer_list<Type> values) {
+    Type least = *values.begin();
+    for (const Type& value : values) least = standard::min(least, value);
+    return least;
+}
+template <class Type> __device__ constexpr Type max(std::initializer_list<Type> values) {
+    Type most = *values.begin();
+    for (const Type& value : values) most = standard::max(most, value);
+    return most;
+}
 template <class Type> __device__ constexpr const Type& clamp(const Type& value, const Type& low, const Type& high) {
     return value < low ? low : high < value ? high : value;
 }
@@ -107,6 +198,8 @@ template <class Type> struct numeric_limits {
                                   : is_integer          ? 8 * (int)sizeof(Type) - is_signed
                                   : sizeof(Type) == 4   ? FLT_MANT_DIG
                                                         : DBL_MANT_DIG;
+    static constexpr int min_exponent = is_integer ? 0 : sizeof(Type) == 4 ? -125 : -1021;
+    static constexpr int max_exponent = is_integer ? 0 : 3 - min_exponent;
     __device__ static constexpr Type max() {
         if constexpr (is_integer) return Type(~0ULL >> (64 - digits));
         else return pick(FLT_MAX, DBL_MAX);
@@ -117,6 +210,7 @@ template <class Type> struct numeric_limits {
     }
     __device__ static constexpr Type min() { return is_integer ? lowest() : pick(FLT_MIN, DBL_MIN); }
     __device__ static constexpr Type epsilon() { return pick(FLT_EPSILON, DBL_EPSILON); }
+    __device__ static constexpr Type denorm_min() { return pick(0x1p-149f, 0x1p-1074); }
     __device__ static constexpr Type infinity() { return pick(INFINITY, INFINITY); }
     __device__ static constexpr Type quiet_NaN() { return pick(NAN, NAN); }
 

@@ -1,0 +1,5 @@
+// Kernels include the driver's header for its version alone.
+#pragma once
+#include <anyaccel/libc.h>
+
+#define CUDA_VERSION CUDART_VERSION
