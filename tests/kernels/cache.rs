@@ -12,12 +12,17 @@ use crate::word;
 #[compiler_test]
 fn a_second_start_loads_no_compiler() {
     let scratch = tempfile::tempdir().unwrap();
-    let program = Program::source("template <int N> __global__ void set(unsigned* out) { *out = N; }");
+    // The signature of a kernel that a macro defines takes a compilation of its own.
+    let program = Program::source(
+        "template <int N> __global__ void set(unsigned* out) { *out = N; }
+        #define KERNEL(name) __global__ void name(unsigned* out)
+        KERNEL(made) { *out = 8; }",
+    );
     for (vendor, prefix) in [(Vendor::Cuda, "nvrtc"), (Vendor::Hip, "hiprtc")] {
         for is_first in [true, false] {
             Sim::new(vendor).env("ANYACCEL_KERNEL_CACHE", scratch.path()).run(|sim| {
                 let device = anyaccel::manager().unwrap().device(0).unwrap();
-                assert_eq!(word(&program, "set<7>", device).unwrap(), 7);
+                assert_eq!(["set<7>", "made"].map(|name| word(&program, name, device).unwrap()), [7, 8]);
                 assert_eq!(sim.count(prefix) > 0, is_first);
             });
         }

@@ -10,6 +10,7 @@ cases! {
     kernels_of_templates_and_macros_are_checked_too,
     bytes_vectors_and_structs_are_taken,
     shared_buffer_for_a_pointer_that_is_not_const_is_ordered_as_a_write,
+    threads_that_share_such_a_buffer_take_turns,
 }
 
 fn kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
@@ -101,4 +102,19 @@ fn shared_buffer_for_a_pointer_that_is_not_const_is_ordered_as_a_write(rig: &Rig
     holds(&before, 1)?;
     holds(&after, 3)?;
     holds(&words, 4)
+}
+
+fn threads_that_share_such_a_buffer_take_turns(rig: &Rig) -> Verdict {
+    let (increment, streams) = (kernel(rig, "increment")?, rig.lanes()?);
+    let words = Buffer::<u32>::zeroed(4096, &streams[0])?;
+    // SAFETY: there is a thread for each word, and nothing reads them meanwhile but these launches.
+    let launch = |stream| unsafe { increment.launch(Grid::linear(4096), (&words,), stream) };
+    let outcomes = std::thread::scope(|scope| {
+        let start = |stream| scope.spawn(move || (0..200).try_for_each(|_| launch(stream)));
+        streams.each_ref().map(start).map(|thread| thread.join())
+    });
+    for outcome in outcomes {
+        outcome.map_err(|_| Stop::failed("a thread panicked"))??;
+    }
+    same(&words.to_vec(None)?, &[600; 4096])
 }

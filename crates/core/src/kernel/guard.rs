@@ -21,10 +21,32 @@ const KERNEL: &str = "anyaccel_check_guard";
 const PATTERN: u8 = 0xa5;
 
 /// A guard that a launch may reach.
-pub(super) struct Guard {
+pub(super) struct Guard<'a> {
     argument: usize,
     side: &'static str,
     address: u64,
+    /// That of filling it.
+    pub access: Access<'a>,
+}
+
+impl<'a> Guard<'a> {
+    /// Those that an argument reaches up to, if it is written.
+    pub fn beside(access: Access<'a>, argument: usize) -> Vec<Self> {
+        let Some((allocation, extent)) = access.target().filter(|_| access.writes()) else {
+            return Vec::new();
+        };
+        let (all, contents, mut guards) = (allocation.extent, allocation.contents(), Vec::new());
+        for (side, is_reached, start, end) in [
+            ("before the start", extent.start == contents.start, all.start, contents.start),
+            ("past the end", extent.end == contents.end, contents.end, all.end),
+        ] {
+            if is_reached && start < end {
+                let access = Access::Replace(allocation, Extent { start, end });
+                guards.push(Self { argument, side, address: start, access });
+            }
+        }
+        guards
+    }
 }
 
 /// One device's checker.
@@ -57,27 +79,16 @@ impl Guards {
         open.programs.guards.get_or_try(load).map(Some)
     }
 
-    /// Makes an `access` that writes up to a guard cover that too, and adds the guard to `guards`.
-    pub fn include(access: &mut Access<'_>, argument: usize, guards: &mut Vec<Guard>) {
-        let (Access::Write(allocation, extent) | Access::SharedWrite(allocation, extent)) = access else {
-            return;
-        };
-        let (Extent { start, end }, contents) = (allocation.extent, allocation.contents());
-        if contents.start > start && extent.start == contents.start {
-            guards.push(Guard { argument, side: "before the start", address: start });
-            extent.start = start;
-        }
-        if contents.end < end && extent.end == contents.end {
-            guards.push(Guard { argument, side: "past the end", address: extent.end });
-            extent.end = end;
-        }
-    }
-
     /// Queues a launch and the checks of `guards`.
     ///
     /// # Safety
     /// As for the driver's launch, and the guards are ordered as written by it.
-    pub unsafe fn launch(&self, stream: RawStream, launch: &Launch<'_>, guards: &[Guard]) -> DriverResult {
+    pub unsafe fn launch(
+        &self,
+        stream: RawStream,
+        launch: &Launch<'_>,
+        guards: &[Guard<'_>],
+    ) -> DriverResult {
         let Loader { open, kernels } = self.code.loader;
         for &Guard { address, .. } in guards {
             // SAFETY: passed on to the caller.
@@ -85,7 +96,7 @@ impl Guards {
         }
         // SAFETY: passed on to the caller.
         unsafe { kernels.launch(stream, launch) }?;
-        for &Guard { argument, side, address } in guards {
+        for &Guard { argument, side, address, .. } in guards {
             let failure = format!("kernel {:?} wrote {side} of argument {}", launch.name, argument + 1);
             let addresses = [address, self.failed.as_ptr().expose_provenance() as u64];
             let numbers = [self.number(failure), GUARD_BYTES as u32, PATTERN.into()];

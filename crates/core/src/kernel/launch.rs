@@ -7,7 +7,7 @@ use super::args::{Shapes, check_device};
 use super::body::Erased;
 use super::check::Expected;
 use super::code::Code;
-use super::guard::Guards;
+use super::guard::{Guard, Guards};
 use super::module::Loader;
 use super::program::{Text, check_name};
 use super::{ArgList, Args, Body, Grid, Program};
@@ -113,16 +113,18 @@ impl Loaded {
         stream: &Stream,
     ) -> Result<()> {
         let checker = Guards::of(Loader { open: self.open, kernels: self.kernels })?;
-        let (mut accesses, mut buffers, mut guards) = (accesses.to_vec(), Vec::new(), Vec::new());
-        for (at, access) in accesses.iter_mut().enumerate() {
+        let (mut buffers, mut guards) = (Vec::new(), Vec::new());
+        for (at, &access) in accesses.iter().enumerate() {
             let argument = indices.map_or(at, |indices| indices[at]);
             let Some((allocation, own)) = access.target() else { continue };
             let (own, allocation) = (own.start..own.end, allocation.extent.start..allocation.extent.end);
             buffers.push(Bounds { argument, own, allocation });
             if checker.is_some() {
-                Guards::include(access, argument, &mut guards);
+                guards.extend(Guard::beside(access, argument));
             }
         }
+        let accesses: Vec<_> =
+            accesses.iter().copied().chain(guards.iter().map(|guard| guard.access)).collect();
         let launch = &Launch { buffers: &buffers, ..*launch };
         // SAFETY: passed on to the caller, and the accesses cover the guards.
         self.submit(launch, &accesses, stream, |raw| unsafe {
