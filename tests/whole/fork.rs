@@ -99,6 +99,19 @@ fn background_work_that_a_child_inherits_is_an_error_there() {
 }
 
 #[test]
+fn a_child_has_a_pool_of_threads_of_its_own() {
+    // It hangs unless every lane joins.
+    let meet = || {
+        let all = std::sync::Barrier::new(3);
+        anyaccel::driver::parallel(3, |_| _ = all.wait());
+    };
+    Sim::none().run(|_| {
+        meet();
+        in_a_child(meet);
+    });
+}
+
+#[test]
 #[ignore = "needs a GPU, and a process of its own"]
 fn forking_works_before_the_start_and_is_refused_after_it_on_a_gpu() {
     list_then_use_in_a_child();

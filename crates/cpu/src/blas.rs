@@ -71,6 +71,10 @@ fn float(element: DataType) -> Float {
 pub(crate) struct Product(Plan);
 
 impl Product {
+    pub(crate) fn is_brief(&self) -> bool {
+        self.0.is_brief()
+    }
+
     /// # Safety
     /// It must run at its place in its stream, with its memory still allocated.
     pub(crate) unsafe fn run(&self) {

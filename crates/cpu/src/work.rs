@@ -40,6 +40,8 @@ impl Work {
             Self::Copy { bytes, .. } => copy::is_brief(*bytes),
             Self::Fill { element, count, .. } => copy::is_brief(element.len() * count),
             Self::Strided(tiles) => copy::is_brief(tiles.cost()),
+            #[cfg(feature = "blas")]
+            Self::Product(product) => product.is_brief(),
             _ => false,
         }
     }

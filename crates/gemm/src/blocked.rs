@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::slice::Chunks;
 
 use crate::element::is_sum;
-use crate::kernel::{CELLS_PER_PREFETCH, Kernel, Rows, Sum, Tile};
+use crate::kernel::{CELLS_PER_PREFETCH, Cells, Kernel, Rows, Sum, Tile};
 use crate::output::{Terms, finish};
 use crate::pack::{Block, pack_left, pack_right};
 use crate::product::Product;
@@ -29,19 +29,20 @@ fn group_rows<K: Kernel>() -> usize {
     if K::IS_RIGID { 2 * K::ROWS } else { 8 * K::ROWS }
 }
 
-/// Whether a kernel can read `a` where it lies.
-fn reads_in_place<K: Kernel>(product: &Product) -> bool {
-    is_sum::<K::Vector, K::Input>() && product.a.column_step == 1
+/// Whether a kernel reads `a` where it lies. Transposing it first pays only if many columns then use it.
+fn reads_in_place<K: Kernel>(product: &Product, columns: usize) -> bool {
+    is_sum::<K::Vector, K::Input>() && (product.a.column_step == 1 || columns <= 2 * K::COLUMNS)
 }
 
 pub(crate) fn costs<K: Kernel>(product: &Product) -> Costs {
     let bytes = size_of::<K::Input>() as f64;
     Costs {
-        units: [K::ROWS, K::COLUMNS, 64],
+        units: [K::ROWS, 2 * K::Vector::LANES, 64],
+        panel: K::COLUMNS,
         most_rows: MOST_ROWS,
         most_columns: block_cells::<K>() / product.sizes[2].div_ceil(K::CELL).clamp(32, DEPTHS.start),
         multiplication: 1.0 / K::SPEED as f64,
-        left: bytes * if reads_in_place::<K>(product) { 0.06 } else { 0.15 },
+        left: bytes * if product.a.column_step == 1 && is_sum::<K::Vector, K::Input>() { 0.06 } else { 0.15 },
         right: bytes * 0.15,
         step: 0.0,
     }
@@ -64,10 +65,10 @@ enum Sums<T> {
 pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Option<Rows<Sum<K>>>) {
     let (lanes, width) = (K::Vector::LANES, part.columns.len().next_multiple_of(K::COLUMNS));
     let cells = part.depth.len().div_ceil(K::CELL);
-    let blocks = cells.div_ceil((block_cells::<K>() / width).min(DEPTHS.end));
+    let blocks = cells.div_ceil((block_cells::<K>() / width).clamp(DEPTHS.start, DEPTHS.end));
     let depth = cells.div_ceil(blocks).next_multiple_of(lanes);
 
-    let is_direct = can_sum_in_output::<K>(product, part);
+    let is_direct = can_sum_in_output::<K>(product);
     let own_rows = match blocks {
         _ if is_direct || kept.is_some() => 0,
         1 => K::ROWS,
@@ -101,11 +102,10 @@ pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Op
     }
 }
 
-/// Whether a tile's own scale and terms make the whole of the result, and its vectors fit the output.
-fn can_sum_in_output<K: Kernel>(product: &Product, part: &Part) -> bool {
+/// Whether a tile's own scale and terms make the whole of the result.
+fn can_sum_in_output<K: Kernel>(product: &Product) -> bool {
     !K::IS_RIGID
         && product.output.size() == size_of::<Sum<K>>()
-        && part.columns.len().is_multiple_of(K::Vector::LANES)
         && (product.beta == 0.0 || product.beta == 1.0 && product.bias.is_none())
 }
 
@@ -128,15 +128,16 @@ impl<K: Kernel> Work<'_, K> {
         let mut ahead = lines.chunks(lines.len().div_ceil(tiles).max(1));
         // SAFETY: passed on to the caller.
         unsafe {
-            let left = if reads_in_place::<K>(product) {
-                Rows { start: a.at(part.batch, rows.start, depth.start), step: a.row_step }
+            let left = if reads_in_place::<K>(product, part.columns.len()) {
+                let rows = Rows { start: a.at(part.batch, rows.start, depth.start), step: a.row_step };
+                Cells { rows, step: a.column_step }
             } else {
                 pack_left::<K>(Block::new(a, part.batch, rows, depth), self.left);
-                self.left
+                Cells { rows: self.left, step: 1 }
             };
             for strip in pieces(rows, K::ROWS) {
-                let sums =
-                    self.multiply_strip(left.at(strip.start - rows.start, 0), &strip, depth, &mut ahead);
+                let left = Cells { rows: left.rows.at(strip.start - rows.start, 0), ..left };
+                let sums = self.multiply_strip(left, &strip, depth, &mut ahead);
                 if finishes {
                     finish::<K::Vector, K::Input>(
                         product,
@@ -151,7 +152,7 @@ impl<K: Kernel> Work<'_, K> {
     /// Gives the strip's sums.
     unsafe fn multiply_strip(
         &self,
-        a: Rows<Sum<K>>,
+        a: Cells<Sum<K>>,
         rows: &Range<usize>,
         depth: &Range<usize>,
         ahead: &mut Chunks<*const u8>,
@@ -170,10 +171,12 @@ impl<K: Kernel> Work<'_, K> {
             Sums::Direct => bias.map(|bias| Rows { start: bias.at(0, 0, part.columns.start), step: 0 }),
             _ => None,
         };
-        for columns in pieces(&(0..part.columns.len()), K::COLUMNS) {
+        // Elsewhere than in the output, whole vectors are written, as they will be read.
+        let unit = if matches!(self.sums, Sums::Direct) { 1 } else { K::Vector::LANES };
+        for columns in pieces(&(0..part.columns.len().next_multiple_of(unit)), K::COLUMNS) {
             let tile = Tile {
                 rows: rows.len(),
-                vectors: columns.len().div_ceil(K::Vector::LANES),
+                columns: columns.len(),
                 depth: depth.len().div_ceil(K::CELL),
                 a,
                 b: self.right.address(columns.start / K::COLUMNS, 0),

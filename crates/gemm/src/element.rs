@@ -85,34 +85,4 @@ macro_rules! element {
 element!(f64, Vector<Scalar = f64>, load, store);
 element!(f32, Single, load, store);
 element!(f16, Single, load_f16, store_f16);
-
-/// A `bf16` is the upper half of an `f32`. `half`'s conversions have branches that are not vectorized.
-impl<V: Single> Element<V> for bf16 {
-    #[inline(always)]
-    unsafe fn load(from: *const Self) -> V {
-        let mut wide = [0u32; MOST_LANES];
-        // SAFETY: passed on to the caller.
-        unsafe {
-            for (lane, wide) in wide[..V::LANES].iter_mut().enumerate() {
-                *wide = u32::from(from.add(lane).read().to_bits()) << 16;
-            }
-            V::load(wide.as_ptr().cast())
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store(vector: V, to: *mut Self) {
-        const QUIET: u32 = 1 << 22;
-        let mut wide = [0.0; MOST_LANES];
-        // SAFETY: passed on to the caller.
-        unsafe {
-            vector.store(wide.as_mut_ptr());
-            for (lane, value) in wide[..V::LANES].iter().enumerate() {
-                let bits = value.to_bits();
-                let to_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-                let rounded = if value.is_nan() { bits | QUIET } else { to_even };
-                to.add(lane).write(Self::from_bits((rounded >> 16) as u16));
-            }
-        }
-    }
-}
+element!(bf16, Single, load_bf16, store_bf16);

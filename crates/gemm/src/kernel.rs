@@ -73,13 +73,20 @@ impl<T> Rows<T> {
     }
 }
 
+/// Rows whose cells are `step` apart. For a rigid kernel that is 1.
+#[derive(Clone, Copy)]
+pub(crate) struct Cells<T> {
+    pub rows: Rows<T>,
+    pub step: usize,
+}
+
 /// `sums = scale · a · b + terms`.
 pub(crate) struct Tile<'a, T> {
     pub rows: usize,
-    pub vectors: usize,
+    pub columns: usize,
     /// In cells.
     pub depth: usize,
-    pub a: Rows<T>,
+    pub a: Cells<T>,
     /// A panel: `depth` rows of the kernel's `COLUMNS` cells.
     pub b: *const T,
     pub scale: T,
@@ -130,7 +137,7 @@ pub(crate) unsafe fn in_registers<V: Vector, I: Instruction<V>>(tile: &Tile<V::S
     unsafe fn with_rows<V: Vector, I: Instruction<V>, const ROWS: usize>(tile: &Tile<V::Scalar>) {
         // SAFETY: passed on to the caller.
         unsafe {
-            match tile.vectors {
+            match tile.columns.div_ceil(V::LANES) {
                 4 if V::HAS_MANY => sized::<V, I, ROWS, 4>(tile),
                 3 if V::HAS_MANY => sized::<V, I, ROWS, 3>(tile),
                 2 => sized::<V, I, ROWS, 2>(tile),
@@ -161,7 +168,7 @@ unsafe fn sized<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: 
         I::enabled(
             #[inline(always)]
             || {
-                let Tile { depth, a, b, scale, terms, sums: out, ahead, .. } = *tile;
+                let Tile { columns, depth, a, b, scale, terms, sums: out, ahead, .. } = *tile;
                 let mut sums = [[V::zero(); VECTORS]; ROWS];
                 let rounds = depth / UNROLLED;
                 for round in 0..rounds {
@@ -181,12 +188,17 @@ unsafe fn sized<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: 
                 }
                 let zeros = [V::zero(); VECTORS];
                 let terms = terms.unwrap_or(Rows { start: zeros.as_ptr().cast_mut().cast(), step: 0 });
+                let last = columns - (VECTORS - 1) * V::LANES;
                 for row in 0..ROWS {
                     for vector in 0..VECTORS {
-                        let term = V::load(terms.address(row, vector * V::LANES));
-                        sums[row][vector]
-                            .mul_add(V::splat(scale), term)
-                            .store(out.address(row, vector * V::LANES));
+                        let (term, out) =
+                            (terms.address(row, vector * V::LANES), out.address(row, vector * V::LANES));
+                        let sum = sums[row][vector];
+                        if vector + 1 < VECTORS || last == V::LANES {
+                            sum.mul_add(V::splat(scale), V::load(term)).store(out);
+                        } else {
+                            sum.mul_add(V::splat(scale), V::load_first(term, last)).store_first(out, last);
+                        }
                     }
                 }
             },
@@ -198,7 +210,7 @@ unsafe fn sized<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: 
 #[allow(clippy::needless_range_loop, reason = "the indices also give addresses")]
 unsafe fn add_cell<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
-    a: Rows<V::Scalar>,
+    a: Cells<V::Scalar>,
     b: *const V::Scalar,
     cell: usize,
 ) {
@@ -213,7 +225,7 @@ unsafe fn add_cell<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTOR
         }
         let b = b.cast::<[V; VECTORS]>().read();
         for row in 0..ROWS {
-            let a = V::splat(a.address(row, cell).read());
+            let a = V::splat(a.rows.address(row, cell * a.step).read());
             for vector in 0..VECTORS {
                 sums[row][vector] = I::apply(a, b[vector], sums[row][vector]);
             }

@@ -2,7 +2,7 @@
 
 use crate::element::Element;
 use crate::kernel::Rows;
-use crate::product::Product;
+use crate::product::{Matrix, Product};
 use crate::split::Part;
 use crate::vector::{Scalar, Vector};
 
@@ -36,71 +36,100 @@ where
 }
 
 unsafe fn write<V: Vector, U: Element<V>>(product: &Product, part: &Part, terms: Terms<V::Scalar>) {
+    let Product { c, bias, alpha, beta, .. } = *product;
+    let place = |matrix: Matrix| Place {
+        rows: Rows {
+            start: matrix.at(part.batch, part.rows.start, part.columns.start),
+            step: matrix.row_step,
+        },
+        step: matrix.column_step,
+    };
+    let output = Output::<V, U> {
+        terms,
+        c: place(c),
+        bias: bias.map(place),
+        alpha: Scalar::from_f64(alpha),
+        beta: (beta != 0.0).then(|| Scalar::from_f64(beta)),
+    };
+    let sizes = [part.rows.len(), part.columns.len()];
+    let is_plain = terms.count == 1 && c.column_step == 1 && bias.is_none_or(|bias| bias.column_step == 1);
     // SAFETY: passed on to the caller.
     unsafe {
         V::enabled(
             #[inline(always)]
-            || {
-                let (Product { c, bias, alpha, beta, .. }, width) = (*product, part.columns.len());
-                let bias_step = bias.map_or(1, |bias| bias.column_step);
-                let is_plain = c.column_step == 1 && bias_step == 1 && terms.count == 1;
-                let plain_vectors = if is_plain { width / V::LANES } else { 0 };
-                for (index, number) in part.rows.clone().enumerate() {
-                    let row = Row::<V, U> {
-                        terms: Terms { first: terms.first.at(index, 0), ..terms },
-                        output: c.at(part.batch, number, part.columns.start),
-                        output_step: c.column_step,
-                        bias: bias.map(|bias| bias.at(0, number, part.columns.start)),
-                        bias_step,
-                        alpha: Scalar::from_f64(alpha),
-                        beta: (beta != 0.0).then(|| Scalar::from_f64(beta)),
-                    };
-                    // Constants for the usual case let the compiler drop the others from its loop.
-                    let plain =
-                        Row { terms: Terms::one(row.terms.first), output_step: 1, bias_step: 1, ..row };
-                    for vector in 0..plain_vectors {
-                        plain.write(vector * V::LANES, V::LANES);
-                    }
-                    for vector in plain_vectors..width.div_ceil(V::LANES) {
-                        row.write(vector * V::LANES, width - vector * V::LANES);
-                    }
+            move || {
+                if !is_plain {
+                    return output.write_all(sizes);
+                }
+                // Constants let the compiler drop the rare cases from the loops of the usual ones.
+                let (terms, c) = (Terms::one(terms.first), Place { step: 1, ..output.c });
+                let bias = output.bias.map(|bias| Place { step: 1, ..bias });
+                match (bias, output.beta) {
+                    (None, None) => Output { terms, c, bias: None, beta: None, ..output }.write_all(sizes),
+                    _ => Output { terms, c, bias, ..output }.write_all(sizes),
                 }
             },
         );
     }
 }
 
-/// One row of a part.
-struct Row<V: Vector, U> {
+/// Rows whose elements are `step` apart.
+#[derive(Clone, Copy)]
+struct Place<U> {
+    rows: Rows<U>,
+    step: usize,
+}
+
+impl<U> Place<U> {
+    #[inline(always)]
+    fn address(&self, row: usize, column: usize) -> *mut U {
+        self.rows.address(row, column * self.step)
+    }
+}
+
+struct Output<V: Vector, U> {
     terms: Terms<V::Scalar>,
-    output: *mut U,
-    output_step: usize,
-    bias: Option<*mut U>,
-    bias_step: usize,
+    c: Place<U>,
+    bias: Option<Place<U>>,
     alpha: V::Scalar,
     beta: Option<V::Scalar>,
 }
 
-impl<V: Vector, U: Element<V>> Row<V, U> {
-    /// Writes up to `count` elements.
+impl<V: Vector, U: Element<V>> Output<V, U> {
     #[inline(always)]
-    unsafe fn write(&self, column: usize, count: usize) {
+    unsafe fn write_all(self, [rows, columns]: [usize; 2]) {
+        let (vectors, rest) = (columns / V::LANES, columns % V::LANES);
+        for row in 0..rows {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                for vector in 0..vectors {
+                    self.write(row, vector * V::LANES, V::LANES);
+                }
+                if rest > 0 {
+                    self.write(row, vectors * V::LANES, rest);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, row: usize, column: usize, count: usize) {
         // SAFETY: passed on to the caller.
         unsafe {
-            let (first, one) = (self.terms.first.address(0, column), V::splat(Scalar::from_f64(1.0)));
+            let (first, one) = (self.terms.first.address(row, column), V::splat(Scalar::from_f64(1.0)));
             let mut sum = V::load(first);
             for term in 1..self.terms.count {
                 sum = V::load(first.add(term * self.terms.step)).mul_add(one, sum);
             }
-            let output = self.output.add(column * self.output_step);
+            let output = self.c.address(row, column);
             let mut rest = match self.bias {
-                Some(bias) => U::load_spaced(bias.add(column * self.bias_step), self.bias_step, count),
+                Some(bias) => U::load_spaced(bias.address(row, column), bias.step, count),
                 None => V::zero(),
             };
             if let Some(beta) = self.beta {
-                rest = U::load_spaced(output, self.output_step, count).mul_add(V::splat(beta), rest);
+                rest = U::load_spaced(output, self.c.step, count).mul_add(V::splat(beta), rest);
             }
-            U::store_spaced(sum.mul_add(V::splat(self.alpha), rest), output, self.output_step, count);
+            U::store_spaced(sum.mul_add(V::splat(self.alpha), rest), output, self.c.step, count);
         }
     }
 }

@@ -50,6 +50,7 @@ impl<T> Block<T> {
 
     /// Adds the addresses of its lines to `lines`, until that has `most`.
     pub fn list_lines(&self, lines: &mut Vec<*const u8>, most: usize) {
+        lines.reserve(most.saturating_sub(lines.len()));
         for run in 0..self.runs {
             let start = self.at(run, 0).cast::<u8>();
             let count = (start.addr() % LINE + self.length * size_of::<T>()).div_ceil(LINE);

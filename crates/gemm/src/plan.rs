@@ -59,6 +59,11 @@ impl Plan {
         PLANNERS.iter().find_map(|plan| plan(product, threads)).expect("the last planner serves all")
     }
 
+    /// Whether it takes only a few microseconds, on one thread.
+    pub fn is_brief(&self) -> bool {
+        self.split.is_brief
+    }
+
     /// # Safety
     /// The product's matrices are allocated, and are as its fields say. No two elements of the output share an
     /// address. Nothing else uses those meanwhile, or writes the inputs. `parallel_for` does as its type says.

@@ -21,7 +21,8 @@ pub(crate) struct Scratch<T> {
 
 impl<T> Scratch<T> {
     pub fn new(count: usize) -> Self {
-        let mut lines = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        // A thread that is ending may have no stack any more.
+        let mut lines = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default();
         let needed = (count * size_of::<T>()).div_ceil(LINE);
         if lines.len() < needed {
             lines = vec![Line([0; LINE]); needed];
@@ -32,6 +33,6 @@ impl<T> Scratch<T> {
 
 impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
-        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.lines)));
+        let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.lines)));
     }
 }

@@ -20,6 +20,8 @@ const LATENESS: f64 = 0.25;
 pub(crate) struct Costs {
     /// Parts are cut at multiples of these.
     pub units: [usize; 3],
+    /// Columns beyond a multiple of this are slower.
+    pub panel: usize,
     pub most_rows: usize,
     pub most_columns: usize,
     pub multiplication: f64,
@@ -33,6 +35,7 @@ pub(crate) struct Costs {
 impl Costs {
     fn of(&self, sizes: [usize; 3]) -> f64 {
         let [m, n, k] = sizes.map(|size| size as f64);
+        let n = if sizes[1].is_multiple_of(self.panel) { n } else { n + (self.panel / 8) as f64 };
         let output = m * (EACH_ROW + n / 4.0);
         k * (m * n * self.multiplication + m * self.left + n * self.right + self.step) + output
     }
@@ -50,6 +53,8 @@ pub(crate) struct Part {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Split {
     pub threads: usize,
+    /// Whether it is too little work to share, however many threads there are.
+    pub is_brief: bool,
     /// Into how many ranges `m`, `n` and `k` are cut.
     pub counts: [usize; 3],
     sizes: [usize; 3],
@@ -60,11 +65,18 @@ impl Split {
     /// The split with which the last thread should finish soonest.
     pub fn new(product: &Product, costs: &Costs, threads: usize) -> Self {
         let Product { sizes, batches, .. } = *product;
-        let threads = threads.min((batches as f64 * costs.of(sizes) / LEAST_CYCLES) as usize).max(1);
+        let useful = (batches as f64 * costs.of(sizes) / LEAST_CYCLES) as usize;
+        let threads = threads.min(useful).max(1);
         let most = [0, 1, 2].map(|axis| sizes[axis].div_ceil(costs.units[axis]));
         let least_rows = most[0].div_ceil(costs.most_rows / costs.units[0]);
         let least_columns = most[1].div_ceil(costs.most_columns / costs.units[1]);
-        let mut best = Self { threads, counts: [least_rows, least_columns, 1], sizes, units: costs.units };
+        let mut best = Self {
+            threads,
+            is_brief: useful < 2,
+            counts: [least_rows, least_columns, 1],
+            sizes,
+            units: costs.units,
+        };
         if threads == 1 {
             return best;
         }

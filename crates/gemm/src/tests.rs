@@ -137,15 +137,28 @@ fn long_sums_are_shared_among_threads() {
 }
 
 #[test]
-fn bf16_is_rounded_to_even_and_keeps_infinities_and_nan() {
-    use crate::element::Element;
+fn sums_of_any_bits_are_rounded_as_half_rounds_them() {
     let mut random = Rng::with_seed(4);
     let edges =
-        [0x3f80_8000, 0x3f81_8000, 0x7f7f_ffff, 0x7f80_0000, 0x7f80_0001, 0xffff_ffff, 0x8000_0000, 0x8000];
-    for bits in edges.into_iter().chain((0..10_000).map(|_| random.u32(..))) {
-        let (value, mut found) = (f32::from_bits(bits), [bf16::ZERO; 4]);
-        // SAFETY: there is room for a vector, which any processor has.
-        unsafe { Element::store([value; 4], found.as_mut_ptr()) };
-        assert_eq!(found[0].to_bits(), bf16::from_f32(value).to_bits(), "{bits:x}");
+        [0x3f80_8000, 0x3f81_8000, 0x3f80_1000, 0x7f7f_ffff, 0x7f80_0000, 0x7f80_0001, 0xffff_ffff, 0x8000];
+    for value in edges.into_iter().chain((0..2000).map(|_| random.u32(1..))).map(f32::from_bits) {
+        for (float, one, expected) in [
+            (Float::Bf16, bf16::ONE.to_bits(), bf16::from_f32(value).to_bits()),
+            (Float::F16, f16::ONE.to_bits(), f16::from_f32(value).to_bits()),
+        ] {
+            for planner in PLANNERS {
+                let (ones, mut found) = ([one; 17], [0u16; 17]);
+                let row = |address| Matrix { address, row_step: 17, column_step: 1, batch_step: 0 };
+                let (a, c) =
+                    (row(ones.as_ptr().expose_provenance()), row(found.as_mut_ptr().expose_provenance()));
+                let (sizes, input, output, alpha) = ([1, 17, 1], float, float, value.into());
+                let product =
+                    Product { sizes, batches: 1, a, b: a, c, bias: None, input, output, alpha, beta: 0.0 };
+                let Some(plan) = planner(&product, 1) else { continue };
+                // SAFETY: the operands are allocated, and the output is apart.
+                unsafe { plan.run(|_, count, work| (0..count).for_each(work)) };
+                assert_eq!(found, [expected; 17], "{float:?} of {:x}", value.to_bits());
+            }
+        }
     }
 }

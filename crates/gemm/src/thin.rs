@@ -13,6 +13,9 @@ use crate::vector::{LINE, MOST_LANES, Vector, prefetch};
 const REUSED_BYTES: usize = 24 << 10;
 /// The processor prefetches longer pieces of rows by itself, and asking for those too would slow it down.
 const SHORT_BYTES: usize = 1024;
+const BYTES_AHEAD: usize = 8 << 10;
+/// A larger `b` does not stay in the cores' own caches from one product to the next.
+const CACHED_BYTES: usize = 16 << 20;
 
 /// Whether the columns of `b` are stored in one piece, so that each sum is a dot product.
 fn has_whole_columns(product: &Product) -> bool {
@@ -27,17 +30,24 @@ pub(crate) fn suits(product: &Product) -> bool {
 }
 
 pub(crate) fn costs<V: Vector, T>(product: &Product) -> Costs {
-    let m = product.sizes[0];
-    let is_dot = has_whole_columns(product);
+    let [m, n, k] = product.sizes;
+    let is_cached = n.saturating_mul(k) <= CACHED_BYTES / size_of::<T>();
     Costs {
         units: [m, MOST_LANES, 16],
+        panel: 1,
         most_rows: m,
         most_columns: REUSED_BYTES / size_of::<V::Scalar>() / m,
         multiplication: 1.0 / V::LANES as f64,
         left: 0.5,
         right: 0.1 * size_of::<T>() as f64,
         // Memory is slow to deliver a short piece of each row.
-        step: if is_dot { 0.0 } else { 10.0 },
+        step: if has_whole_columns(product) {
+            0.0
+        } else if is_cached {
+            10.0
+        } else {
+            100.0
+        },
     }
 }
 
@@ -112,7 +122,8 @@ unsafe fn add_some_rows<V: Vector, T: Element<V>, const COUNT: usize>(
     sums: Rows<V::Scalar>,
 ) -> usize {
     if n * size_of::<T>() <= SHORT_BYTES && n < b.step {
-        for row in COUNT..2 * COUNT {
+        let ahead = (BYTES_AHEAD / (n * size_of::<T>()).max(LINE)).max(COUNT);
+        for row in ahead..ahead + COUNT {
             (0..n).step_by(LINE / size_of::<T>()).for_each(|column| prefetch(b.address(row, column)));
         }
     }
@@ -202,6 +213,7 @@ unsafe fn add_some_columns<V: Vector, T: Element<V>, const COUNT: usize>(
         row += unsafe {
             match m - row {
                 4.. if V::HAS_MANY => add_dots::<V, T, 4, COUNT>(k, a, columns, sums),
+                3.. if V::HAS_MANY => add_dots::<V, T, 3, COUNT>(k, a, columns, sums),
                 2.. => add_dots::<V, T, 2, COUNT>(k, a, columns, sums),
                 _ => add_dots::<V, T, 1, COUNT>(k, a, columns, sums),
             }

@@ -8,12 +8,15 @@ pub(crate) mod x86;
 
 use std::ops::Add;
 
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 pub(crate) const MOST_LANES: usize = 16;
 /// The bytes in a line of the cache.
 pub(crate) const LINE: usize = 64;
+
+/// The bit that keeps a NaN one when it loses its lower half.
+const QUIET: u32 = 1 << 22;
 
 /// The type of sums.
 pub(crate) trait Scalar: Copy + Default + Add<Output = Self> + 'static {
@@ -98,6 +101,35 @@ pub(crate) trait Vector: Copy + 'static {
 
 /// A vector of `f32`.
 pub(crate) trait Single: Vector<Scalar = f32> {
+    /// A `bf16` is the upper half of an `f32`. `half`'s conversions have branches that are not vectorized.
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const bf16) -> Self {
+        let mut wide = [0u32; MOST_LANES];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            for (lane, wide) in wide[..Self::LANES].iter_mut().enumerate() {
+                *wide = u32::from(from.add(lane).read().to_bits()) << 16;
+            }
+            Self::load(wide.as_ptr().cast())
+        }
+    }
+
+    /// It rounds to the nearest, and a tie to the even one.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut bf16) {
+        let mut wide = [0.0; MOST_LANES];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.store(wide.as_mut_ptr());
+            for (lane, value) in wide[..Self::LANES].iter().enumerate() {
+                let bits = value.to_bits();
+                let rounded =
+                    if value.is_nan() { bits | QUIET } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+                to.add(lane).write(bf16::from_bits((rounded >> 16) as u16));
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn load_f16(from: *const f16) -> Self {
         let mut wide = [0.0; MOST_LANES];
