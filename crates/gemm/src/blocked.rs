@@ -43,7 +43,7 @@ pub(crate) fn costs<K: Kernel>(product: &Product) -> Costs {
         most_columns: block_cells::<K>() / product.sizes[2].div_ceil(K::CELL).clamp(32, DEPTHS.start),
         multiplication: 1.0 / K::SPEED as f64,
         left: bytes * if product.a.column_step == 1 && is_sum::<K::Vector, K::Input>() { 0.06 } else { 0.15 },
-        right: bytes * 0.15,
+        right: bytes * if product.b.column_step == 1 { 0.15 } else { 0.2 },
         step: 0.0,
     }
 }

@@ -7,7 +7,9 @@ use crate::product::Product;
 /// With less work than this many cycles, another thread costs more than it saves.
 const LEAST_CYCLES: f64 = 4000.0;
 /// What it costs to start writing a row of the output, in cycles.
-const EACH_ROW: f64 = 30.0;
+const EACH_ROW: f64 = 10.0;
+/// And if the row is cut, so that two threads write to one line.
+const EACH_CUT_ROW: f64 = 100.0;
 /// The most sums that are kept when `k` is cut.
 const MOST_TERMS: usize = 1 << 20;
 /// What it costs to add up the terms of a cut `k`, in cycles: once, and for each sum of a part.
@@ -93,6 +95,9 @@ impl Split {
                         .map(|axis| sizes[axis].min(most[axis].div_ceil(counts[axis]) * costs.units[axis]));
                     let rounds = (others * counts[1]).div_ceil(threads) as f64 + LATENESS;
                     let mut time = rounds * costs.of(largest);
+                    if counts[1] > 1 {
+                        time += rounds * largest[0] as f64 * EACH_CUT_ROW;
+                    }
                     if depths > 1 {
                         time += SECOND_PASS + rounds * (largest[0] * largest[1]) as f64 * EACH_TERM;
                     }
