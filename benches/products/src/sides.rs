@@ -147,7 +147,7 @@ impl<T: MatMulElement + MatMulElement<f32>> Side for Eager<T> {
             Ok(start.elapsed().as_secs_f64())
         };
         // It wakes the threads.
-        run(*repeats / 2)?;
+        run((*repeats / 2).max(2))?;
         Ok(run(*repeats)? / *repeats as f64)
     }
 }

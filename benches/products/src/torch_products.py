@@ -62,7 +62,8 @@ class OnCpu:
         return time.perf_counter() - start
 
     def turn(self) -> float:
-        self.run(self.repeats // 2)
+        # Its threads are slow for a while after their sleep.
+        self.run(max(self.repeats // 2, 2))
         seconds = self.run(self.repeats) / self.repeats
         # OpenMP's threads spin for a while, which would slow the other side.
         time.sleep(0.025)

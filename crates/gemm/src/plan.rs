@@ -83,7 +83,9 @@ fn as_thin(product: &Product) -> Option<Product> {
 
 #[cfg(target_arch = "x86_64")]
 fn wants_pairs(product: &Product) -> bool {
-    product.input == Float::Bf16 && as_thin(product).is_none()
+    // With more than a few rows, converting a large factor takes longer than packing it.
+    let is_small = |Product { sizes: [m, n, k], .. }| m <= 8 || n.saturating_mul(k) < 1 << 16;
+    product.input == Float::Bf16 && !as_thin(product).is_some_and(is_small)
 }
 
 fn plain_plan<S: Single, D: Vector<Scalar = f64>>(product: &Product, threads: usize) -> Plan {
