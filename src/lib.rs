@@ -73,6 +73,8 @@ pub use anyaccel_cuda::CudaManager;
 pub use anyaccel_hip::HipManager;
 #[cfg(feature = "hpu")]
 pub use anyaccel_hpu::{HpuManager, ModuleId};
+#[cfg(feature = "opencl")]
+pub use anyaccel_opencl::OpenClManager;
 #[cfg(feature = "ops")]
 #[doc(inline)]
 pub use anyaccel_ops as ops;

@@ -31,6 +31,8 @@ variants!(
     crate::HipManager,
     #[cfg(feature = "hpu")]
     crate::HpuManager,
+    #[cfg(feature = "opencl")]
+    crate::OpenClManager,
     crate::CpuManager,
     Backend
 );
@@ -66,6 +68,9 @@ pub enum Manager {
     /// Intel Gaudi.
     #[cfg(feature = "hpu")]
     Hpu(crate::HpuManager),
+    /// Intel's GPUs, through OpenCL.
+    #[cfg(feature = "opencl")]
+    OpenCl(crate::OpenClManager),
     /// The host's processor.
     Cpu(crate::CpuManager),
     /// A backend that another crate [registered](crate::register_backend).

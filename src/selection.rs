@@ -16,6 +16,8 @@ pub fn managers() -> Vec<Manager> {
         (200, crate::HipManager::new().into()),
         #[cfg(feature = "hpu")]
         (300, crate::HpuManager::new().into()),
+        #[cfg(feature = "opencl")]
+        (400, crate::OpenClManager::new().into()),
         (1000, crate::CpuManager::new().into()),
     ];
     let registered = Registration::all().map(|(order, backend)| (order, Manager::Registered(backend)));
@@ -24,7 +26,7 @@ pub fn managers() -> Vec<Manager> {
     managers.into_iter().map(|(_, manager)| manager).collect()
 }
 
-/// The backend that `ANYACCEL_DEVICE` names, or else the first that is available: CUDA, HIP, HPU, the CPU.
+/// The backend that `ANYACCEL_DEVICE` names, or else the first that is available: CUDA, HIP, HPU, OpenCL, the CPU.
 ///
 /// A backend that was asked for by name never falls back. A card that is present but unusable is a warning,
 /// and in a job of several ranks an error.

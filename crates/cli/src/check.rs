@@ -1,7 +1,7 @@
 //! `anyaccel check`: the conformance suite on this machine's hardware.
 
 use anyaccel::driver::Kind;
-use anyaccel::{Availability, Device, DeviceManager, Requirements, Selector, Settings};
+use anyaccel::{Availability, Device, DeviceManager, OpenClManager, Requirements, Selector, Settings};
 use anyaccel_conformance::{Case, Outcome, Suite};
 use serde_json::{Value, json};
 
@@ -79,7 +79,14 @@ fn open(name: Option<&str>) -> Result<Device, Box<dyn std::error::Error>> {
 
 fn check(device: Device, arguments: &Arguments, report: &mut Report) {
     let suite = Suite::new(&device.manager()).filter(arguments.filter.as_deref().unwrap_or(""));
-    let suite = if arguments.no_gates { suite.without_gates() } else { suite };
+    let suite = if arguments.no_gates {
+        suite.without_gates()
+    } else if device.manager() == OpenClManager::new().backend() {
+        // A stream that cannot be held fails the case that checks the gate.
+        suite.gate(OpenClManager::hold)
+    } else {
+        suite
+    };
     let run = suite.run_with(|case| {
         if !arguments.json {
             case.to_string().lines().for_each(|line| report.line(line));

@@ -12,7 +12,7 @@ use crate::output::Report;
 pub struct Arguments {
     /// The CUDA C++ source
     file: PathBuf,
-    /// What to compile for, with commas: sm_90, compute_80 (PTX), gfx942, cpu
+    /// What to compile for, with commas: sm_90, compute_80 (PTX), gfx942, spirv, cpu
     #[arg(long, required = true, value_delimiter = ',', value_name = "NAME")]
     arch: Vec<String>,
     /// Write the code into this folder, for Program::binary. Without it, the source is only checked
@@ -39,10 +39,11 @@ pub struct Arguments {
 }
 
 /// How an architecture's name starts, its backend, and its files' extension.
-const FAMILIES: [(&str, &str, Option<&str>); 4] = [
+const FAMILIES: [(&str, &str, Option<&str>); 5] = [
     ("sm_", "cuda", Some("cubin")),
     ("compute_", "cuda", Some("ptx")),
     ("gfx", "hip", Some("hsaco")),
+    ("spirv", "opencl", Some("spv")),
     // Its code is for this very processor, and is not for shipping.
     ("cpu", "cpu", None),
 ];
@@ -117,8 +118,8 @@ impl Arguments {
 
     fn compile(&self, program: &Program, architecture: &str, report: &mut Report) -> Result<()> {
         let family = FAMILIES.iter().find(|family| architecture.starts_with(family.0));
-        let &(_, backend, extension) =
-            family.ok_or_else(|| Error::host("it is not an architecture such as sm_90, gfx942 or cpu"))?;
+        let &(_, backend, extension) = family
+            .ok_or_else(|| Error::host("it is not an architecture such as sm_90, gfx942, spirv or cpu"))?;
         let compiled = program.compile(anyaccel::manager_for(backend)?.backend(), architecture)?;
         match self.out.as_ref().zip(extension) {
             Some((folder, extension)) => {

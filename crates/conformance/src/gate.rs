@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyaccel_core::{Device, PinnedBuffer, Stream};
 
 use crate::kernels::Kernels;
+use crate::rig::supported;
 use crate::verdict::{Stop, Verdict};
 
 /// Holds a stream until its result is dropped.
@@ -48,12 +49,12 @@ fn by_kernel(kernels: Kernels, device: Device) -> Verdict<Hold> {
     let pinned = std::mem::ManuallyDrop::new(PinnedBuffer::<u32>::new(FLAGS, device)?);
     // SAFETY: the memory is initialized and aligned, is never freed, and is reached only through these atomics.
     let flags: &'static [AtomicU32] = unsafe { std::slice::from_raw_parts(pinned.raw().cast(), FLAGS) };
-    let turns = AtomicUsize::new(0);
+    let (hold, turns) = (supported(kernels.holder())?, AtomicUsize::new(0));
     Ok(Arc::new(move |stream| {
         let flag = &flags[turns.fetch_add(1, Ordering::Relaxed) % FLAGS];
         flag.store(0, Ordering::SeqCst);
         let release = Box::new(SetOnDrop(flag));
-        kernels.hold(flag, stream)?;
+        hold(flag, stream)?;
         Ok(release)
     }))
 }

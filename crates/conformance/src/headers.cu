@@ -60,7 +60,10 @@ __global__ void maths(int* failed_line, float one) {
     CHECK(std::min(n, m) == 1 && std::clamp(n, 2, 5) == 5);
     CHECK(near(erfinvf(0.25f * one), 0.22531206f) && near(erfcinvf(1e-20f * one), 6.6015806f) && near(normcdfinvf(0.975f * one), 1.9599644f));
     CHECK(near(erfcxf(8 * one), 0.069985166f) && near(cyl_bessel_i0f(3 * one), 4.8807926f) && near(cyl_bessel_i1f(-3 * one), -3.9533702f));
-    CHECK(near(sinpif(2.25f * one), M_SQRT1_2) && near(cospif(-0.75f * one), -M_SQRT1_2) && near(norm3df(one, 4, 8), 9) && near(j0f(one), 0.76519769f));
+    CHECK(near(sinpif(2.25f * one), M_SQRT1_2) && near(cospif(-0.75f * one), -M_SQRT1_2) && near(norm3df(one, 4, 8), 9));
+#ifndef ANYACCEL_OPENCL
+    CHECK(near(j0f(one), 0.76519769f));
+#endif
     float4 vector = make_float4(one, 2, 3, 4);
     float copy[4];
     memcpy(copy, &vector, sizeof copy);

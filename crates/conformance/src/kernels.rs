@@ -14,7 +14,6 @@ const MOST_TICKS: i64 = 30_000_000_000;
 pub(crate) struct Kernels {
     pub(crate) program: Program,
     pub(crate) copy_words: Kernel,
-    hold: Kernel,
     scale_and_add: Kernel,
 }
 
@@ -22,23 +21,25 @@ impl Kernels {
     pub(crate) fn load(device: Device) -> Verdict<Self> {
         require(device.manager().capabilities().kernels, "the backend has no kernels")?;
         let program = Program::source(include_str!("kernels.cu"));
-        let hold = match Kernel::new(&program, "hold", hold, device) {
+        let copy_words = match Kernel::new(&program, "copy_words", copy_words, device) {
             // The machine has no compiler library.
             Err(error @ (Error::Unavailable { .. } | Error::Unsupported { .. })) => {
                 return Err(Stop::Unsupported(error.to_string()));
             }
             loaded => loaded?,
         };
-        let copy_words = Kernel::new(&program, "copy_words", copy_words, device)?;
         let scale_and_add = Kernel::new(&program, "scale_and_add", scale_and_add, device)?;
-        Ok(Self { program, copy_words, hold, scale_and_add })
+        Ok(Self { program, copy_words, scale_and_add })
     }
 
-    /// Holds `stream` until `flag`, which is in pinned memory, is set.
-    pub(crate) fn hold(&self, flag: &'static AtomicU32, stream: &Stream) -> Result<()> {
-        let address = flag.as_ptr().expose_provenance() as u64;
-        // SAFETY: the kernel only reads the flag, which is never freed.
-        unsafe { self.hold.launch(Grid::new([1], [1]), (address, MOST_TICKS), stream) }
+    /// Gives a function that holds a stream until a flag, which is in pinned memory, is set.
+    pub(crate) fn holder(&self) -> Result<impl Fn(&'static AtomicU32, &Stream) -> Result<()> + use<>> {
+        let kernel = Kernel::new(&self.program, "hold", hold, self.copy_words.device())?;
+        Ok(move |flag: &'static AtomicU32, stream: &Stream| {
+            let address = flag.as_ptr().expose_provenance() as u64;
+            // SAFETY: the kernel only reads the flag, which is never freed.
+            unsafe { kernel.launch(Grid::new([1], [1]), (address, MOST_TICKS), stream) }
+        })
     }
 
     pub(crate) fn copy(&self, out: &mut Buffer<u32>, input: &Buffer<u32>, stream: &Stream) -> Result<()> {
@@ -61,7 +62,7 @@ impl Kernels {
 }
 
 fn hold(flag: u64, most_ticks: i64) {
-    // SAFETY: `Kernels::hold` alone launches it, with the address of an atomic that is never freed.
+    // SAFETY: `Kernels::holder` alone launches it, with the address of an atomic that is never freed.
     let flag = unsafe { &*std::ptr::with_exposed_provenance::<AtomicU32>(flag as usize) };
     let start = Instant::now();
     while flag.load(Ordering::Acquire) == 0 && start.elapsed() < Duration::from_nanos(most_ticks as u64) {

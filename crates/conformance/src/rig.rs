@@ -217,7 +217,7 @@ impl Rig {
 
 /// Makes the case unsupported if the backend says that it lacks the ability.
 #[track_caller]
-fn supported<T>(outcome: Result<T, Error>) -> Verdict<T> {
+pub(crate) fn supported<T>(outcome: Result<T, Error>) -> Verdict<T> {
     match outcome {
         Err(error @ Error::Unsupported { .. }) => Err(Stop::Unsupported(error.to_string())),
         other => Ok(other?),

@@ -60,6 +60,10 @@ pub use graph::{Graph, GraphPool};
 #[cfg(feature = "half")]
 pub use half::{bf16, f16};
 pub use job::{Launcher, Rank};
+// For a driver's own kernels. It is not in `driver`, which imports no later folder.
+#[cfg(feature = "kernels")]
+#[doc(hidden)]
+pub use kernel::compile_cached;
 pub use kernel::{Arg, Args, Optional};
 #[cfg(feature = "kernels")]
 pub use kernel::{ArgList, Body, Grid, Kernel, Program};

@@ -64,3 +64,8 @@ unsafe impl Driver for CpuDriver {
         Ok(Box::new(CpuDevice::new(index, settings, self.memory(settings).clone())))
     }
 }
+
+/// A device that no manager lists, for a backend whose collectives pass through this one's engine.
+pub fn open_private_device(settings: &Settings) -> Box<dyn DeviceDriver> {
+    Box::new(CpuDevice::new(0, settings, HostMemory::read(&settings.sysfs)))
+}

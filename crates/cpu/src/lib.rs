@@ -23,4 +23,6 @@ mod strided;
 mod virtual_memory;
 mod work;
 
+#[doc(hidden)]
+pub use driver::open_private_device;
 pub use manager::CpuManager;

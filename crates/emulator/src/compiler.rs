@@ -18,7 +18,8 @@ use crate::module::Image;
 use crate::translate::{entry, translate};
 use crate::{SHARED_BYTES, fiber, sanitize};
 
-const HEADERS: [(&str, &str); 5] = [
+/// Its own headers. The OpenCL backend borrows those for maths.
+pub const HEADERS: [(&str, &str); 5] = [
     ("anyaccel/cpu.h", include_str!("include/cpu.h")),
     ("anyaccel/cpu_atomics.h", include_str!("include/cpu_atomics.h")),
     ("anyaccel/cpu_entry.h", include_str!("include/cpu_entry.h")),
@@ -167,17 +168,7 @@ impl HostCompiler {
     fn build(&self, source: &Source) -> io::Result<Compiled> {
         let scratch = scratch()?;
         let folder = scratch.path();
-        let theirs = source.headers.iter().map(|(name, text)| (name.as_str(), text.as_str()));
-        for (name, text) in
-            theirs.chain(portable_headers().chain(HEADERS).map(|(name, text)| (name as &str, text as &str)))
-        {
-            let path = folder.join("include").join(name);
-            if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
-                return Err(io::Error::other(format!("{name:?} is not a plain relative path")));
-            }
-            fs::create_dir_all(path.parent().unwrap_or(&path))?;
-            fs::write(path, text)?;
-        }
+        write_headers(folder, source, &HEADERS)?;
         let (object, found) =
             self.object(folder, source, "", if source.line_info { "-g1" } else { "-g0" })?;
         check_static_shared(&object)?;
@@ -187,10 +178,7 @@ impl HostCompiler {
 
         let mut compiled = Compiled::default();
         compiled.symbols = (0..source.names.len()).map(|number| format!("anyaccel_entry_{number}")).collect();
-        let is_in_folder =
-            |file: &PathBuf| file.components().all(|part| matches!(part, Component::Normal(_)));
-        let files = fs::read_to_string(folder.join("unit.d")).ok().and_then(|rule| dependencies(&rule));
-        compiled.headers = files.map(|files| files.into_iter().filter(|file| !is_in_folder(file)).collect());
+        compiled.headers = headers_on_disk(folder);
         if !source.names.is_empty() {
             let plain = self.object(folder, source, CONSTANTS_APART, "-O0");
             compiled.has_variables =
@@ -234,8 +222,33 @@ fn check_static_shared(object: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// Writes the source's headers, the portable ones and `more` into `include` within `folder`.
+pub fn write_headers(folder: &Path, source: &Source, more: &[(&str, &str)]) -> io::Result<()> {
+    let theirs = source.headers.iter().map(|(name, text)| (name.as_str(), text.as_str()));
+    let portable = portable_headers().map(|(name, text)| (name as &str, text as &str));
+    for (name, text) in theirs.chain(portable).chain(more.iter().copied()) {
+        if !is_within(Path::new(name)) {
+            return Err(io::Error::other(format!("{name:?} is not a plain relative path")));
+        }
+        let path = folder.join("include").join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        fs::write(path, text)?;
+    }
+    Ok(())
+}
+
+/// The files from outside `folder` that a compiler has listed in `unit.d` there.
+pub fn headers_on_disk(folder: &Path) -> Option<Vec<PathBuf>> {
+    let files = dependencies(&fs::read_to_string(folder.join("unit.d")).ok()?)?;
+    Some(files.into_iter().filter(|file| !is_within(file)).collect())
+}
+
+fn is_within(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_)))
+}
+
 /// A temporary folder that only this user can enter.
-pub(crate) fn scratch() -> io::Result<TempDir> {
+pub fn scratch() -> io::Result<TempDir> {
     let mut builder = tempfile::Builder::new();
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));

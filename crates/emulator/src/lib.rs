@@ -19,7 +19,7 @@ mod module;
 mod sanitize;
 mod translate;
 
-pub use compiler::HostCompiler;
+pub use compiler::{HEADERS, HostCompiler, headers_on_disk, scratch, write_headers};
 pub use grid::Shape;
 pub use module::{Call, Kernel, Parameter};
 

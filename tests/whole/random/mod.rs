@@ -126,3 +126,12 @@ fn random_programs_match_running_in_order_on_a_gpu() {
     let gpu = anyaccel::select_device(Some("gpu"), anyaccel::Requirements::KERNELS).unwrap();
     run_programs(&[gpu, cpu(|_| ())[0]], Machine::Real, 10_000, 8);
 }
+
+#[cfg(feature = "opencl")]
+#[test]
+#[ignore = "needs an OpenCL device and clang"]
+fn random_programs_match_running_in_order_on_opencl() {
+    let mut devices = anyaccel::OpenClManager::new().devices().unwrap();
+    devices.extend(cpu(|_| ()));
+    run_programs(&devices, Machine::Real, 200, 3);
+}

@@ -10,7 +10,9 @@ use crate::support::{Gate, stream};
 /// On a GPU it dawdles before it reads, so that a missing wait shows.
 const MIX: &str = r#"
 extern "C" __global__ void mix(unsigned* dst, const unsigned* src, unsigned len, unsigned pause) {
+#ifndef ANYACCEL_OPENCL
     for (long long start = clock64(); clock64() - start < pause;) {}
+#endif
     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < len) dst[i] = dst[i] * 3 + src[i];
 }"#;
@@ -70,6 +72,8 @@ impl Site {
     pub fn stall(&self, stream: &Stream) -> Result<Box<dyn Send>> {
         Ok(match &self.machine {
             _ if self.device.manager().name() == "cpu" => Box::new(Gate::close(stream)),
+            #[cfg(feature = "opencl")]
+            _ if self.device.manager().name() == "opencl" => Box::new(anyaccel::OpenClManager::hold(stream)?),
             #[cfg(all(target_os = "linux", feature = "cuda", feature = "hip", feature = "hpu"))]
             Machine::Simulated(sim) => Box::new(sim.hold_on(self.device.index() as usize, stream.raw().0)),
             Machine::Real => {

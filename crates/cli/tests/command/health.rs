@@ -21,7 +21,7 @@ fn list_shows_the_state_only_when_asked_and_null_for_what_is_not_known() {
         json!({ "id": (1 << 30) + 1, "memory": null })
     );
     let unknown = expected.as_object().unwrap().keys().map(|field| (field, Value::Null));
-    assert_eq!(listing["backends"][3]["devices"][0]["state"], unknown.collect::<Value>());
+    assert_eq!(listing["backends"][4]["devices"][0]["state"], unknown.collect::<Value>());
     assert_says(
         &run(&sim, "list --state").out,
         &["95 °C", "thermal", " of 700 W", " 0 B ", "LINKS", "direct"],
@@ -37,7 +37,7 @@ fn a_healthy_node_passes_the_strict_doctor() {
         let report = document(&outcome);
         assert_eq!((outcome.code, &report["warnings"]), (Some(0), &json!([])), "{}", outcome.err);
         assert!(report["selected"].is_string() && report["backends"][0]["libraries"][0]["name"] == "CUDA");
-        assert_eq!(report["backends"][3]["devices"], json!([{ "device": "cpu:0" }]));
+        assert_eq!(report["backends"][4]["devices"], json!([{ "device": "cpu:0" }]));
     }
 }
 

@@ -60,14 +60,14 @@ fn with_no_accelerator_list_selects_the_cpu_and_gives_each_reason() {
     let backends = listing["backends"].as_array().unwrap();
     assert_eq!(
         backends.iter().map(|backend| &backend["name"]).collect::<Vec<_>>(),
-        ["cuda", "hip", "hpu", "cpu"]
+        ["cuda", "hip", "hpu", "opencl", "cpu"]
     );
-    for backend in &backends[..3] {
+    for backend in &backends[..4] {
         assert_eq!((&backend["available"], &backend["devices"]), (&json!(false), &json!([])));
         assert_says(backend["reason"].as_str().unwrap(), &["no library found"]);
     }
-    assert_eq!((&backends[3]["available"], &backends[3]["reason"]), (&json!(true), &Value::Null));
-    assert_eq!(backends[3]["devices"][0]["device"], "cpu:0");
+    assert_eq!((&backends[4]["available"], &backends[4]["reason"]), (&json!(true), &Value::Null));
+    assert_eq!(backends[4]["devices"][0]["device"], "cpu:0");
 }
 
 #[test]

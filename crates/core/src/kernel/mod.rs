@@ -23,6 +23,7 @@ cfg_if::cfg_if! {
         mod signature;
 
         pub use body::Body;
+        pub use cache::compile as compile_cached;
         pub(crate) use code::Programs;
         pub(crate) use copies::CopyKernels;
         pub use grid::Grid;

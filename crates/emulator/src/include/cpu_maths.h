@@ -110,7 +110,11 @@ static inline unsigned __brev(unsigned x) {
 static inline int __mul24(int x, int y) { return (unsigned)((int)((unsigned)x << 8) >> 8) * ((int)((unsigned)y << 8) >> 8); }
 static inline int __mulhi(int x, int y) { return (long long)x * y >> 32; }
 static inline unsigned __umulhi(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
+#ifdef ANYACCEL_OPENCL
+static inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y) { return __spirv_ocl_u_mul_hi(x, y); }
+#else
 static inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y) { return (unsigned __int128)x * y >> 64; }
+#endif
 static inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
     return ((unsigned long long)high << 32 | low) << (by & 31) >> 32;
 }

@@ -35,11 +35,7 @@ pub(super) fn digest(value: impl Hash) -> u128 {
 }
 
 /// Takes the code from the cache, or else compiles it. Of several processes that want the same, one compiles.
-pub(super) fn compile(
-    compiler: &dyn Compiler,
-    source: &Source,
-    settings: &Settings,
-) -> DriverResult<Compiled> {
+pub fn compile(compiler: &dyn Compiler, source: &Source, settings: &Settings) -> DriverResult<Compiled> {
     let reads_files = |flag: &String| {
         ["-I", "-include", "--include", "--pre-include"].iter().any(|start| flag.starts_with(start))
     };

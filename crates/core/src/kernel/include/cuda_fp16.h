@@ -20,7 +20,7 @@ struct Half {
     }
 #else
     static constexpr bool is_packed = false;
-    static unsigned short round(float value) {
+    __device__ static unsigned short round(float value) {
         unsigned bits = bit_cast<unsigned>(value), sign = bits >> 16 & 0x8000, size = bits & 0x7fffffff;
         if (size > 0x7f800000) return 0x7fff;
         if (size >= 0x477ff000) return sign | 0x7c00;
@@ -28,14 +28,14 @@ struct Half {
         if (size < 0x38800000) return sign | (bit_cast<unsigned>(bit_cast<float>(size) + 0.5f) - 0x3f000000);
         return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
     }
-    static float widen(unsigned short bits) {
+    __device__ static float widen(unsigned short bits) {
         unsigned size = bits & 0x7fff;
         unsigned wide = size >= 0x7c00  ? size << 13 | 0x7f800000
                         : size >= 0x400 ? (size << 13) + 0x38000000
                                         : bit_cast<unsigned>(size * 0x1p-24f);
         return bit_cast<float>((bits & 0x8000u) << 16 | wide);
     }
-    static float fma(float a, float b, float c) { return fma_to_odd(a, b, c); }
+    __device__ static float fma(float a, float b, float c) { return fma_to_odd(a, b, c); }
 #endif
 };
 }

@@ -58,6 +58,10 @@ template <class Type> struct Parameter<Type&> : Target<Type> {};
 template <Code... Codes> struct ANYACCEL_EXPORTED anyaccel_Codes {};
 template <Code Name> struct anyaccel_Named {
     template <class... Type> __device__ static anyaccel_Codes<Name, Parameter<Type>::code...> anyaccel_codes(void (*)(Type...));
+#ifdef ANYACCEL_OPENCL
+    // For SPIR-V, a kernel's type has a calling convention of its own.
+    template <class... Type> static anyaccel_Codes<Name, Parameter<Type>::code...> anyaccel_codes(__global__ void (*)(Type...));
+#endif
 };
 // A name with several overloads gives no codes.
 #define ANYACCEL_SIGNATURE(number, name, ...) \
@@ -76,3 +80,9 @@ template <Code Name> struct anyaccel_Named {
 #define ANYACCEL_GLOBAL __attribute__((global))
 #endif
 template <class...> ANYACCEL_GLOBAL void anyaccel_signatures() {}
+// Where functions need no `__device__`, clang refuses to instantiate a kernel explicitly.
+#ifdef __HIP__
+#define ANYACCEL_SIGNATURES(...) inline void anyaccel_use() { (void)&anyaccel_signatures<__VA_ARGS__>; }
+#else
+#define ANYACCEL_SIGNATURES(...) template ANYACCEL_GLOBAL void anyaccel_signatures<__VA_ARGS__>();
+#endif

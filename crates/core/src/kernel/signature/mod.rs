@@ -90,7 +90,7 @@ fn with_signatures(source: &Source, kernels: &[(String, String)], prefix: &str) 
         let _ = writeln!(text, "ANYACCEL_SIGNATURE({number}, {}ull, {expression})", code_of(name));
         types.push(format!("anyaccel_Signature{number}"));
     }
-    let _ = writeln!(text, "template ANYACCEL_GLOBAL void anyaccel_signatures<{}>();", types.join(", "));
+    let _ = writeln!(text, "ANYACCEL_SIGNATURES({})", types.join(", "));
     Source { text, ..source.clone() }
 }
 

@@ -1,10 +1,12 @@
-// Comes before every program. It defines one of ANYACCEL_CPU, ANYACCEL_HIP and ANYACCEL_CUDA, and
+// Comes before every program. It defines one of ANYACCEL_CPU, ANYACCEL_OPENCL, ANYACCEL_HIP and ANYACCEL_CUDA, and
 // ANYACCEL_WARP_SIZE. Away from NVIDIA it also gives what CUDA source takes for granted.
 #pragma once
 
 #if defined(ANYACCEL_CPU)
 #include <anyaccel/cpu.h>
 #include <anyaccel/cpu_special.h>
+#elif defined(ANYACCEL_OPENCL)
+#include <anyaccel/opencl.h>
 #elif defined(__HIPCC_RTC__) || defined(__HIP__)
 #define ANYACCEL_HIP 1
 #include <anyaccel/rocm.h>
