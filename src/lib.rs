@@ -1,4 +1,4 @@
-//! One device layer for NVIDIA, AMD, Gaudi and the CPU. Pick backends by cargo feature, ask which accelerators are here,
+//! One device layer for NVIDIA, AMD, Intel, Gaudi and the CPU. Pick backends by cargo feature, ask which accelerators are here,
 //! and run the same code on any of them. Vendors' libraries are loaded at run time, so building needs only Rust.
 //!
 //! ```
@@ -106,6 +106,7 @@ pub mod manual {
         devices = "../docs/devices.md",
         distributed = "../docs/distributed.md",
         gaudi = "../docs/gaudi.md",
+        opencl = "../docs/opencl.md",
         gpt = "../docs/gpt.md",
         interop = "../docs/interop.md",
         kernel_source = "../docs/kernel-source.md",

@@ -29,7 +29,9 @@ def c_list(rust: str) -> str:
 def main() -> None:
     text = " ".join(Path("crates/opencl/src/api.rs").read_text("utf-8").split())
     constants = re.findall(r"const (CL_\w+): \w+ = ([^;]+);", text)
-    callbacks = re.findall(r'type (\w+) = (?:Option<)?unsafe extern "C" fn\((.*?)\)', text)
+    callbacks = re.findall(
+        r'type (\w+) = (?:Option<)?unsafe extern "C" fn\((.*?)\)', text
+    )
     functions = re.findall(r"fn (cl\w+)\((.*?)\) -> ([^;]+);", text)
     assert len(constants) == text.count("const CL_") > 0
     assert len(functions) == text.count("fn cl") > 0

@@ -178,8 +178,9 @@ impl Shared {
     }
 
     fn health(&self) -> DriverResult {
-        self.host.health()?;
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        // Ours comes before the halt that it causes.
+        let of_host = self.host.health();
+        self.failure.get().cloned().map_or(of_host, Err)
     }
 }
 
