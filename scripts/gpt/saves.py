@@ -205,7 +205,8 @@ def full_disk(gpt2: Path, scratch: Path) -> None:
     command = ["train", "--steps", 1, *SMALL, "--save", folder]
     folder.mkdir()
     (folder / "config.json.partial").symlink_to("/dev/full")
-    refused("No space left", *command)
+    refused("is in the way", *command)
+    (folder / "config.json.partial").unlink()
     # This limit on a file's size, in KiB, stops a save within the moments.
     refused("cannot write", *command, ULIMIT="-f 700")
     run(*command)

@@ -111,7 +111,7 @@ fn sum_bands<T: Float>(
     stream: Option<&Stream>,
 ) -> Result<()> {
     let (rows, bands) = (matrix.len() / columns, sums.len() / columns);
-    let grid = Grid::new([columns.div_ceil(128 / size_of::<T>()), bands], [8, 64]);
+    let grid = Grid::new([columns.div_ceil(128 / size_of::<T>()), bands], [8, 32]);
     let arguments = (matrix, sums, rows as u64, columns as u64, rows.div_ceil(bands) as u64, u32::from(adds));
     // SAFETY: the kernel takes these arguments in such blocks, and stays within `rows`, `columns` and its band.
     unsafe { kernel.launch(grid, arguments, stream) }

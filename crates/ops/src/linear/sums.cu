@@ -2,8 +2,8 @@
 // compile: -D Real=float
 #include <ops/element.h>
 
-// A block sums 128 bytes of each row in its band, 64 rows at a time.
-constexpr int ACROSS = 8, DOWN = 64, N = 16 / sizeof(Real), WIDTH = ACROSS * N;
+// A block sums 128 bytes of each row in its band, 32 rows at a time.
+constexpr int ACROSS = 8, DOWN = 32, N = 16 / sizeof(Real), WIDTH = ACROSS * N;
 
 extern "C" __global__ void __launch_bounds__(ACROSS * DOWN)
 sum_bands(const Real* __restrict__ matrix, float* __restrict__ sums, uint64_t rows, uint64_t columns, uint64_t band, unsigned adds) {

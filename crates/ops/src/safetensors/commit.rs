@@ -43,6 +43,10 @@ impl<'a> Partial<'a> {
     pub(super) fn commit(mut self) -> Result<()> {
         let failed = |cause| cannot("write", self.path, cause);
         self.file.as_file().sync_all().map_err(failed)?;
+        if let Ok(old) = fs::metadata(self.path) {
+            // A private file stays private, on a file system that has permissions.
+            let _ = self.file.as_file().set_permissions(old.permissions());
+        }
         if let Some(name) = &self.name {
             fs::rename(name, self.path).map_err(failed)?;
         }
@@ -64,6 +68,10 @@ impl Drop for Partial<'_> {
 /// Gives the file `name`, empty and locked.
 fn lock(name: &Path) -> io::Result<Handle> {
     let busy = || io::Error::other("another writer is saving it");
+    // A folder from elsewhere could have a link here, to a file that would then be emptied.
+    if name.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(io::Error::other(format!("{name:?} is in the way, and is not a regular file")));
+    }
     let file =
         Handle::from_file(File::options().read(true).write(true).create(true).truncate(false).open(name)?)?;
     match FileExt::try_lock(file.as_file()) {
@@ -77,8 +85,5 @@ fn lock(name: &Path) -> io::Result<Handle> {
     if !Handle::from_path(name).is_ok_and(|named| named == file) {
         return Err(busy());
     }
-    if file.as_file().metadata()?.len() > 0 {
-        file.as_file().set_len(0)?;
-    }
-    Ok(file)
+    file.as_file().set_len(0).map(|()| file)
 }

@@ -180,6 +180,21 @@ fn a_failed_or_second_save_leaves_the_first_and_a_killed_one_is_cleared_away() {
     assert_eq!(earlier.tensor("x").unwrap().to_vec::<f32>().unwrap(), [1.0]);
 }
 
+#[cfg(unix)]
+#[test]
+fn a_save_keeps_a_file_private_and_writes_through_no_link() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("x");
+    save(&path, "x", 1.0).unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    save(&path, "x", 2.0).unwrap();
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    symlink(&path, folder.path().join("y.partial")).unwrap();
+    refused(save(folder.path().join("y"), "y", 3.0), "is in the way");
+    assert_eq!(value(&path, "x"), 2.0);
+}
+
 #[test]
 fn writers_that_race_leave_one_whole_file_at_every_moment() {
     let folder = tempdir().unwrap();
