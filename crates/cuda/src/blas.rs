@@ -40,9 +40,11 @@ static DIALECT: Dialect = Dialect {
 };
 
 /// The heuristic takes what it is offered, also where that is slower. These bounds were measured on an H200.
-fn workspace(outputs: usize) -> Option<u64> {
+fn workspace(gemm: &Gemm) -> Option<u64> {
     const MILLION: usize = 1 << 20;
-    match outputs.div_ceil(MILLION) {
+    match (gemm.batches * gemm.c.rows * gemm.c.columns).div_ceil(MILLION) {
+        // With none, the library makes a pass of its own, and takes up to four times as long.
+        _ if matches!(gemm.epilogue, Some(Epilogue::GeluGradient(_))) => None,
         // Too few tiles to fill a GPU, unless each sum is split.
         ..=1 => None,
         // Any workspace at all buys a counter of tiles, and clearing that takes 2 µs.
@@ -58,7 +60,7 @@ fn is_worth_fusing(gemm: &Gemm) -> bool {
         // It saves a launch or two, but slows a long sum by up to a third.
         Some(Epilogue::SumOfA(_) | Epilogue::SumOfB(_)) => k <= 2048,
         // A second pass is faster while the output is still in the cache.
-        Some(Epilogue::GeluGradient(_)) => m * n >= 16 << 20,
+        Some(Epilogue::GeluGradient(_)) => m * n >= 8 << 20,
         _ => true,
     }
 }

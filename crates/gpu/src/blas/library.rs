@@ -38,8 +38,8 @@ pub struct Dialect {
     pub alignments: Option<[c_int; 4]>,
     /// The attribute of a preference for how partial sums are joined, and its value for doing so in their own type.
     pub exact_reduction: Option<(c_int, u32)>,
-    /// The bytes of workspace to offer first, if not all, to a product with this many elements of output.
-    pub workspace: fn(usize) -> Option<u64>,
+    /// The bytes of workspace to offer first, if not all.
+    pub workspace: fn(&Gemm) -> Option<u64>,
     /// Whether a product's epilogue beats a second pass.
     pub is_worth_fusing: fn(&Gemm) -> bool,
     /// The 64-bit words of an algorithm. A heuristic's result has those, the bytes of workspace, and a status.

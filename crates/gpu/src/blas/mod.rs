@@ -129,7 +129,7 @@ impl<V: Vendor> Handle<V> {
         if gemm.bias.is_some() && !limits::takes_bias(&gemm) {
             return Ok(None);
         }
-        let mut modest = (lt.dialect.workspace)(gemm.batches * gemm.c.rows * gemm.c.columns);
+        let mut modest = (lt.dialect.workspace)(&gemm);
         loop {
             let offered = modest.unwrap_or(MOST_WORKSPACE);
             // SAFETY: the handle is of this library and device.
