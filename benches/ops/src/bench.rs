@@ -41,7 +41,7 @@ impl Bench {
     pub fn new(device: Device, rounds: u16) -> Result<Self> {
         let is_cpu = device.manager().capabilities().kind == Kind::Cpu;
         let mut python = Command::new("python3");
-        python.args(["-c", include_str!("peer.py"), if is_cpu { "cpu" } else { "cuda" }]);
+        python.args(["-c", include_str!("torch_side.py"), if is_cpu { "cpu" } else { "cuda" }]);
         let python = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut python = python.map_err(|cause| format!("cannot start python3: {cause}"))?;
         let answers = BufReader::new(python.stdout.take().ok_or("python3 has no output")?);

@@ -18,4 +18,5 @@ def convert(
 
 def fill(device: str, size: int, element: str, normal: bool) -> Callable[[], object]:
     out = torch.empty(size, dtype=TYPES[element], device=device)
-    return out.normal_ if normal else out.uniform_
+    call: Callable[[], object] = out.normal_ if normal else out.uniform_
+    return call
