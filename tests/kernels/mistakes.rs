@@ -119,3 +119,28 @@ fn a_compilers_log_is_readable_when_main_returns_it() {
     assert!(printed.lines().any(|line| line.starts_with("kernel.cu:2:")), "{printed}");
     assert!(!printed.contains("\\n") && !printed.contains("signature"), "{printed}");
 }
+
+#[test]
+fn under_compute_sanitizer_no_cached_memory_is_left_at_exit() {
+    static SIM: std::sync::OnceLock<anyaccel_harness::Control> = std::sync::OnceLock::new();
+    extern "C" fn last() {
+        let live = SIM.get().unwrap().live();
+        println!("left: {} and {}", live.allocated_bytes, live.pinned_bytes);
+    }
+    for setting in ["0", "1"] {
+        let sim =
+            Sim::cuda().env("ANYACCEL_SANITIZE", setting).env("NV_SANITIZER_INJECTION_PORT_BASE", "49152");
+        let program = |sim: &anyaccel_harness::Control| {
+            SIM.get_or_init(|| sim.of(Vendor::Cuda));
+            // SAFETY: the handler is a plain function. It is the first, and so runs last.
+            unsafe { libc::atexit(last) };
+            let data = Buffer::from_slice(&vec![1u8; 8 << 20], device()).unwrap();
+            assert_eq!(data.slice(..1).unwrap().to_vec(None).unwrap(), [1]);
+            drop((data.clone_to(device()).unwrap(), anyaccel::PinnedBuffer::<u8>::new(1, device()).unwrap()));
+        };
+        sim.run_then(program, |output| {
+            let said = String::from_utf8_lossy(&output.stdout);
+            assert!(said.contains("left: 0 and 0"), "{said}");
+        });
+    }
+}

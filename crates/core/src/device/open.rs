@@ -65,6 +65,9 @@ impl OpenDevice {
         let mut traits = driver.traits();
         traits.priorities = (*traits.priorities.start()).min(0)..=(*traits.priorities.end()).max(0);
         traits.pool_size = traits.pool_size.max(1);
+        if traits.is_under_memory_checker {
+            crate::transfer::release_at_exit(device);
+        }
         Self {
             device,
             driver,

@@ -8,36 +8,40 @@ use crate::driver::Source;
 use crate::{Error, Result};
 
 /// What is known of a kernel's parameters.
-#[derive(Default)]
 pub(super) struct Expected {
     /// Those of its Rust body.
-    pub body: Option<Vec<Shape>>,
+    body: Option<Vec<Shape>>,
     /// Those of its GPU code.
-    pub code: Option<Vec<Parameter>>,
-    /// The addresses of the last `Shapes` that were accepted: as they are, and with a `&` buffer that may be written.
-    /// Functions at one address give the same shapes.
-    accepted: [AtomicUsize; 2],
+    code: Option<Vec<Parameter>>,
+    /// The address of the last `Shapes` that was accepted. Functions at one address give the same shapes.
+    accepted: AtomicUsize,
+    /// The same, if a launch with them needs nothing more.
+    plain: AtomicUsize,
+    /// Whether every launch needs more.
+    is_watched: bool,
 }
 
 impl Expected {
-    pub fn new(body: Option<Vec<Shape>>, code: Option<Vec<Parameter>>) -> Self {
-        Self { body, code, ..Self::default() }
+    pub fn new(body: Option<Vec<Shape>>, code: Option<Vec<Parameter>>, is_watched: bool) -> Self {
+        Self { body, code, accepted: AtomicUsize::new(0), plain: AtomicUsize::new(0), is_watched }
     }
 
-    /// Whether such arguments are known to be right as they are.
+    /// Whether such arguments are known to be right, with no `&` buffer that may be written, for a kernel that is not watched.
     #[inline]
-    pub fn knows(&self, shapes: Shapes) -> bool {
-        self.accepted[0].load(Ordering::Relaxed) == shapes as usize
+    pub fn is_plain(&self, shapes: Shapes) -> bool {
+        self.plain.load(Ordering::Relaxed) == shapes as usize
     }
 
     /// As [`check`](Self::check), which it spares the next launch.
     pub fn learn(&self, shapes: Shapes, kernel: &str, source: Option<&Source>) -> Result<()> {
-        if self.accepted[1].load(Ordering::Relaxed) != shapes as usize {
+        if self.accepted.load(Ordering::Relaxed) != shapes as usize {
             let given = shapes();
             self.check(&given, kernel, source)?;
             let is_written = |(at, shape): (usize, &Shape)| shape.mode == Mode::Read && self.may_write(at);
-            let slot = usize::from(given.iter().enumerate().any(is_written));
-            self.accepted[slot].store(shapes as usize, Ordering::Relaxed);
+            if !self.is_watched && !given.iter().enumerate().any(is_written) {
+                self.plain.store(shapes as usize, Ordering::Relaxed);
+            }
+            self.accepted.store(shapes as usize, Ordering::Relaxed);
         }
         Ok(())
     }

@@ -2,8 +2,11 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
-use super::args::{Shapes, check_device};
+use smallvec::SmallVec;
+
+use super::args::check_device;
 use super::body::Erased;
 use super::check::Expected;
 use super::code::Code;
@@ -17,7 +20,7 @@ use crate::driver::{
     RawStream, Source,
 };
 use crate::order::Access;
-use crate::stream::{KernelName, LaunchLog, Launched, Stream, Work, capture};
+use crate::stream::{KernelName, LaunchLog, Launched, LogEntry, Stream, Work, capture};
 use crate::{Error, Result};
 
 /// One kernel, ready to launch on one device. Clones are cheap.
@@ -54,8 +57,11 @@ struct Loaded {
     limits: LaunchLimits,
     body: Option<Arc<NamedBody>>,
     expected: Expected,
-    /// Whether its launches are sanitized, or block.
-    is_watched: bool,
+    /// That of the stream on which it was last launched, and for which its code is therefore kept.
+    last_log: AtomicPtr<LaunchLog>,
+    checker: Option<&'static Guards>,
+    /// Whether the host waits for each launch.
+    blocks: bool,
 }
 
 impl Loaded {
@@ -63,20 +69,19 @@ impl Loaded {
         self.code.as_ref()?.source.get()
     }
 
-    /// The slow way, for arguments of new types and for those that have to be ordered as writes.
-    #[inline(never)]
-    fn check_tuple(&self, shapes: Shapes, accesses: &mut [Access<'_>]) -> Result<()> {
-        self.expected.learn(shapes, self.name.as_str(), self.source())?;
-        accesses.iter_mut().enumerate().for_each(|(index, access)| self.order(index, access));
-        Ok(())
-    }
-
-    /// Makes a `&` buffer a write if the parameter at `index` lets the kernel write it.
-    fn order(&self, index: usize, access: &mut Access<'_>) {
-        if let Access::Read(allocation, extent) = *access
-            && self.expected.may_write(index)
-        {
-            *access = Access::SharedWrite(allocation, extent);
+    #[inline(always)]
+    fn describe<'a>(&'a self, grid: &Grid, values: &'a [*mut c_void], params: &'a [Param]) -> Launch<'a> {
+        Launch {
+            function: self.function,
+            blocks: grid.blocks,
+            threads: grid.threads,
+            shared_bytes: grid.shared_bytes,
+            cooperative: grid.cooperative,
+            values,
+            buffers: &[],
+            params,
+            name: self.name.as_str(),
+            body: self.body.as_ref(),
         }
     }
 
@@ -91,46 +96,68 @@ impl Loaded {
     ) -> Result<()> {
         let ([x, y, z], [width, height, depth]) = (launch.blocks, launch.threads);
         let launched = Launched { name: self.name, sizes: [x, y, z, width, height, depth] };
-        let entry = match capture::is_active() {
-            true => capture::note_launch(launched).map(|()| None)?,
-            false => Some(LaunchLog::of(stream).open(launched)),
+        // SAFETY: it is null, or a log that is never freed.
+        let last = unsafe { self.last_log.load(Ordering::Acquire).as_ref() };
+        let entry = match last.filter(|log| log.is_of(stream) && !capture::is_active()) {
+            Some(log) => Some(log.open(launched)),
+            None => self.note_elsewhere(launched, stream)?,
         };
         let queued = stream.submit(Work::Device(launch.name), accesses, |raw| self.open.call(|_| call(raw)));
         entry.inspect(|entry| entry.close(stream.sequence()));
         queued
     }
 
-    /// Queues a launch that is sanitized, or that blocks.
+    /// Keeps the code for a launch in a graph, or on another stream than the last, and notes the launch there.
+    #[inline(never)]
+    fn note_elsewhere(&self, launched: Launched, stream: &Stream) -> Result<Option<&'static LogEntry>> {
+        self.code.as_ref().map_or(Ok(()), |code| code.keep_for(stream))?;
+        if capture::is_active() {
+            return capture::note_launch(launched).map(|()| None);
+        }
+        let log = LaunchLog::of(stream);
+        self.last_log.store(std::ptr::from_ref(log).cast_mut(), Ordering::Release);
+        Ok(Some(log.open(launched)))
+    }
+
+    /// Queues any launch, also one that is cooperative, sanitized or blocking, or that may write a `&` buffer.
+    /// `indices` has the argument of each access, unless each argument has one.
     ///
     /// # Safety
-    /// As for [`Kernel::queue`].
-    #[cold]
-    unsafe fn watch(
+    /// As for [`Kernel::launch`], whose checks of the grid, the devices and the types have passed.
+    #[inline(never)]
+    unsafe fn queue(
         &self,
+        grid: &Grid,
         launch: &Launch<'_>,
-        accesses: &[Access<'_>],
+        given: &[Access<'_>],
         indices: Option<&[usize]>,
         stream: &Stream,
     ) -> Result<()> {
-        let checker = Guards::of(Loader { open: self.open, kernels: self.kernels })?;
-        let (mut buffers, mut guards) = (Vec::new(), Vec::new());
-        for (at, &access) in accesses.iter().enumerate() {
-            let argument = indices.map_or(at, |indices| indices[at]);
+        if grid.cooperative {
+            self.check_cooperative(grid)?;
+        }
+        let (mut accesses, mut buffers, mut guards) = (SmallVec::<[_; 16]>::new(), Vec::new(), Vec::new());
+        for (at, &access) in given.iter().enumerate() {
             let Some((allocation, own)) = access.target() else { continue };
-            let (own, allocation) = (own.start..own.end, allocation.extent.start..allocation.extent.end);
-            buffers.push(Bounds { argument, own, allocation });
-            if checker.is_some() {
+            let argument = indices.map_or(at, |indices| indices[at]);
+            let is_shared_write = !access.writes() && self.expected.may_write(argument);
+            let access = if is_shared_write { Access::SharedWrite(allocation, own) } else { access };
+            accesses.push(access);
+            if self.checker.is_some() {
                 guards.extend(Guard::beside(access, argument));
+            } else if self.open.settings.sanitize {
+                let allocation = allocation.extent.start..allocation.extent.end;
+                buffers.push(Bounds { argument, own: own.start..own.end, allocation });
             }
         }
-        let accesses: Vec<_> =
-            accesses.iter().copied().chain(guards.iter().map(|guard| guard.access)).collect();
+        accesses.extend(guards.iter().map(|guard| guard.access));
         let launch = &Launch { buffers: &buffers, ..*launch };
         // SAFETY: passed on to the caller, and the accesses cover the guards.
         self.submit(launch, &accesses, stream, |raw| unsafe {
-            checker.map_or_else(|| self.kernels.launch(raw, launch), |it| it.launch(raw, launch, &guards))
+            self.checker
+                .map_or_else(|| self.kernels.launch(raw, launch), |it| it.launch(raw, launch, &guards))
         })?;
-        if self.open.launches_block() && !capture::is_active() { stream.synchronize() } else { Ok(()) }
+        if self.blocks && !capture::is_active() { stream.synchronize() } else { Ok(()) }
     }
 
     fn occupancy(&self, grid: &Grid) -> Result<usize> {
@@ -224,11 +251,20 @@ impl Kernel {
         let (call, shapes) = body.map(|Erased { shapes, call }| (call, shapes)).unzip();
         let body =
             call.filter(|_| code.is_none()).map(|call| Arc::new(NamedBody { name: name.into(), call }));
-        let (name, expected) = (KernelName::new(name), Expected::new(shapes, parameters));
-        // Loaded now, as a launch may be within a capture.
-        Guards::of(loader)?;
-        let is_watched = open.settings.sanitize || open.launches_block();
-        Ok(Self(Arc::new(Loaded { open, kernels, name, function, code, limits, body, expected, is_watched })))
+        let blocks = open.launches_block();
+        Ok(Self(Arc::new(Loaded {
+            open,
+            kernels,
+            name: KernelName::new(name),
+            function,
+            code,
+            limits,
+            body,
+            expected: Expected::new(shapes, parameters, blocks || open.settings.sanitize),
+            last_log: AtomicPtr::default(),
+            checker: Guards::of(loader)?,
+            blocks,
+        })))
     }
 
     /// The largest grid that it takes. Its registers and its own shared memory can make that less than the device's.
@@ -271,14 +307,19 @@ impl Kernel {
         mut args: impl Args<N>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let (shapes, mut list) = (args.shapes(), args.bind());
-        grid.check(&self.0.limits, self.name())?;
+        let (kernel, shapes, list) = (&*self.0, args.shapes(), args.bind());
+        grid.check(&kernel.limits, self.name())?;
         check_device(&list.accesses, &list.are_pinned, self.device())?;
-        if !self.0.expected.knows(shapes) {
-            self.0.check_tuple(shapes, &mut list.accesses)?;
-        }
-        // SAFETY: the checks have passed, and the caller vouches for the rest.
-        unsafe { self.queue(grid, &list.values, &list.params, (&list.accesses, None), stream.into()) }
+        let launch = kernel.describe(&grid, &list.values, &list.params);
+        // SAFETY: the grid is within the limits, the buffers are tracked, and the caller vouches for the rest.
+        Stream::or_current(stream.into(), self.device(), |stream| unsafe {
+            if kernel.expected.is_plain(shapes) && !grid.cooperative {
+                return kernel
+                    .submit(&launch, &list.accesses, stream, |raw| kernel.kernels.launch(raw, &launch));
+            }
+            kernel.expected.learn(shapes, self.name(), kernel.source())?;
+            kernel.queue(&grid, &launch, &list.accesses, None, stream)
+        })
     }
 
     /// As [`launch`](Self::launch), with arguments that were gathered at run time.
@@ -291,55 +332,14 @@ impl Kernel {
         mut args: ArgList<'_>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let mut list = args.bind();
-        grid.check(&self.0.limits, self.name())?;
+        let (kernel, list) = (&*self.0, args.bind());
+        grid.check(&kernel.limits, self.name())?;
         check_device(&list.accesses, &list.are_pinned, self.device())?;
-        self.0.expected.check(&list.shapes, self.name(), self.0.source())?;
-        list.accesses.iter_mut().zip(&list.indices).for_each(|(access, &index)| self.0.order(index, access));
+        kernel.expected.check(&list.shapes, self.name(), kernel.source())?;
+        let launch = kernel.describe(&grid, &list.values, &list.params);
         // SAFETY: the checks have passed, and the caller vouches for the rest.
-        unsafe {
-            self.queue(grid, &list.values, &list.params, (&list.accesses, Some(&list.indices)), stream.into())
-        }
-    }
-
-    /// `indices` has the argument of each access, unless each argument has one.
-    ///
-    /// # Safety
-    /// As for [`launch`](Self::launch), whose checks of the grid, the devices and the types have passed.
-    #[inline(always)]
-    unsafe fn queue(
-        &self,
-        grid: Grid,
-        values: &[*mut c_void],
-        params: &[Param],
-        (accesses, indices): (&[Access<'_>], Option<&[usize]>),
-        stream: Option<&Stream>,
-    ) -> Result<()> {
-        let kernel = &*self.0;
-        if grid.cooperative {
-            kernel.check_cooperative(&grid)?;
-        }
-        let launch = Launch {
-            function: kernel.function,
-            blocks: grid.blocks,
-            threads: grid.threads,
-            shared_bytes: grid.shared_bytes,
-            cooperative: grid.cooperative,
-            values,
-            buffers: &[],
-            params,
-            name: kernel.name.as_str(),
-            body: kernel.body.as_ref(),
-        };
-        Stream::or_current(stream, self.device(), |stream| {
-            kernel.code.as_ref().map_or(Ok(()), |code| code.keep_for(stream))?;
-            // SAFETY: the grid is within the limits, the buffers are tracked, and the caller vouches for the rest.
-            unsafe {
-                if kernel.is_watched {
-                    return kernel.watch(&launch, accesses, indices, stream);
-                }
-                kernel.submit(&launch, accesses, stream, |raw| kernel.kernels.launch(raw, &launch))
-            }
+        Stream::or_current(stream.into(), self.device(), |stream| unsafe {
+            kernel.queue(&grid, &launch, &list.accesses, Some(&list.indices), stream)
         })
     }
 }

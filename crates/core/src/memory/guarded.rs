@@ -1,6 +1,8 @@
 //! Buffers under `ANYACCEL_SANITIZE`, which lie so that going past their ends is noticed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use super::cache::Cache;
 use super::holders::Caller;
@@ -41,6 +43,7 @@ struct Apart {
 
 impl Owner for Apart {
     fn release(&mut self, uses: &[Use]) {
+        UNFREED.fetch_add(1, Ordering::Relaxed);
         crate::wait::drop_after(uses, Idle(*self));
     }
 }
@@ -53,5 +56,17 @@ impl Drop for Idle {
         let Apart { open, address, bytes } = self.0;
         // SAFETY: it is a whole allocation, whose buffers are gone and whose work has run.
         let _ = open.call(|driver| unsafe { driver.free(address, bytes) });
+        UNFREED.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The dropped buffers whose allocations are still waiting for their work.
+static UNFREED: AtomicUsize = AtomicUsize::new(0);
+
+/// Gives those a moment to be freed.
+pub(crate) fn await_frees() {
+    let start = Instant::now();
+    while UNFREED.load(Ordering::Relaxed) > 0 && start.elapsed() < Duration::from_secs(2) {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }

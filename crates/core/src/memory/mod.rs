@@ -25,7 +25,7 @@ mod waiting;
 pub(crate) use arena::Arena;
 pub use buffer::Buffer;
 pub(crate) use cache::{BLOCK_UNIT, Cache};
-pub(crate) use guarded::GUARD_BYTES;
+pub(crate) use guarded::{GUARD_BYTES, await_frees};
 pub use holders::MemoryHolder;
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};

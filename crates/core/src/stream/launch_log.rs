@@ -61,14 +61,14 @@ impl fmt::Display for Launched {
 
 /// The place of a launch in a log.
 #[derive(Default)]
-pub(crate) struct Entry {
+pub(crate) struct LogEntry {
     name: AtomicPtr<String>,
     sizes: [AtomicU32; 6],
     /// The launch has run once its sequence has come this far.
     position: AtomicU64,
 }
 
-impl Entry {
+impl LogEntry {
     /// Says that the launch has been queued on `sequence`, or never will be.
     #[inline]
     pub(crate) fn close(&self, sequence: &Sequence) {
@@ -79,7 +79,7 @@ impl Entry {
 pub(crate) struct LaunchLog {
     sequence: &'static Sequence,
     count: AtomicUsize,
-    entries: Box<[Entry]>,
+    entries: Box<[LogEntry; REMEMBERED]>,
     /// The launches of each graph, with the position of its last replay.
     replays: Mutex<Vec<(Arc<[Launched]>, u64)>>,
 }
@@ -88,7 +88,7 @@ impl LaunchLog {
     #[inline]
     pub(crate) fn of(stream: &Stream) -> &'static Self {
         stream.0.launch_log.get_or_init(|| {
-            let entries = std::iter::repeat_with(Entry::default).take(REMEMBERED).collect();
+            let entries = Box::new(std::array::from_fn(|_| LogEntry::default()));
             let (sequence, count, replays) = (stream.sequence(), AtomicUsize::new(0), Mutex::default());
             let log = &*Box::leak(Box::new(Self { sequence, count, entries, replays }));
             stream.open().launch_logs.lock().push(log);
@@ -96,11 +96,16 @@ impl LaunchLog {
         })
     }
 
+    #[inline]
+    pub(crate) fn is_of(&self, stream: &Stream) -> bool {
+        std::ptr::eq(self.sequence, stream.sequence())
+    }
+
     /// Notes a launch before the driver has it, since that very call may report its fault.
     ///
     /// It takes only plain stores. Two threads that get here within a nanosecond may leave one entry between them.
     #[inline]
-    pub(crate) fn open(&self, Launched { name, sizes }: Launched) -> &Entry {
+    pub(crate) fn open(&self, Launched { name, sizes }: Launched) -> &LogEntry {
         let count = self.count.load(Relaxed);
         self.count.store(count.wrapping_add(1), Relaxed);
         let entry = &self.entries[count % REMEMBERED];
@@ -120,7 +125,7 @@ impl LaunchLog {
     /// The launches that are not known to have run, with their positions.
     fn unfinished(&self) -> Vec<(u64, Launched)> {
         let mut launches = Vec::new();
-        for entry in &self.entries {
+        for entry in self.entries.iter() {
             // SAFETY: it is null, or a name that is never freed.
             let Some(name) = (unsafe { entry.name.load(Acquire).as_ref() }) else { continue };
             let sizes = entry.sizes.each_ref().map(|size| size.load(Relaxed));

@@ -22,7 +22,7 @@ pub(crate) use deferred::DeferredQueue;
 pub(crate) use executable::Executable;
 pub(crate) use footprint::Footprint;
 pub use handle::Stream;
-pub(crate) use launch_log::{KernelName, LaunchLog, Launched};
+pub(crate) use launch_log::{KernelName, LaunchLog, Launched, LogEntry};
 pub use priority::Priority;
 pub use range::NamedRange;
 pub(crate) use work::Work;

@@ -3,6 +3,7 @@
 mod batch;
 mod bytes;
 mod device;
+mod exit;
 mod helpers;
 mod host;
 mod landing;
@@ -17,6 +18,7 @@ mod stores;
 mod strided;
 
 pub use batch::Batch;
+pub(crate) use exit::release_at_exit;
 pub use owned::Transfer;
 pub use prefetch::{AsyncPrefetcher, Prefetcher};
 pub(crate) use slots::Staging;

@@ -35,6 +35,13 @@ impl Default for Staging {
     }
 }
 
+impl Staging {
+    /// Takes away the pinned memory of the slots that no copy has.
+    pub(super) fn take_idle(&self) -> Vec<PinnedBlock> {
+        self.idle.lock().iter_mut().filter_map(Option::take).collect()
+    }
+}
+
 /// The slots of one copy, which all have one size. Dropping it gives them back.
 pub(super) struct Slots {
     pool: &'static Staging,
