@@ -27,5 +27,6 @@ __global__ void for_nvcc(int* failed_line, float one) {
     __shared__ float most;
     most = 0, atomicMax(&most, one);
     uint3 index = threadIdx;
-    CHECK(most == 1 && index.x == 0 && std::max({1, 3, 2}) == 3 && (float)half(one) == 1);
+    new (&value) float2{};
+    CHECK(most == 1 && value.y == 0 && index.x == 0 && std::max({1, 3, 2}) == 3 && (float)half(one) == 1);
 }

@@ -1,4 +1,5 @@
 // Uses the parts of NVIDIA's libraries that every backend has. A CHECK that fails reports its line.
+#include <cuComplex.h>
 #include <cub/cub.cuh>
 #include <cuda/std/array>
 #include <cuda/std/limits>
@@ -23,6 +24,10 @@ __global__ void standard(int* failed_line, float one) {
     CHECK(count == 3 && total == 6);
     cuda::std::tie(values[0], sum) = cuda::std::tuple<float, int>(7, 8);
     CHECK(cuda::std::get<0>(values) == 7 && sum == 8);
+    cuComplex turned = cuCfmaf(make_cuComplex(one, 2), make_cuComplex(3, 1), make_cuComplex(2, -3));
+    cuComplex quotient = cuCdivf(make_cuComplex(0x1p101f * one, 0), make_cuComplex(0x1p100f, 0x1p100f));
+    CHECK(cuCrealf(turned) == 3 && cuCimagf(cuConjf(turned)) == -4 && fabsf(cuCabsf(turned) - 5) < 1e-6f);
+    CHECK(quotient.x == 1 && quotient.y == -1);
 #if !defined(ANYACCEL_CUDA) || __CUDACC_VER_MAJOR__ >= 13
     typedef cuda::std::numeric_limits<half> Half;
     typedef cuda::std::numeric_limits<nv_bfloat16> Bfloat;

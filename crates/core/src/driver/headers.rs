@@ -63,6 +63,7 @@ const IN_PLACE_OF_THE_TOOLKIT: [&[Header]; 4] = [
         "anyaccel/integers.h",
         "anyaccel/narrow.h",
         "anyaccel/cuda_std.h",
+        "cuComplex.h",
         "cuda.h",
         "cuda_fp16.h",
         "cuda_bf16.h",
@@ -113,7 +114,7 @@ const IN_PLACE_OF_THE_TOOLKIT: [&[Header]; 4] = [
         ] ["1" "2" "3" "4"]
     },
     lacking! {
-        "cuda_fp6.h" "cuda_fp4.h" "cuda_pipeline.h" "cuda_awbarrier.h" "cuComplex.h" "curand_kernel.h"
+        "cuda_fp6.h" "cuda_fp4.h" "cuda_pipeline.h" "cuda_awbarrier.h" "curand_kernel.h"
         "cooperative_groups/memcpy_async.h" "cuda/atomic" "cuda/barrier" "cuda/pipeline" "cuda/ptx"
     },
 ];

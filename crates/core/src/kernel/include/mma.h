@@ -22,8 +22,8 @@ __device__ inline float __float_to_tf32(float value) {
 namespace detail {
 template <class Type> struct Traits {
     typedef Type Stored;
-    typedef decltype(Type() * Type()) Sum;
-    __device__ static Sum read(Type value) { return value; }
+    typedef decltype(Type() * Type()) Total;
+    __device__ static Total read(Type value) { return value; }
 };
 template <class Format> struct Traits<anyaccel::detail::Narrow<Format>> : Traits<float> {
     typedef anyaccel::detail::Narrow<Format> Stored;
@@ -40,19 +40,19 @@ struct Place {
     unsigned row, column;
     __device__ size_t offset(size_t stride, layout_t layout) const { return layout == mem_row_major ? row * stride + column : column * stride + row; }
 };
-template <class Use, int M, int N, int K> struct Shape;
-template <int M, int N, int K> struct Shape<matrix_a, M, N, K> {
-    static constexpr int count = M / 8 * K;
-    __device__ static Place place(unsigned at) { return {row(at / K), at % K}; }
+template <class Use, int Height, int Width, int Depth> struct Shape;
+template <int Height, int Width, int Depth> struct Shape<matrix_a, Height, Width, Depth> {
+    static constexpr int count = Height / 8 * Depth;
+    __device__ static Place place(unsigned at) { return {row(at / Depth), at % Depth}; }
 };
-template <int M, int N, int K> struct Shape<matrix_b, M, N, K> {
-    static constexpr int count = N / 4 * K;
-    __device__ static Place place(unsigned at) { return {at % K, column(at / K)}; }
+template <int Height, int Width, int Depth> struct Shape<matrix_b, Height, Width, Depth> {
+    static constexpr int count = Width / 4 * Depth;
+    __device__ static Place place(unsigned at) { return {at % Depth, column(at / Depth)}; }
 };
-template <int M, int N, int K> struct Shape<accumulator, M, N, K> {
-    static constexpr int count = M * N / 32;
-    __device__ static constexpr unsigned nth_row(unsigned at) { return at / 2 % (M / 8); }
-    __device__ static constexpr unsigned nth_column(unsigned at) { return at % 2 + at / (M / 4) * 2; }
+template <int Height, int Width, int Depth> struct Shape<accumulator, Height, Width, Depth> {
+    static constexpr int count = Height * Width / 32;
+    __device__ static constexpr unsigned nth_row(unsigned at) { return at / 2 % (Height / 8); }
+    __device__ static constexpr unsigned nth_column(unsigned at) { return at % 2 + at / (Height / 4) * 2; }
     __device__ static Place place(unsigned at) { return {row(nth_row(at)), column(nth_column(at))}; }
 };
 
@@ -68,10 +68,11 @@ template <class Fragment, class Element> __device__ inline void load(Fragment& t
 }
 }
 
-template <class Use, int M, int N, int K, class Type, class Layout = void> struct fragment {
-    static_assert((M * N == 256 && M >= 8 && N >= 8 && K == 16) || (M == 16 && N == 16 && K == 8) || (M == 8 && N == 8 && K == 4),
+template <class Use, int Height, int Width, int Depth, class Type, class Layout = void> struct fragment {
+    static_assert((Depth == 16 && Height * Width == 256 && Height >= 8 && Width >= 8) ||
+                      (Height == 2 * Depth && Width == Height && (Depth == 8 || Depth == 4)),
                   "wmma has no tile of this shape");
-    typedef detail::Shape<Use, M, N, K> Shape;
+    typedef detail::Shape<Use, Height, Width, Depth> Shape;
     typedef typename detail::Traits<Type>::Stored element_type, storage_element_type;
     enum { num_elements = Shape::count, num_storage_elements = num_elements };
     element_type x[num_elements];
@@ -81,40 +82,46 @@ template <class Fragment> __device__ inline void fill_fragment(Fragment& tile, t
     for (auto& element : tile.x) element = value;
 }
 
-template <class Use, int M, int N, int K, class Type, class Layout>
-__device__ inline void load_matrix_sync(fragment<Use, M, N, K, Type, Layout>& tile, const typename detail::Traits<Type>::Stored* first, unsigned stride) {
+template <class Use, int Height, int Width, int Depth, class Type, class Layout>
+__device__ inline void load_matrix_sync(fragment<Use, Height, Width, Depth, Type, Layout>& tile,
+                                        const typename detail::Traits<Type>::Stored* first, unsigned stride) {
     static_assert(!__is_same(Use, accumulator), "loading an accumulator takes a layout");
     detail::load(tile, first, stride, detail::layout_of<Layout>);
 }
-template <int M, int N, int K, class Type>
-__device__ inline void load_matrix_sync(fragment<accumulator, M, N, K, Type>& tile, const Type* first, unsigned stride, layout_t layout) {
+template <int Height, int Width, int Depth, class Type>
+__device__ inline void load_matrix_sync(fragment<accumulator, Height, Width, Depth, Type>& tile, const Type* first,
+                                        unsigned stride, layout_t layout) {
     detail::load(tile, first, stride, layout);
 }
 
-template <int M, int N, int K, class Type>
-__device__ inline void store_matrix_sync(Type* first, const fragment<accumulator, M, N, K, Type>& tile, unsigned stride, layout_t layout) {
+template <int Height, int Width, int Depth, class Type>
+__device__ inline void store_matrix_sync(Type* first, const fragment<accumulator, Height, Width, Depth, Type>& tile,
+                                         unsigned stride, layout_t layout) {
     __syncwarp();
 #pragma unroll
-    for (int at = 0; at < tile.num_elements; ++at) first[detail::Shape<accumulator, M, N, K>::place(at).offset(stride, layout)] = tile.x[at];
+    for (int at = 0; at < tile.num_elements; ++at)
+        first[detail::Shape<accumulator, Height, Width, Depth>::place(at).offset(stride, layout)] = tile.x[at];
     __syncwarp();
 }
 
-template <int M, int N, int K, class Input, class LayoutA, class LayoutB, class Addend, class Result>
-__device__ inline void mma_sync(fragment<accumulator, M, N, K, Result>& result, const fragment<matrix_a, M, N, K, Input, LayoutA>& a,
-                                const fragment<matrix_b, M, N, K, Input, LayoutB>& b, const fragment<accumulator, M, N, K, Addend>& addend,
-                                bool saturates = false) {
-    typedef detail::Shape<accumulator, M, N, K> Shape;
-    typedef detail::Traits<Input> Traits;
+template <int Height, int Width, int Depth, class Factor, class LayoutA, class LayoutB, class Addend, class Result>
+__device__ inline void mma_sync(fragment<accumulator, Height, Width, Depth, Result>& result,
+                                const fragment<matrix_a, Height, Width, Depth, Factor, LayoutA>& a,
+                                const fragment<matrix_b, Height, Width, Depth, Factor, LayoutB>& b,
+                                const fragment<accumulator, Height, Width, Depth, Addend>& addend, bool saturates = false) {
+    typedef detail::Shape<accumulator, Height, Width, Depth> Shape;
+    typedef detail::Traits<Factor> Traits;
 #pragma unroll
     for (int at = 0; at < Shape::count; ++at) {
-        typename Traits::Sum sum = 0;
+        typename Traits::Total sum = 0;
 #pragma unroll
-        for (int k = 0; k < K; ++k) sum += Traits::read(a.x[Shape::nth_row(at) * K + k]) * Traits::read(b.x[Shape::nth_column(at) * K + k]);
+        for (int k = 0; k < Depth; ++k)
+            sum += Traits::read(a.x[Shape::nth_row(at) * Depth + k]) * Traits::read(b.x[Shape::nth_column(at) * Depth + k]);
         if constexpr (__is_same(Result, int)) {
             long long total = (long long)sum + addend.x[at];
             result.x[at] = saturates && total != (int)total ? 0x7fffffff ^ total >> 63 : total;
         } else {
-            result.x[at] = sum + (typename Traits::Sum)addend.x[at];
+            result.x[at] = sum + (typename Traits::Total)addend.x[at];
         }
     }
 }

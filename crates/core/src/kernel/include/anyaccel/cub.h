@@ -14,10 +14,10 @@
 namespace cub {
 using Sum = ::std::plus<>;
 struct Max {
-    template <class A, class B> __device__ auto operator()(const A& a, const B& b) const { return a < b ? b : a; }
+    template <class Left, class Right> __device__ auto operator()(const Left& a, const Right& b) const { return a < b ? b : a; }
 };
 struct Min {
-    template <class A, class B> __device__ auto operator()(const A& a, const B& b) const { return b < a ? b : a; }
+    template <class Left, class Right> __device__ auto operator()(const Left& a, const Right& b) const { return b < a ? b : a; }
 };
 
 template <class KeyType, class ValueType> struct KeyValuePair {
@@ -160,8 +160,8 @@ template <class Value, int Size = 32, int = 0> class WarpScan : public detail::N
 };
 
 // The first thread gets the result.
-template <class Value, int X, BlockReduceAlgorithm = BLOCK_REDUCE_WARP_REDUCTIONS, int Y = 1, int Z = 1, int = 0> class BlockReduce {
-    static constexpr int threads = X * Y * Z;
+template <class Value, int DimX, BlockReduceAlgorithm = BLOCK_REDUCE_WARP_REDUCTIONS, int DimY = 1, int DimZ = 1, int = 0> class BlockReduce {
+    static constexpr int threads = DimX * DimY * DimZ;
 
   public:
     struct TempStorage : detail::Slots<Value, (threads + 31) / 32> {};
@@ -186,8 +186,8 @@ template <class Value, int X, BlockReduceAlgorithm = BLOCK_REDUCE_WARP_REDUCTION
 
 // Each scan takes one item or an array. Its last argument may be a variable for the block's total, or a function that
 // the first warp calls with that total, and whose result in the first lane comes before all items.
-template <class Value, int X, BlockScanAlgorithm = BLOCK_SCAN_RAKING, int Y = 1, int Z = 1, int = 0> class BlockScan {
-    static constexpr int threads = X * Y * Z, warps = (threads + 31) / 32;
+template <class Value, int DimX, BlockScanAlgorithm = BLOCK_SCAN_RAKING, int DimY = 1, int DimZ = 1, int = 0> class BlockScan {
+    static constexpr int threads = DimX * DimY * DimZ, warps = (threads + 31) / 32;
 
   public:
     struct TempStorage : detail::Slots<Value, warps + 1> {};
@@ -260,12 +260,12 @@ namespace detail {
 template <bool IsStriped, int Threads, int Count> __device__ inline int item(int at) { return IsStriped ? at * Threads + thread() : thread() * Count + at; }
 }
 
-template <class Value, int X, int Count, BlockLoadAlgorithm Algorithm = BLOCK_LOAD_DIRECT, int Y = 1, int Z = 1, int = 0>
+template <class Value, int DimX, int Count, BlockLoadAlgorithm Algorithm = BLOCK_LOAD_DIRECT, int DimY = 1, int DimZ = 1, int = 0>
 struct BlockLoad : detail::NoStorage {
     using NoStorage::NoStorage;
-    template <class Iterator> __device__ void Load(Iterator first, Value (&items)[Count], int valid = X * Y * Z * Count) {
+    template <class Iterator> __device__ void Load(Iterator first, Value (&items)[Count], int valid = DimX * DimY * DimZ * Count) {
         for (int at = 0; at < Count; ++at) {
-            int index = detail::item<Algorithm == BLOCK_LOAD_STRIPED, X * Y * Z, Count>(at);
+            int index = detail::item<Algorithm == BLOCK_LOAD_STRIPED, DimX * DimY * DimZ, Count>(at);
             if (index < valid) items[at] = first[index];
         }
     }
@@ -275,12 +275,12 @@ struct BlockLoad : detail::NoStorage {
     }
 };
 
-template <class Value, int X, int Count, BlockStoreAlgorithm Algorithm = BLOCK_STORE_DIRECT, int Y = 1, int Z = 1, int = 0>
+template <class Value, int DimX, int Count, BlockStoreAlgorithm Algorithm = BLOCK_STORE_DIRECT, int DimY = 1, int DimZ = 1, int = 0>
 struct BlockStore : detail::NoStorage {
     using NoStorage::NoStorage;
-    template <class Iterator> __device__ void Store(Iterator first, Value (&items)[Count], int valid = X * Y * Z * Count) {
+    template <class Iterator> __device__ void Store(Iterator first, Value (&items)[Count], int valid = DimX * DimY * DimZ * Count) {
         for (int at = 0; at < Count; ++at) {
-            int index = detail::item<Algorithm == BLOCK_STORE_STRIPED, X * Y * Z, Count>(at);
+            int index = detail::item<Algorithm == BLOCK_STORE_STRIPED, DimX * DimY * DimZ, Count>(at);
             if (index < valid) first[index] = items[at];
         }
     }

@@ -46,10 +46,10 @@ namespace cuda {
         __device__ constexpr Type operator()(const Type& a, const Type& b) const { return result; } \
     }; \
     template <> struct name<void> { \
-        template <class A, class B> __device__ constexpr auto operator()(const A& a, const B& b) const { return result; } \
+        template <class Left, class Right> __device__ constexpr auto operator()(const Left& a, const Right& b) const { return result; } \
     };
 ANYACCEL_FUNCTOR(maximum, a < b ? b : a) ANYACCEL_FUNCTOR(minimum, b < a ? b : a)
 #undef ANYACCEL_FUNCTOR
 
-template <class A, class B> __device__ constexpr auto ceil_div(A a, B b) { return a / b + (a % b != 0); }
+template <class Left, class Right> __device__ constexpr auto ceil_div(Left a, Right b) { return a / b + (a % b != 0); }
 }

@@ -25,8 +25,14 @@ template <class Integer> __device__ inline float whole_to_odd(Integer value) {
     return value < 0 ? -rounded : rounded;
 }
 
-// For a type that is an integer and no `bool`.
-template <class Integer> using IfWhole = decltype((char*)0 + Integer(), (char (*)[Integer(2) != Integer(1)])0);
+// For the integers but `bool`. Clang asks this hundreds of times for each operator, so it is a plain look-up.
+template <class Type> struct Whole {};
+#define ANYACCEL_EACH(Integer) template <> struct Whole<Integer> { typedef void type; };
+#define ANYACCEL_SIGNS(Integer) ANYACCEL_EACH(signed Integer) ANYACCEL_EACH(unsigned Integer)
+ANYACCEL_EACH(char) ANYACCEL_SIGNS(char) ANYACCEL_SIGNS(short) ANYACCEL_SIGNS(int) ANYACCEL_SIGNS(long) ANYACCEL_SIGNS(long long)
+#undef ANYACCEL_SIGNS
+#undef ANYACCEL_EACH
+template <class Type> using IfWhole = typename Whole<Type>::type;
 
 template <class Format> struct NarrowBits { unsigned short x; };
 template <class Format> struct alignas(4) PairBits { unsigned short x, y; };
@@ -174,12 +180,12 @@ ANYACCEL_EACH(Narrow) ANYACCEL_EACH(Pair)
     ANYACCEL_BOUND(One, Two, max) ANYACCEL_BOUND(One, Two, min) \
     template <int = 0> __device__ inline One __habs(One a) { return a.bits &= 0x7fff, a; } \
     template <int = 0> __device__ inline Two __habs2(Two a) { return {__habs(a.x), __habs(a.y)}; } \
-    template <int = 0> __device__ inline bool __hisnan(One a) { return a != a; } \
+    template <int = 0> __device__ inline bool __hisnan(One a) { return (float)a != (float)a; } \
     template <int = 0> __device__ inline int __hisinf(One a) { return ((float)a == INFINITY) - ((float)a == -INFINITY); }
 
 #define ANYACCEL_ROUNDED(name, from_float, One, Integer) \
-    template <class Whole = Integer> __device__ inline One name(Integer value) { \
-        return from_float(anyaccel::detail::whole_to_odd(Whole(value))); \
+    template <class Same = Integer> __device__ inline One name(Integer value) { \
+        return from_float(anyaccel::detail::whole_to_odd(Same(value))); \
     }
 #define ANYACCEL_FROM_INTEGER(start, end, One, Integer) \
     ANYACCEL_ROUNDED(start##end##n, __float2##end##n, One, Integer) ANYACCEL_ROUNDED(start##end##z, __float2##end##z, One, Integer) \
@@ -200,7 +206,7 @@ ANYACCEL_EACH(Narrow) ANYACCEL_EACH(Pair)
         near.bits += (float)near < value; \
         return near; \
     } \
-    __device__ inline One __float2##name##_rd(float value) { return -__float2##name##_ru(-value); } \
+    __device__ inline One __float2##name##_rd(float value) { return __hneg(__float2##name##_ru(-value)); } \
     ANYACCEL_FROM_INTEGER(__short2, name##_r, One, short) ANYACCEL_FROM_INTEGER(__ushort2, name##_r, One, unsigned short) \
     ANYACCEL_FROM_INTEGER(__int2, name##_r, One, int) ANYACCEL_FROM_INTEGER(__uint2, name##_r, One, unsigned) \
     ANYACCEL_FROM_INTEGER(__ll2, name##_r, One, long long) ANYACCEL_FROM_INTEGER(__ull2, name##_r, One, unsigned long long) \

@@ -34,10 +34,9 @@ typedef struct CUstream_st* cudaStream_t;
 typedef unsigned long long cudaTextureObject_t;
 typedef enum cudaError { cudaSuccess } cudaError_t;
 
-// NVRTC takes these.
+// NVRTC lets braces narrow a number.
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wc++11-narrowing"
-#pragma clang diagnostic ignored "-Wregister"
 #else
 #pragma GCC diagnostic ignored "-Wnarrowing"
 #endif

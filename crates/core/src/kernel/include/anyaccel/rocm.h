@@ -43,6 +43,7 @@ ANYACCEL_EACH(threadIdx) ANYACCEL_EACH(blockIdx)
 // These give way to a program's own, as those of warp.h do.
 template <int = 0> [[noreturn]] __device__ inline void __trap() { __builtin_trap(); }
 template <class... Time> __device__ inline void __nanosleep(Time...) { __builtin_amdgcn_s_sleep(2); }
+template <int = 0> __device__ inline void* operator new(size_t, void* place) noexcept { return place; }
 // The cycle counter of RDNA 3 has 20 bits. The wall clock counts at 100 MHz, and this at about the card's own rate.
 #ifdef __GFX11__
 #define clock64() (wall_clock64() * 25)

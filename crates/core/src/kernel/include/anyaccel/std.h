@@ -143,7 +143,7 @@ template <size_t Count> using make_index_sequence = make_integer_sequence<size_t
         __device__ constexpr Result operator()(const Type& a, const Type& b) const { return a op b; } \
     }; \
     template <> struct name<void> { \
-        template <class A, class B> __device__ constexpr auto operator()(const A& a, const B& b) const { return a op b; } \
+        template <class Left, class Right> __device__ constexpr auto operator()(const Left& a, const Right& b) const { return a op b; } \
     };
 ANYACCEL_FUNCTOR(plus, Type, +) ANYACCEL_FUNCTOR(minus, Type, -) ANYACCEL_FUNCTOR(multiplies, Type, *)
 ANYACCEL_FUNCTOR(bit_and, Type, &) ANYACCEL_FUNCTOR(bit_or, Type, |) ANYACCEL_FUNCTOR(bit_xor, Type, ^)
