@@ -177,6 +177,11 @@ fn host_code_is_one_error_that_says_what_to_cut(rig: &Rig) -> Verdict {
             "<<<",
         ),
         ("#define GO(out) one<<<1, 1>>>(out);\nvoid start(unsigned* out) { GO(out) }", "mine.cu:", "<<<"),
+        (
+            "#define PIN(out) cudaMallocHost(out, 4)\nvoid prepare(void** out) { PIN(out); }",
+            "mine.cu:",
+            "cudaMallocHost",
+        ),
         ("void prepare(void** out) {\n\n    cudaMallocHost(out, 4);\n}", "mine.cu:4:", "cudaMallocHost"),
     ] {
         let program =

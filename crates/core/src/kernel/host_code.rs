@@ -24,6 +24,10 @@ pub(super) fn is_header(name: &str) -> bool {
         || HEADER_STARTS.split_whitespace().any(|start| name.starts_with(start))
 }
 
+fn is_call(word: &str) -> bool {
+    word != "cudaStream_t" && CALL_STARTS.split_whitespace().any(|start| word.starts_with(start))
+}
+
 /// Replaces a compiler's log if it has an error at a line of host code.
 pub(super) fn explain(mut error: Error, source: &Source) -> Error {
     if let Error::Compile { log, .. } = &mut error {
@@ -46,9 +50,11 @@ fn first_refused(text: &str, log: &str, has_launches: bool) -> Option<String> {
             continue;
         };
         let Ok(number) = first_token(place).parse::<usize>() else { continue };
+        // Where the line only uses a macro, the message tells what is in that.
         let is_launch = has_launches && LAUNCH_IN_A_MACRO.iter().any(|words| said.contains(words));
-        let line = if is_launch { "<<<" } else { lines.get(number.wrapping_sub(1)).unwrap_or(&"") };
-        if let Some(advice) = advice(line) {
+        let call = place.split(|c: char| !c.is_alphanumeric() && c != '_').find(|word| is_call(word));
+        let line = lines.get(number.wrapping_sub(1)).unwrap_or(&"");
+        if let Some(advice) = advice(if is_launch { "<<<" } else { call.unwrap_or(line) }) {
             return Some(format!(
                 "{name}:{number}: error: {advice}, or put it under `#ifndef __CUDACC_RTC__`. \
                  A program has device code only, and Rust launches its kernels."
@@ -67,8 +73,7 @@ fn advice(line: &str) -> Option<String> {
         let token = first_token(rest);
         let is_host = matches!(token, "main" | "fprintf" | "cout" | "cerr")
             || (token == "__host__" && !line.contains("__device__"))
-            || (token != "cudaStream_t"
-                && CALL_STARTS.split_whitespace().any(|start| token.starts_with(start)));
+            || is_call(token);
         if is_host || rest.starts_with("<<<") {
             let what = if is_host { token } else { "<<<…>>>" };
             return Some(format!("`{what}` is host code: cut the function that has it"));

@@ -39,6 +39,9 @@ ANYACCEL_EACH(threadIdx) ANYACCEL_EACH(blockIdx)
 #define ANYACCEL_WARP_SIZE 32
 #endif
 
+// ROCm 5.2 lacks it.
+typedef __PTRDIFF_TYPE__ ptrdiff_t;
+
 #define __grid_constant__
 // These give way to a program's own, as those of warp.h do.
 template <int = 0> [[noreturn]] __device__ inline void __trap() { __builtin_trap(); }
