@@ -73,3 +73,20 @@ __global__ void shares_one_dynamic_array(unsigned* out) {
     __syncthreads();
     out[threadIdx.x] = rows[1][1] + inside[0] + fixed[11996 + threadIdx.x];
 }
+
+__global__ void fills_dynamic(unsigned* out) {
+    outside[threadIdx.x] = 7;
+    __syncthreads();
+    *out = outside[0];
+}
+
+__global__ void reads_far_dynamic(unsigned* out) {
+    extern __shared__ unsigned inside[];
+    *out = inside[8160];
+}
+
+// The second warp sets what the first waits for.
+__global__ void polls_with_a_fence(unsigned* out) {
+    if (threadIdx.x == 32) *(volatile unsigned*)out = 1;
+    if (threadIdx.x == 0) while (!*(volatile unsigned*)out) __threadfence();
+}

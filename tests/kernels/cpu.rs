@@ -77,6 +77,34 @@ fn every_dynamic_shared_array_starts_at_one_address() {
 }
 
 #[compiler_test]
+fn using_more_dynamic_shared_memory_than_was_asked_for_is_a_fault() {
+    let run = |name, threads, bytes, device| {
+        words(&program(), name, Grid::new([2], [threads]).with_shared_bytes(bytes), 1, device)
+    };
+    let device = cpu(|_| ());
+    for threads in [1, 1000, 25, 16] {
+        assert_eq!(run("fills_dynamic", threads, 4 * threads, device).unwrap(), [7]);
+    }
+    for (name, threads, bytes) in [
+        ("fills_dynamic", 1, 0),
+        ("fills_dynamic", 26, 100),
+        ("fills_dynamic", 17, 64),
+        ("reads_far_dynamic", 1, 1024),
+    ] {
+        let said = run(name, threads, bytes, cpu(|_| ())).unwrap_err().to_string();
+        assert!(
+            said.contains(name) && said.contains("more dynamic shared memory than the launch asked for"),
+            "{said}"
+        );
+    }
+}
+
+#[compiler_test]
+fn a_loop_that_polls_with_a_fence_ends() {
+    assert_eq!(words(&program(), "polls_with_a_fence", Grid::new([1], [64]), 1, cpu(|_| ())).unwrap(), [1]);
+}
+
+#[compiler_test]
 fn inline_assembly_is_an_error_at_its_line() {
     let program = Program::source(
         "__global__ void lane(unsigned* out) {\n asm volatile(\"mov.u32 %0, %laneid;\" : \"=r\"(*out));\n}",

@@ -60,6 +60,11 @@ fn a_compiler_is_stopped_once_its_output_is_too_long() {
 #[compiler_test]
 fn static_shared_memory_is_refused_past_its_limit() {
     let text = "__global__ void one(unsigned* out) { __shared__ volatile char all[SIZE]; all[*out] = 1; *out = all[0]; }";
-    assert_eq!(word(&Program::source(text).define("SIZE", "1 << 20"), "one", cpu(|_| ())).unwrap(), 1);
+    let twice = format!("{text}\n{}", text.replace("one", "another"));
+    assert_eq!(word(&Program::source(&twice).define("SIZE", "48 << 10"), "one", cpu(|_| ())).unwrap(), 1);
+    refused(&Program::source(text).define("SIZE", "49153"), "has 49153 bytes of static shared memory");
+    let in_helpers = "template <int N> __device__ int part(int at) { __shared__ volatile char all[N]; all[at] = 1; __syncthreads(); return all[0]; }
+                      __global__ void one(unsigned* out) { *out = part<30000>(*out) + part<20000>(*out); }";
+    refused(&Program::source(in_helpers), "has 50000 bytes of static shared memory");
     refused(&Program::source(text).define("SIZE", "1LL << 36"), "MiB of static shared memory");
 }

@@ -7,10 +7,12 @@ mod candle;
 mod cpu;
 mod files;
 mod limits;
+mod maths;
 #[cfg(all(feature = "cuda", feature = "hip"))]
 mod mistakes;
 mod real;
 mod sanitize;
+mod split;
 #[cfg(all(feature = "cuda", feature = "hip"))]
 mod unloading;
 

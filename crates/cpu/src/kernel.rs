@@ -87,8 +87,12 @@ unsafe impl KernelDriver for Kernels {
         let work = match launch.host_body() {
             Some(body) => Work::Kernel(body),
             None => {
-                let shape =
-                    Shape { blocks: launch.blocks, threads: launch.threads, cooperative: launch.cooperative };
+                let shape = Shape {
+                    blocks: launch.blocks,
+                    threads: launch.threads,
+                    shared_bytes: launch.shared_bytes,
+                    cooperative: launch.cooperative,
+                };
                 let arguments = launch.arguments().map(|argument| argument.bytes.to_vec()).collect();
                 // SAFETY: the caller vouches for the function and its code.
                 let call = unsafe { (*launch.function.as_ptr::<Kernel>()).bind(shape, arguments) }?;

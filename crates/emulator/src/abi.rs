@@ -42,6 +42,9 @@ pub(crate) struct Shared {
     pub last_block: u32,
     pub pause: extern "C" fn(Reason, u32, u64, u64, u32),
     pub clock: extern "C" fn() -> i64,
+    /// The block's dynamic shared memory.
+    pub dynamic: *mut u8,
+    pub dynamic_bytes: usize,
     /// The lanes that met.
     pub present: u64,
     /// The lanes that offered a word other than zero; after a block's barrier, how many threads did.

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use crate::abi::{Entry, Reason, Shared, Wait};
+use crate::dynamic_shared::DynamicShared;
 use crate::fiber::{Fiber, pause};
 use crate::grid::{Run, Shape};
 
@@ -39,7 +40,13 @@ pub(crate) struct Block<'a> {
 impl<'a> Block<'a> {
     /// # Safety
     /// `entry` may be run with `arguments` for every thread of the launch.
-    pub unsafe fn new(run: &'a Run, entry: Entry, arguments: &'a [*const u8], lanes: u32) -> Self {
+    pub unsafe fn new(
+        run: &'a Run,
+        entry: Entry,
+        arguments: &'a [*const u8],
+        lanes: u32,
+        dynamic: &DynamicShared,
+    ) -> Self {
         let Shape { blocks: grid, threads: size, .. } = run.shape;
         let (index, words) = ([0; 3], [0; 64]);
         let shared = Shared {
@@ -51,6 +58,8 @@ impl<'a> Block<'a> {
             last_block: 0,
             pause,
             clock,
+            dynamic: dynamic.start,
+            dynamic_bytes: dynamic.len,
             present: 0,
             count: 0,
             words,

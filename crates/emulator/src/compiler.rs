@@ -11,20 +11,21 @@ use anyaccel_core::driver::{
     CONSTANTS_APART, Compiled, Compiler, DriverError, DriverResult, Failure, MOST_OUTPUT, PRELUDE, Source,
     compile_error, dependencies, has_variables, portable_headers,
 };
-use object::{Object, ObjectSection, SectionKind};
 use tempfile::TempDir;
 
 use crate::module::Image;
 use crate::translate::{entry, translate};
-use crate::{SHARED_BYTES, fiber, sanitize};
+use crate::{SHARED_BYTES, fiber, sanitize, split, static_shared};
 
 /// Its own headers. The OpenCL backend borrows those for maths.
-pub const HEADERS: [(&str, &str); 5] = [
+pub const HEADERS: [(&str, &str); 7] = [
     ("anyaccel/cpu.h", include_str!("include/cpu.h")),
     ("anyaccel/cpu_atomics.h", include_str!("include/cpu_atomics.h")),
+    ("anyaccel/cpu_elementary.h", include_str!("include/cpu_elementary.h")),
     ("anyaccel/cpu_entry.h", include_str!("include/cpu_entry.h")),
     ("anyaccel/cpu_maths.h", include_str!("include/cpu_maths.h")),
     ("anyaccel/cpu_special.h", include_str!("include/cpu_special.h")),
+    ("anyaccel/cpu_split.h", include_str!("include/cpu_split.h")),
 ];
 /// A program adds none: a flag can make a compiler run other code.
 const FLAGS: [&str; 13] = [
@@ -42,7 +43,12 @@ const FLAGS: [&str; 13] = [
     "-fno-trapping-math",
     "-fno-stack-protector",
 ];
-const PROBES: &[&str] = if cfg!(target_os = "linux") { &["-fstack-clash-protection"] } else { &[] };
+/// The sections show which shared variables each kernel reaches.
+const ELF: &[&str] = if cfg!(target_os = "linux") {
+    &["-fstack-clash-protection", "-ffunction-sections", "-fdata-sections"]
+} else {
+    &[]
+};
 const LINK: &[&str] = if cfg!(target_os = "linux") {
     &["-shared", "-Wl,-z,defs", "-Wl,-Bsymbolic", "-Wl,--as-needed"]
 } else {
@@ -51,8 +57,6 @@ const LINK: &[&str] = if cfg!(target_os = "linux") {
 const NATIVE: &str = if cfg!(target_arch = "x86_64") { "-march=native" } else { "-mcpu=native" };
 /// The translation's own source, since a change to it changes what is compiled.
 const TRANSLATION: &str = include_str!("translate.rs");
-/// Each core has a copy of the static shared memory of all of a program's kernels.
-const MOST_STATIC_SHARED: u64 = 64 << 20;
 
 /// GCC or Clang, set up for one size of warp.
 pub struct HostCompiler {
@@ -106,7 +110,7 @@ impl HostCompiler {
     }
 
     fn set_up<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.args(&self.command[1..]).args(FLAGS).args(PROBES).env("LC_ALL", "C").stdin(Stdio::null());
+        command.args(&self.command[1..]).args(FLAGS).args(ELF).env("LC_ALL", "C").stdin(Stdio::null());
         // These would bring in folders that the cache knows nothing of.
         command.env_remove("CPATH").env_remove("CPLUS_INCLUDE_PATH")
     }
@@ -160,9 +164,19 @@ impl HostCompiler {
         preprocess.extend(source.sanitize.then(|| "-DANYACCEL_SANITIZE=1".into()));
         preprocess.extend(source.include_dirs.iter().flat_map(|include| ["-I".into(), include.into()]));
         let text = self.run(folder, &preprocess, "source.ii")?;
-        let (unit, found) = translate(&String::from_utf8_lossy(&text), source.names.len());
-        fs::write(folder.join("unit.ii"), unit)?;
-        Ok((self.run(folder, &sanitize::compile_flags(source, folder, flag)?, "unit.o")?, found))
+        let text = String::from_utf8_lossy(&text);
+        let compile = |text: &str| {
+            let (unit, found) = translate(text, source.names.len());
+            fs::write(folder.join("unit.ii"), unit)?;
+            Ok((self.run(folder, &sanitize::compile_flags(source, folder, flag)?, "unit.o")?, found))
+        };
+        // If the split source is refused, the source as it was written either works or gives the right messages.
+        let is_gcc = !self.macros.contains("__clang__");
+        let faster = if flag == "-O0" || source.sanitize { None } else { split::split(&text, is_gcc) };
+        match faster.map(|faster| compile(&faster)) {
+            Some(Ok(compiled)) => Ok(compiled),
+            _ => compile(&text),
+        }
     }
 
     fn build(&self, source: &Source) -> io::Result<Compiled> {
@@ -171,7 +185,8 @@ impl HostCompiler {
         write_headers(folder, source, &HEADERS)?;
         let (object, found) =
             self.object(folder, source, "", if source.line_info { "-g1" } else { "-g0" })?;
-        check_static_shared(&object)?;
+        static_shared::check(&object, &[&source.names[..], &found].concat())
+            .map_err(|log| io::Error::new(io::ErrorKind::InvalidData, log))?;
         let hooks = sanitize::link_flags(source, folder)?;
         let strip = (!source.line_info).then_some("-s");
         let object = self.run(folder, &[&["unit.o"], strip.as_slice(), hooks, LINK].concat(), "unit.so")?;
@@ -193,8 +208,12 @@ impl HostCompiler {
 
 impl Compiler for HostCompiler {
     fn identity(&self) -> String {
-        let texts: String =
-            HEADERS.iter().map(|header| header.1).chain([TRANSLATION, sanitize::HOOKS]).collect();
+        let texts: String = HEADERS
+            .iter()
+            .map(|header| header.1)
+            .chain([TRANSLATION, sanitize::HOOKS])
+            .chain(split::SOURCE)
+            .collect();
         format!("{:?} {FLAGS:?} {LINK:?} {} {}{texts}", self.command, self.lanes, self.macros)
     }
 
@@ -204,22 +223,6 @@ impl Compiler for HostCompiler {
             _ => DriverError::new(Failure::Call, format!("cannot run the C++ compiler: {error}")),
         })
     }
-}
-
-fn check_static_shared(object: &[u8]) -> io::Result<()> {
-    // A compiler that was told to optimize when it links makes a format of its own.
-    let Ok(file) = object::File::parse(object) else { return Ok(()) };
-    let is_shared = |kind| matches!(kind, SectionKind::Tls | SectionKind::UninitializedTls);
-    let sections = file.sections().filter(|section| is_shared(section.kind()));
-    let bytes = sections.fold(0, |sum: u64, section| sum.saturating_add(section.size()));
-    if bytes > MOST_STATIC_SHARED {
-        let (size, most) = (bytes >> 20, MOST_STATIC_SHARED >> 20);
-        let log = format!(
-            "the kernels have {size} MiB of static shared memory, and the limit on the CPU is {most} MiB"
-        );
-        return Err(io::Error::new(io::ErrorKind::InvalidData, log));
-    }
-    Ok(())
 }
 
 /// Writes the source's headers, the portable ones and `more` into `include` within `folder`.

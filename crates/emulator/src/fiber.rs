@@ -1,6 +1,6 @@
 //! The stacks on which kernel code runs, and the ways off them: pausing, and crashing.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, ptr};
 
@@ -13,6 +13,8 @@ pub(crate) const IS_SUPPORTED: bool = true;
 /// A GPU gives a thread up to 512 KiB. Only the pages that are touched take memory.
 const STACK_BYTES: usize = 640 << 10;
 const GUARD_BYTES: usize = 64 << 10;
+const DYNAMIC_GUARD_BYTES: usize = 320 << 10;
+const _: () = assert!(GUARD_BYTES + crate::SHARED_BYTES as usize + DYNAMIC_GUARD_BYTES <= STACK_BYTES);
 /// A guarded stack takes two of the 65,530 mappings that Linux allows a process. Unguarded ones merge.
 const MOST_GUARDED: usize = 16 << 10;
 
@@ -21,6 +23,9 @@ static STACKS_ALIVE: AtomicUsize = AtomicUsize::new(0);
 thread_local! {
     /// The way out of the running fiber; null outside kernel code.
     static YIELDER: Cell<*const Yielder<(), Wait>> = const { Cell::new(ptr::null()) };
+    /// Where the guard after this thread's dynamic shared memory starts, or 0.
+    static GUARD: Cell<usize> = const { Cell::new(0) };
+    static DYNAMIC: OnceCell<Mapping> = const { OnceCell::new() };
     static IDLE: RefCell<Vec<Mapping>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -67,6 +72,26 @@ unsafe impl Stack for Mapping {
     fn limit(&self) -> StackPointer {
         self.start
     }
+}
+
+/// The end of this thread's room for dynamic shared memory. On Linux, where a crash is caught, a guard starts there.
+pub(crate) fn guard() -> io::Result<*mut u8> {
+    if GUARD.get() == 0 {
+        let mapping = Mapping::new()?;
+        let guard = mapping.start.get() + STACK_BYTES - DYNAMIC_GUARD_BYTES;
+        let protect = || {
+            // SAFETY: the guard is the highest part of the new mapping, which no fiber gets.
+            unsafe {
+                libc::mprotect(ptr::with_exposed_provenance_mut(guard), DYNAMIC_GUARD_BYTES, libc::PROT_NONE)
+            }
+        };
+        if cfg!(target_os = "linux") && protect() != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        DYNAMIC.with(|kept| drop(kept.set(mapping)));
+        GUARD.set(guard);
+    }
+    Ok(ptr::with_exposed_provenance_mut(GUARD.get()))
 }
 
 /// Kernel code that has started and not ended.
@@ -158,7 +183,11 @@ mod crashes {
         // SAFETY: the kernel passes a valid description.
         let was_sent = unsafe { (*info).si_code } <= 0;
         if !was_sent && !YIELDER.get().is_null() {
-            pause(Reason::Trap, u32::MAX, 0, CRASHES[index].1.as_ptr().expose_provenance() as u64, 0);
+            // SAFETY: the same description, which for these signals has an address.
+            let is_overrun =
+                unsafe { (*info).si_addr() }.addr().wrapping_sub(GUARD.get()) < DYNAMIC_GUARD_BYTES;
+            let cause = if is_overrun { crate::dynamic_shared::OVERRUN } else { CRASHES[index].1 };
+            pause(Reason::Trap, u32::MAX, 0, cause.as_ptr().expose_provenance() as u64, 0);
         }
         // While the handlers are being installed, the instruction runs again and gets here again.
         let Some(earlier) = EARLIER.get().map(|earlier| &earlier[index]) else { return };

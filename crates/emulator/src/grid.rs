@@ -7,6 +7,7 @@ use anyaccel_core::driver::Worker;
 use parking_lot::{Condvar, Mutex};
 
 use crate::block::{Block, Outcome};
+use crate::dynamic_shared::{DynamicShared, OVERRUN};
 use crate::module::Call;
 
 /// The blocks and threads of a launch. No size is zero, and a block has at most 1,024 threads.
@@ -15,6 +16,8 @@ use crate::module::Call;
 pub struct Shape {
     pub blocks: [u32; 3],
     pub threads: [u32; 3],
+    /// Each block's dynamic shared memory: at most [`SHARED_BYTES`](crate::SHARED_BYTES).
+    pub shared_bytes: u32,
     /// Whether all blocks run at once, each on a thread of its own, so that they can wait for each other.
     pub cooperative: bool,
 }
@@ -114,8 +117,15 @@ impl Run {
     unsafe fn work(&self, mut take: impl FnMut() -> Option<std::ops::Range<u64>>) {
         let (arguments, [width, height, _]) = (self.call.arguments(), self.shape.blocks);
         let _watch = self.call.sanitizer.as_ref().map(|sanitizer| sanitizer.watch(self.call.lanes));
+        let dynamic = match DynamicShared::new(self.shape.shared_bytes.min(crate::SHARED_BYTES) as usize) {
+            Ok(dynamic) => dynamic,
+            Err(cause) => {
+                self.fault.get_or_init(|| format!("no room for shared memory ({cause})"));
+                return self.leave();
+            }
+        };
         // SAFETY: passed on to the caller.
-        let mut block = unsafe { Block::new(self, self.call.entry, &arguments, self.call.lanes) };
+        let mut block = unsafe { Block::new(self, self.call.entry, &arguments, self.call.lanes, &dynamic) };
         let (width, height, mut batch) = (u64::from(width), u64::from(height), 0..0);
         while self.fault.get().is_none() {
             if batch.is_empty() {
@@ -130,6 +140,8 @@ impl Run {
             batch.start += u64::from(x) - first + 1;
             if let Err(cause) = outcome {
                 self.fault.get_or_init(|| format!("{cause}, in block ({x}, {y}, {z})"));
+            } else if dynamic.is_overrun() {
+                self.fault.get_or_init(|| OVERRUN.to_string_lossy().into());
             }
         }
         self.leave();

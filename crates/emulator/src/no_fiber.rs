@@ -22,4 +22,8 @@ impl Fiber {
 
 pub(crate) extern "C" fn pause(_: Reason, _: u32, _: u64, _: u64, _: u32) {}
 
+pub(crate) fn guard() -> io::Result<*mut u8> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 pub(crate) fn catch_crashes() {}

@@ -216,6 +216,8 @@ impl<'a> Translation<'a> {
         let in_function = matches!(self.scopes.last(), Some(Scope::Other));
         self.output[external] = "".into();
         self.output[at] = if in_function { "" } else { "static thread_local" }.into();
+        let (reference, source) =
+            if in_function { ("", "DynamicShared") } else { ("&", "LastingDynamicShared") };
         let mut is_open = false;
         for &at in &declaration {
             let token = self.token(at);
@@ -223,11 +225,11 @@ impl<'a> Translation<'a> {
                 if !in_function && !self.arrays.insert((self.namespaces(), token)) {
                     return self.erase(self.start..declaration[declaration.len() - 1]);
                 }
-                self.output[at] = format!("(*const {token})").into();
+                self.output[at] = format!("(*const {reference}{token})").into();
                 self.erase(at + 1..at + 3);
                 is_open = true;
             } else if is_open && matches!(token, "," | ";") {
-                self.output[at] = format!(" = ::anyaccel::cpu::DynamicShared(){token}").into();
+                self.output[at] = format!(" = ::anyaccel::cpu::{source}(){token}").into();
                 is_open = false;
             }
         }

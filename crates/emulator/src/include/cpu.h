@@ -42,24 +42,46 @@ struct Shared {
     unsigned first, end, last_block;
     void (*pause)(Reason, unsigned thread, Word lanes, Word word, unsigned tag);
     long long (*clock)();
+    char* dynamic;
+    size_t dynamic_bytes;
     Word present, count, words[64];
 };
 
 static __thread Shared* shared;
 // Whether the running thread has paused, so that another fiber has taken over the threads after it.
 static __thread bool has_paused;
-alignas(1024) static __thread char dynamic_shared[ANYACCEL_SHARED_BYTES];
+// Whether the kernel has been split, so that one call of it runs all threads of the block.
+static __thread bool runs_block;
+static __thread char* dynamic_start;
+#ifdef ANYACCEL_SANITIZE
+// The sanitizer knows shared memory by its symbols.
+alignas(64) static __thread char dynamic_shared[ANYACCEL_SHARED_BYTES];
+static inline void enter(Shared& block) { shared = &block, dynamic_start = dynamic_shared; }
+#else
+static inline void enter(Shared& block) { shared = &block, dynamic_start = block.dynamic; }
+#endif
 
 struct DynamicShared {
-    template <class Element> operator Element*() const { return (Element*)dynamic_shared; }
+    template <class Element> operator Element*() const { return (Element*)dynamic_start; }
 };
+// For an array outside a function, which outlasts a launch.
+struct LastingDynamicShared {
+    template <class Element> operator Element* const&() const { return (Element* const&)dynamic_start; }
+};
+
+// With `y` as another type, GCC cannot join the stores to a built-in variable. Joining them takes its address, after
+// which any store may change it, and no loop over threads is vectorized in the rest of the program.
+template <class Index> __attribute__((always_inline)) inline void set_y_and_z(Index& index, unsigned y, unsigned z) {
+    *(int*)&index.y = y, index.z = z;
+}
 
 static inline unsigned thread() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
 
 __attribute__((noinline)) static const Shared& pause(Reason reason, Word lanes = 0, Word word = 0, unsigned tag = 0) {
-    uint3 mine = threadIdx;
+    if (runs_block && reason != trap) reason = trap, word = (Word) "a barrier that anyaccel has overlooked, which is a bug of ours";
+    unsigned x = threadIdx.x, y = threadIdx.y, z = threadIdx.z;
     shared->pause(reason, thread(), lanes, word, tag);
-    threadIdx = mine;
+    threadIdx.x = x, set_y_and_z(threadIdx, y, z);
     has_paused = true;
     return *shared;
 }
@@ -72,7 +94,7 @@ __attribute__((noinline)) static const Shared& pause(Reason reason, Word lanes =
 // A thread that may be polling lets the others of its block run now and then.
 static inline void poll() {
     static __thread unsigned polls;
-    if (++polls % 1024 == 0) pause(polling);
+    if (!runs_block && ++polls % 1024 == 0) pause(polling);
 }
 
 // Waits for the lanes, and gives the word of each.
@@ -148,8 +170,9 @@ static inline int __syncthreads_count(int yes) { return anyaccel::cpu::pause(any
 static inline int __syncthreads_or(int yes) { return __syncthreads_count(yes) != 0; }
 static inline int __syncthreads_and(int yes) { return __syncthreads_count(!yes) == 0; }
 static inline void __syncthreads() { __syncthreads_count(0); }
-static inline void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
-static inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+// A fence may be in a loop that waits for another thread.
+static inline void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST), anyaccel::cpu::poll(); }
+static inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST), anyaccel::cpu::poll(); }
 static inline void __threadfence_system() { __threadfence(); }
 static inline void __nanosleep(unsigned) { anyaccel::cpu::pause(anyaccel::cpu::polling); }
 static inline long long clock64() { return anyaccel::cpu::poll(), anyaccel::cpu::shared->clock(); }
@@ -163,4 +186,5 @@ static inline long long clock64() { return anyaccel::cpu::poll(), anyaccel::cpu:
 #include <anyaccel/warp.h>
 #include <anyaccel/cpu_maths.h>
 #include <anyaccel/cpu_atomics.h>
+#include <anyaccel/cpu_split.h>
 #include <anyaccel/cpu_entry.h>

@@ -32,12 +32,13 @@ template <class Parameter> inline Parameter next_argument(const void* const*& ar
 template <auto Kernel, unsigned BlockMask, class... Parameter> inline void run_threads(Shared& block, Parameter... arguments) {
     uint3 size = block.size, index = block.index, at = {0, 0, 0};
     unsigned thread = block.first, end = block.end;
-    shared = &block, has_paused = false;
-    blockIdx = index, blockDim = dim3(size), gridDim = dim3(block.grid);
+    enter(block), has_paused = runs_block = false;
+    set_y_and_z(blockIdx, index.y, index.z), set_y_and_z(blockDim, size.y, size.z);
+    gridDim.x = block.grid.x, set_y_and_z(gridDim, block.grid.y, block.grid.z);
     if (thread > 0) at = {thread % size.x, thread / size.x % size.y, thread / size.x / size.y};
     while (thread < end) {
         unsigned stop = end - thread < size.x - at.x ? at.x + (end - thread) : size.x;
-        threadIdx.y = at.y, threadIdx.z = at.z;
+        set_y_and_z(threadIdx, at.y, at.z);
         for (int x = at.x & 1023; x < (int)(stop & 2047); ++x) {
             threadIdx.x = x, blockIdx.x = index.x & BlockMask, blockDim.x = ((size.x - 1) & 1023) + 1;
 #ifdef ANYACCEL_SANITIZE
@@ -47,14 +48,21 @@ template <auto Kernel, unsigned BlockMask, class... Parameter> inline void run_t
 #else
             Kernel(arguments...);
 #endif
-            if (has_paused) return;
+            if (has_paused || runs_block) return;
         }
         thread += stop - at.x, at.x = 0;
         if (++at.y == size.y) at.y = 0, ++at.z;
     }
 }
 
-template <auto Kernel, class... Parameter> __attribute__((noinline, cold)) void run_far_threads(Shared& block, Parameter... arguments) {
+// This copy of the kernel is quick to compile.
+#ifdef __clang__
+#define ANYACCEL_RARE minsize
+#else
+#define ANYACCEL_RARE optimize("O1")
+#endif
+template <auto Kernel, class... Parameter>
+__attribute__((noinline, cold, flatten, ANYACCEL_RARE)) void run_far_threads(Shared& block, Parameter... arguments) {
     run_threads<Kernel, ~0u, Parameter...>(block, arguments...);
 }
 

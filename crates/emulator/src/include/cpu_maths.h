@@ -1,5 +1,6 @@
 // CUDA's maths and its intrinsics for bits and conversions. A namespace keeps the names apart from the C library's.
 #pragma once
+#include <anyaccel/cpu_elementary.h>
 
 namespace anyaccel::maths {
 template <class Number> using IfInteger = decltype((char*)0 + Number());
@@ -11,30 +12,35 @@ template <class Number> using Arithmetic = decltype(__builtin_fabs(Number()) + (
     inline double name(double x) { return wide; } \
     template <class Number, class = IfInteger<Number>> double name(Number x) { return name((double)x); }
 #define ANYACCEL_BUILTIN(name) ANYACCEL_UNARY(name, __builtin_##name##f(x), __builtin_##name(x))
-ANYACCEL_BUILTIN(exp) ANYACCEL_BUILTIN(exp2) ANYACCEL_BUILTIN(expm1) ANYACCEL_BUILTIN(sqrt) ANYACCEL_BUILTIN(cbrt)
-ANYACCEL_BUILTIN(log) ANYACCEL_BUILTIN(log2) ANYACCEL_BUILTIN(log10) ANYACCEL_BUILTIN(log1p)
-ANYACCEL_BUILTIN(sin) ANYACCEL_BUILTIN(cos) ANYACCEL_BUILTIN(tan)
+#define ANYACCEL_OURS(name) ANYACCEL_UNARY(name, elementary::name(x), __builtin_##name(x))
+ANYACCEL_OURS(exp) ANYACCEL_OURS(exp2) ANYACCEL_OURS(log) ANYACCEL_OURS(log2) ANYACCEL_OURS(log10)
+ANYACCEL_OURS(sin) ANYACCEL_OURS(cos) ANYACCEL_OURS(tanh) ANYACCEL_OURS(erf)
+#undef ANYACCEL_OURS
+ANYACCEL_BUILTIN(expm1) ANYACCEL_BUILTIN(log1p) ANYACCEL_BUILTIN(sqrt) ANYACCEL_BUILTIN(cbrt) ANYACCEL_BUILTIN(tan)
 ANYACCEL_BUILTIN(asin) ANYACCEL_BUILTIN(acos) ANYACCEL_BUILTIN(atan)
-ANYACCEL_BUILTIN(sinh) ANYACCEL_BUILTIN(cosh) ANYACCEL_BUILTIN(tanh)
+ANYACCEL_BUILTIN(sinh) ANYACCEL_BUILTIN(cosh)
 ANYACCEL_BUILTIN(asinh) ANYACCEL_BUILTIN(acosh) ANYACCEL_BUILTIN(atanh)
-ANYACCEL_BUILTIN(erf) ANYACCEL_BUILTIN(erfc) ANYACCEL_BUILTIN(lgamma) ANYACCEL_BUILTIN(tgamma)
+ANYACCEL_BUILTIN(erfc) ANYACCEL_BUILTIN(lgamma) ANYACCEL_BUILTIN(tgamma)
 ANYACCEL_BUILTIN(fabs) ANYACCEL_BUILTIN(floor) ANYACCEL_BUILTIN(ceil) ANYACCEL_BUILTIN(round)
 ANYACCEL_BUILTIN(trunc) ANYACCEL_BUILTIN(rint) ANYACCEL_BUILTIN(nearbyint)
 ANYACCEL_UNARY(rsqrt, 1 / sqrt(x), 1 / sqrt(x))
-ANYACCEL_UNARY(exp10, __builtin_powf(10, x), __builtin_pow(10, x))
+ANYACCEL_UNARY(exp10, elementary::exp10(x), __builtin_pow(10, x))
 ANYACCEL_UNARY(normcdf, erfc(x * -0.70710678118654752440) / 2, erfc(x * -0.70710678118654752440) / 2)
 #undef ANYACCEL_BUILTIN
 #undef ANYACCEL_UNARY
 
-#define ANYACCEL_BINARY(name) \
-    inline float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
-    inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+#define ANYACCEL_BINARY_WITH(name, narrow) \
+    inline float name##f(float x, float y) { return narrow(x, y); } \
+    inline float name(float x, float y) { return narrow(x, y); } \
     template <class X, class Y, class = Arithmetic<X>, class = Arithmetic<Y>> double name(X x, Y y) { \
         return __builtin_##name(x, y); \
     }
-ANYACCEL_BINARY(pow) ANYACCEL_BINARY(fmod) ANYACCEL_BINARY(remainder) ANYACCEL_BINARY(atan2) ANYACCEL_BINARY(hypot)
+#define ANYACCEL_BINARY(name) ANYACCEL_BINARY_WITH(name, __builtin_##name##f)
+ANYACCEL_BINARY_WITH(pow, elementary::pow)
+ANYACCEL_BINARY(fmod) ANYACCEL_BINARY(remainder) ANYACCEL_BINARY(atan2) ANYACCEL_BINARY(hypot)
 ANYACCEL_BINARY(copysign) ANYACCEL_BINARY(fdim) ANYACCEL_BINARY(nextafter)
 #undef ANYACCEL_BINARY
+#undef ANYACCEL_BINARY_WITH
 inline float pow(float x, int y) { return __builtin_pow(x, y); }
 
 // A NaN loses to a number, and -0 is less than +0. The C library's are calls, which the compiler cannot inline.

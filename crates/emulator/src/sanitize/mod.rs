@@ -18,6 +18,7 @@ use anyaccel_core::driver::{Bounds, Source};
 pub(crate) use self::object::Instrumented;
 use self::races::{Access, Race, Races};
 use crate::abi::{Reason, Shared};
+use crate::dynamic_shared::OVERRUN;
 use crate::fiber;
 
 pub(crate) const HOOKS: &str = include_str!("hooks.cpp");
@@ -162,6 +163,10 @@ impl Core {
             };
             return Err(format!("a {} {place}{}", access.verb(), code.line(access.caller)));
         };
+        // SAFETY: as in `note`.
+        if code.is_dynamic_variable(variable) && bytes.end > unsafe { (*self.block).dynamic_bytes } {
+            return Err(format!("{}{}", OVERRUN.to_string_lossy(), code.line(access.caller)));
+        }
         let len = bytes.len();
         let Some(race) = self.races.access(access, variable, bytes) else { return Ok(()) };
         // SAFETY: the bytes lie in a shared variable.

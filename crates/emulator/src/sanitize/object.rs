@@ -9,19 +9,8 @@ use object::{Object, ObjectSymbol, SymbolKind};
 
 use super::{Hook, hook};
 use crate::compiler::scratch;
+use crate::static_shared::NOT_SHARED;
 
-/// How the symbols of thread-local variables start that are ours or the compiler's, and are no shared memory.
-const NOT_SHARED: [&str; 9] = [
-    "_ZN8anyaccel3cpu",
-    "_ZZN8anyaccel3cpu",
-    "_ZL9threadIdx",
-    "_ZL8blockIdx",
-    "_ZL8blockDim",
-    "_ZL7gridDim",
-    "_ZGV",
-    "__tls_guard",
-    ANCHOR,
-];
 const ANCHOR: &str = "anyaccel_anchor";
 const HOOK: &str = "anyaccel_sanitizer";
 
@@ -32,6 +21,8 @@ pub(crate) struct Instrumented {
     /// The anchor's offset in thread-local storage, and those of the shared variables, in order. Only ELF tells them.
     anchor: usize,
     dynamic: Option<usize>,
+    /// The variable that points to dynamic shared memory.
+    dynamic_start: Option<usize>,
     variables: Vec<Range<usize>>,
 }
 
@@ -47,8 +38,14 @@ impl Instrumented {
             slot.write(hook);
             slot
         };
-        let mut code =
-            Self { object: object.into(), base: 0, anchor: 0, dynamic: None, variables: Vec::new() };
+        let mut code = Self {
+            object: object.into(),
+            base: 0,
+            anchor: 0,
+            dynamic: None,
+            dynamic_start: None,
+            variables: Vec::new(),
+        };
         let file = object::File::parse(object).ok();
         for symbol in file.iter().flat_map(|file| file.symbols()) {
             let (name, start) = (symbol.name().unwrap_or_default(), symbol.address() as usize);
@@ -57,6 +54,7 @@ impl Instrumented {
             let is_shared = is_dynamic || !NOT_SHARED.iter().any(|it| name.starts_with(it));
             match name {
                 HOOK => code.base = slot.addr() - start,
+                _ if name.starts_with("_ZN8anyaccel3cpuL13dynamic_start") => code.dynamic_start = Some(start),
                 ANCHOR => code.anchor = start,
                 _ if symbol.kind() == SymbolKind::Tls && symbol.size() > 0 && is_shared => {
                     code.variables.push(start..start + symbol.size() as usize);
@@ -77,10 +75,14 @@ impl Instrumented {
         Some((number, start..start.saturating_add(size).min(variable.len())))
     }
 
-    /// Whether `pointer` is the start of dynamic shared memory. An `extern __shared__` array outside a function is such a
+    pub(super) fn is_dynamic_variable(&self, number: usize) -> bool {
+        self.dynamic == Some(self.variables[number].start)
+    }
+
+    /// Whether `pointer` leads to the start of dynamic shared memory. An `extern __shared__` array outside a function is such a
     /// pointer in thread-local storage, which its first user sets.
     pub(super) fn is_dynamic(&self, pointer: usize, anchor: usize) -> bool {
-        self.dynamic == Some(pointer.wrapping_sub(anchor).wrapping_add(self.anchor))
+        self.dynamic_start == Some(pointer.wrapping_sub(anchor).wrapping_add(self.anchor))
     }
 
     /// Such as " at scale.cu:7", for the user's own code that made the call which returns to `caller`. It is empty

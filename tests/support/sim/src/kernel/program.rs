@@ -78,6 +78,7 @@ impl Kernel {
         let shape = anyaccel_emulator::Shape {
             blocks: shape.grid,
             threads: shape.block,
+            shared_bytes: shape.shared_bytes,
             cooperative: shape.cooperative,
         };
         // SAFETY: there is one argument of the right size for each parameter, and whoever launched the kernel

@@ -36,6 +36,19 @@ template <class Value> __device__ inline Value read_lane(Mask mask, Value value,
     return value;
 }
 
+// The lane from which each shuffle reads, in a warp that is cut into parts of `width`.
+#define ANYACCEL_SOURCE(name, source) \
+    __device__ inline unsigned name(unsigned lane, unsigned n, unsigned width) { \
+        unsigned first = lane & ~(width - 1u), end = first + width; \
+        (void)end; \
+        return (source) % ANYACCEL_WARP_SIZE; \
+    }
+ANYACCEL_SOURCE(lane_at, first + (n & (width - 1u)))
+ANYACCEL_SOURCE(lane_up, n <= lane - first ? lane - n : lane)
+ANYACCEL_SOURCE(lane_down, n < end - lane ? lane + n : lane)
+ANYACCEL_SOURCE(lane_xor, (lane ^ n) < end ? lane ^ n : lane)
+#undef ANYACCEL_SOURCE
+
 #if ANYACCEL_WARP_SIZE == 32
 typedef unsigned Ballot;
 #else
@@ -48,15 +61,10 @@ typedef unsigned long long Ballot;
     template <class Value> \
     __device__ inline Value name(anyaccel::detail::Mask mask, Value value, anyaccel::detail::Int which, \
                                  anyaccel::detail::Int lanes = ANYACCEL_WARP_SIZE) { \
-        unsigned n = which.value, width = lanes.value; \
-        unsigned lane = anyaccel::target::lane(), first = lane & ~(width - 1u), end = first + width; \
-        (void)end; \
-        return anyaccel::detail::read_lane(mask, value, (source) % ANYACCEL_WARP_SIZE); \
+        return anyaccel::detail::read_lane(mask, value, anyaccel::detail::source(anyaccel::target::lane(), which.value, lanes.value)); \
     }
-ANYACCEL_SHUFFLE(__shfl_sync, first + (n & (width - 1u)))
-ANYACCEL_SHUFFLE(__shfl_up_sync, n <= lane - first ? lane - n : lane)
-ANYACCEL_SHUFFLE(__shfl_down_sync, n < end - lane ? lane + n : lane)
-ANYACCEL_SHUFFLE(__shfl_xor_sync, (lane ^ n) < end ? lane ^ n : lane)
+ANYACCEL_SHUFFLE(__shfl_sync, lane_at) ANYACCEL_SHUFFLE(__shfl_up_sync, lane_up)
+ANYACCEL_SHUFFLE(__shfl_down_sync, lane_down) ANYACCEL_SHUFFLE(__shfl_xor_sync, lane_xor)
 #undef ANYACCEL_SHUFFLE
 
 __device__ inline anyaccel::detail::Ballot __ballot_sync(anyaccel::detail::Mask mask, anyaccel::detail::Int yes) {
