@@ -53,8 +53,9 @@ fn first_refused(text: &str, log: &str, has_launches: bool) -> Option<String> {
         // Where the line only uses a macro, the message tells what is in that.
         let is_launch = has_launches && LAUNCH_IN_A_MACRO.iter().any(|words| said.contains(words));
         let call = place.split(|c: char| !c.is_alphanumeric() && c != '_').find(|word| is_call(word));
+        let in_macro = if is_launch { Some("<<<") } else { call };
         let line = lines.get(number.wrapping_sub(1)).unwrap_or(&"");
-        if let Some(advice) = advice(if is_launch { "<<<" } else { call.unwrap_or(line) }) {
+        if let Some(advice) = advice(line).or_else(|| advice(in_macro?)) {
             return Some(format!(
                 "{name}:{number}: error: {advice}, or put it under `#ifndef __CUDACC_RTC__`. \
                  A program has device code only, and Rust launches its kernels."
