@@ -6,15 +6,17 @@ use std::ptr::with_exposed_provenance_mut as pointer;
 use anyaccel_core::driver::parallel_for;
 
 /// A thread is worth calling for this many bytes.
-const LEAST_PIECE: usize = 64 << 10;
-/// With several pieces each, the threads that come first can take over from those that come late.
-const PIECES_PER_THREAD: usize = 4;
+const LEAST_SHARE: usize = 64 << 10;
+/// A thread's share is one piece while it fits in the core's own cache, as a thread that took over a part of it would
+/// have to fetch that. Of a larger share, the threads that finish first can take pieces.
+const CACHED: usize = 1 << 20;
+const MOST_PIECES_PER_THREAD: usize = 8;
 /// A fill repeats a run of about this size, which stays in a core's first cache.
 const RUN: usize = 16 << 10;
 
-/// Whether so many bytes are a single piece.
+/// Whether so many bytes are for a single thread.
 pub(crate) fn is_brief(bytes: usize) -> bool {
-    bytes < 2 * LEAST_PIECE
+    bytes < 2 * LEAST_SHARE
 }
 
 /// Cuts `0..count` into ranges for up to `threads`. All of it takes as long as copying `cost` bytes.
@@ -22,8 +24,8 @@ pub(crate) fn share(count: usize, cost: usize, threads: usize, work: impl Fn(Ran
     if threads == 1 || is_brief(cost) {
         return work(0..count);
     }
-    let threads = threads.min(cost / LEAST_PIECE);
-    let pieces = count.min(threads * (cost / LEAST_PIECE / threads).min(PIECES_PER_THREAD));
+    let threads = threads.min(cost / LEAST_SHARE);
+    let pieces = count.min(threads * (cost / threads / CACHED).clamp(1, MOST_PIECES_PER_THREAD));
     let start = |piece: usize| count / pieces * piece + piece.min(count % pieces);
     parallel_for(threads, pieces, |piece| work(start(piece)..start(piece + 1)));
 }

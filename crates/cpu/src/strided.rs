@@ -136,6 +136,7 @@ fn for_width(width: usize, is_dense: bool) -> CopyTile {
         16 => copy_tile::<16, false>,
         17..=32 => copy_tile::<16, true>,
         33..=64 => copy_tile::<32, true>,
+        65..=128 => copy_tile::<64, true>,
         _ => copy_tile::<0, false>,
     }
 }

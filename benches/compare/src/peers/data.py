@@ -128,7 +128,7 @@ def main() -> None:
             print(checksum(made if written is None else written), flush=True)
         else:
             if request > 1:
-                repeat(call, request // 4 + 1)
+                repeat(call, request)
             start = time.perf_counter()
             repeat(call, request)
             print((time.perf_counter() - start) / request, flush=True)

@@ -19,6 +19,8 @@ const MOST_SPAN: usize = 1 << 31;
 const MOST_AXES: usize = MOST_SPAN.ilog2() as usize;
 /// The most bytes of an element that one launch carries. OpenCL promises 1,024 for all arguments.
 const MOST_ELEMENT: usize = 512;
+/// So that the bytes of one vector for each thread can be counted in 32 bits.
+const MOST_FILL_BLOCKS: usize = 1 << 19;
 /// For units of 1, 2, 4, 8 and 16 bytes: how many a thread copies, and the side of a transposition's tile.
 const LOADS: [usize; 5] = [8, 8, 4, 4, 2];
 const TILES: [usize; 5] = [64, 64, 64, 32, 32];
@@ -26,7 +28,6 @@ const TILES: [usize; 5] = [64, 64, 64, 32, 32];
 /// One device's kernels. They stay loaded for good, so no stream or graph has to keep them.
 pub(crate) struct CopyKernels {
     driver: &'static dyn KernelDriver,
-    processors: usize,
     copy: Vec<RawFunction>,
     transpose: Vec<RawFunction>,
     fill: RawFunction,
@@ -53,9 +54,9 @@ impl CopyKernels {
         let for_each_unit = |name: &str| -> Result<_> {
             (0..LOADS.len()).map(|power| Ok(find(&format!("{name}_{}", 1 << power))?.0)).collect()
         };
-        let ((fill, _code), processors) = (find("fill")?, loader.open.traits.processors.max(1));
+        let (fill, _code) = find("fill")?;
         let (copy, transpose) = (for_each_unit("copy")?, for_each_unit("transpose")?);
-        Ok(Self { driver: loader.kernels, processors, copy, transpose, fill, _code })
+        Ok(Self { driver: loader.kernels, copy, transpose, fill, _code })
     }
 
     /// # Safety
@@ -166,7 +167,7 @@ unsafe impl StridedDriver for CopyKernels {
         job.repeated[..size + 16].iter_mut().zip(element.iter().cycle()).for_each(|(to, from)| *to = *from);
         // A block's bytes are a multiple of every power of two that can divide the size.
         let odd_part = size >> size.trailing_zeros();
-        let blocks = vectors.div_ceil(4 * THREADS).clamp(1, 16 * self.processors).next_multiple_of(odd_part);
+        let blocks = vectors.div_ceil(4 * THREADS).clamp(1, MOST_FILL_BLOCKS).next_multiple_of(odd_part);
         // SAFETY: the head, the vectors and the tail make up the range, for which the caller vouches.
         unsafe { self.launch(stream, ("fill", self.fill), blocks, &[dst], &job) }
     }

@@ -1,6 +1,7 @@
 //! Copies between a device and the host.
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
@@ -20,11 +21,6 @@ const DOWNLOAD: &str = "download";
 thread_local! {
     /// Whether this thread copies beside one that launches. A driver keeps that one out while it copies ordinary memory.
     pub(super) static IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
-}
-
-pub(super) fn host_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::host(format!("the host has no memory for {len} elements")))
 }
 
 pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream) -> Result<()> {
@@ -54,6 +50,23 @@ pub(super) fn upload<T: Pod>(mut dst: ViewMut<'_, T>, src: &[T], stream: &Stream
 }
 
 pub(super) fn download<T: Pod>(src: View<'_, T>, dst: &mut [T], stream: &Stream) -> Result<()> {
+    // SAFETY: only initialized bytes are written.
+    download_into(src, unsafe { &mut *(std::ptr::from_mut(dst) as *mut [MaybeUninit<T>]) }, stream)
+}
+
+/// Makes `dst` a copy of `src`. Zeroing it first, on one core, would take longer than the copy.
+pub(super) fn download_vec<T: Pod>(src: View<'_, T>, dst: &mut Vec<T>, stream: &Stream) -> Result<()> {
+    let len = src.len;
+    dst.clear();
+    dst.try_reserve_exact(len)
+        .map_err(|_| Error::host(format!("the host has no memory for {len} elements")))?;
+    download_into(src, &mut dst.spare_capacity_mut()[..len], stream)?;
+    // SAFETY: the download has written them all.
+    unsafe { dst.set_len(len) };
+    Ok(())
+}
+
+fn download_into<T: Pod>(src: View<'_, T>, dst: &mut [MaybeUninit<T>], stream: &Stream) -> Result<()> {
     Error::same_length(src.len, dst.len())?;
     if src.bytes() == 0 {
         return stream.open().check();

@@ -17,8 +17,9 @@ macro_rules! reading {
 
             /// Downloads it into a new vector.
             pub fn to_vec<'s>(&self, stream: impl Into<Option<&'s Stream>>) -> Result<Vec<T>> {
-                let mut elements = host::host_vec(self.len)?;
-                self.download(&mut elements, stream).map(|()| elements)
+                let mut elements = Vec::new();
+                Stream::or_current(stream.into(), self.device(), |stream| host::download_vec(self.into(), &mut elements, stream))?;
+                Ok(elements)
             }
 
             /// Queues a copy into a [`PinnedBuffer`](crate::PinnedBuffer), or a range of one, of the same length. The host does not block.

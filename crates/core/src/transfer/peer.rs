@@ -71,15 +71,14 @@ fn direct<T>(dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<(
 fn through_host<T: Pod>(mut dst: ViewMut<'_, T>, src: View<'_, T>, stream: &Stream) -> Result<()> {
     let reader = context::current_stream(src.device())?;
     let step = (RELAY / size_of::<T>()).clamp(1, src.len);
-    let mut relay = host::host_vec(step)?;
+    let mut relay = Vec::new();
     // The pieces are one operation: no replay on another thread may come between them, at either end.
     let accesses = [Access::Replace(dst.allocation, dst.extent()), src.read()];
     let _whole = Claim::new(&accesses, stream.sequence())?;
     for start in (0..src.len).step_by(step) {
         let range = start..src.len.min(start + step);
-        let relay = &mut relay[..range.len()];
-        host::download(src.slice(range.clone())?, relay, &reader)?;
-        host::upload(dst.slice_mut(range)?, relay, stream)?;
+        host::download_vec(src.slice(range.clone())?, &mut relay, &reader)?;
+        host::upload(dst.slice_mut(range)?, &relay, stream)?;
     }
     Ok(())
 }

@@ -202,10 +202,7 @@ impl Ring {
         let host = self.transfer.host.wrapping_add(range.start);
         let (dst, src) = if self.transfer.is_upload() { (staged, host) } else { (host, staged) };
         // SAFETY: this thread alone has the piece, at both ends, and the device is not using its place.
-        let (dst, src) = unsafe {
-            (std::slice::from_raw_parts_mut(dst, range.len()), std::slice::from_raw_parts(src, range.len()))
-        };
-        self.stores.copy(dst, src);
+        unsafe { self.stores.copy(dst, src, range.len()) };
         self.copied[index % self.copied.len()].store(index + 1, Ordering::Release);
         true
     }

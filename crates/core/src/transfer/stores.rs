@@ -20,15 +20,16 @@ pub(super) enum Stores {
 }
 
 impl Stores {
-    /// Both have one length.
-    pub(super) fn copy(self, dst: &mut [u8], src: &[u8]) {
-        assert_eq!(dst.len(), src.len());
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    pub(super) unsafe fn copy(self, dst: *mut u8, src: *const u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has AVX2, and the lengths agree.
-            return unsafe { x86::copy(dst, src, self) };
+            // SAFETY: the processor has AVX2, and the caller vouches for the ranges.
+            return unsafe { x86::copy(dst, src, len, self) };
         }
-        dst.copy_from_slice(src);
+        // SAFETY: passed on to the caller.
+        unsafe { dst.copy_from_nonoverlapping(src, len) }
     }
 }
 
@@ -65,20 +66,23 @@ mod x86 {
     const AHEAD: usize = 4 * LINE;
 
     /// # Safety
-    /// The processor must have AVX2, and both slices one length.
+    /// The processor must have AVX2, and the rest is as for [`Stores::copy`].
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn copy(dst: &mut [u8], src: &[u8], stores: Stores) {
-        let head = (dst.as_ptr().addr().wrapping_neg() % LINE).min(dst.len());
-        let end = dst.len() - (dst.len() - head) % BLOCK;
-        dst[..head].copy_from_slice(&src[..head]);
-        dst[end..].copy_from_slice(&src[end..]);
+    pub(super) unsafe fn copy(dst: *mut u8, src: *const u8, len: usize, stores: Stores) {
+        let head = (dst.addr().wrapping_neg() % LINE).min(len);
+        let end = len - (len - head) % BLOCK;
+        // SAFETY: both parts are within the ranges.
+        unsafe {
+            dst.copy_from_nonoverlapping(src, head);
+            dst.add(end).copy_from_nonoverlapping(src.add(end), len - end);
+        }
         for start in (head..end).step_by(BLOCK) {
             for line in 0..BLOCK / LINE {
                 let offset = start + line % PAGES * PAGE + line / PAGES * LINE;
-                // SAFETY: the line is before `end`, so within both slices, and aligned in `dst`. A prefetch
+                // SAFETY: the line is before `end`, so within both ranges, and aligned in `dst`. A prefetch
                 // accesses nothing, wherever it points.
                 unsafe {
-                    let (to, from) = (dst.as_mut_ptr().add(offset), src.as_ptr().add(offset));
+                    let (to, from) = (dst.add(offset), src.add(offset));
                     _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(AHEAD).cast());
                     let halves = [_mm256_loadu_si256(from.cast()), _mm256_loadu_si256(from.add(32).cast())];
                     if stores == Stores::Streaming {
@@ -92,12 +96,14 @@ mod x86 {
                 }
                 // A block behind, where the stores have finished. So it overlaps with waiting for memory.
                 if stores == Stores::Demoted && start > head {
-                    demote(&dst[offset - BLOCK]);
+                    demote(dst.wrapping_add(offset - BLOCK));
                 }
             }
         }
         if stores == Stores::Demoted {
-            dst[end.saturating_sub(BLOCK)..].iter().step_by(LINE).for_each(demote);
+            (end.saturating_sub(BLOCK)..len)
+                .step_by(LINE)
+                .for_each(|offset| demote(dst.wrapping_add(offset)));
         }
         // Streaming stores are not ordered with later ones until this.
         #[allow(unused_unsafe, reason = "the oldest supported Rust needs it")]
@@ -108,7 +114,7 @@ mod x86 {
     }
 
     #[inline(always)]
-    fn demote(byte: &u8) {
+    fn demote(byte: *const u8) {
         // SAFETY: it is a hint that changes no memory, and other processors take it for a no-op.
         unsafe { asm!("cldemote [{}]", in(reg) byte, options(nostack, readonly, preserves_flags)) };
     }
@@ -124,7 +130,8 @@ mod tests {
         for stores in [Stores::Cached, Stores::Demoted, Stores::Streaming] {
             for (start, len) in (0..65).flat_map(|start| [0, 1, 63, 16_384, 33_000].map(|len| (start, len))) {
                 let mut dst = vec![255; 34_000];
-                stores.copy(&mut dst[start..start + len], &src[3..3 + len]);
+                // SAFETY: both vectors are long enough.
+                unsafe { stores.copy(dst[start..].as_mut_ptr(), src[3..].as_ptr(), len) };
                 assert!(dst[start..start + len] == src[3..3 + len]);
                 assert!(dst[..start].iter().chain(&dst[start + len..]).all(|&byte| byte == 255));
             }

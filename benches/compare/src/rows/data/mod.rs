@@ -1,6 +1,6 @@
 //! Every call that moves data, beside PyTorch's for the same work, at small, odd and large sizes.
 //!
-//! A turn makes enough calls to last a few milliseconds, after a quarter as many that warm the caches and wake the
+//! A turn makes enough calls to last a few milliseconds, after as many that warm the caches and wake the
 //! threads, and ends when their work has run. So a small row shows the cost of a call, which for PyTorch is from Python.
 //! Both sides have made their views beforehand, and their results must have one checksum.
 
@@ -17,7 +17,9 @@ use cases::Case;
 use ours::Arrays;
 
 const PAIRS: usize = 5;
-const TURN: f64 = 3e-3;
+/// The seconds of a turn. On the CPU, the system takes some milliseconds to spread threads that have just woken.
+const GPU_TURN: f64 = 3e-3;
+const CPU_TURN: f64 = 12e-3;
 
 /// Which of the rows to measure.
 #[derive(clap::Args)]
@@ -47,7 +49,7 @@ pub fn measure(device: Device, choice: &Choice) -> Result {
     let threads = python.ask(&serde_json::to_string(&room)?)?;
     let peer = if is_gpu { "PyTorch".into() } else { format!("PyTorch, {threads} threads") };
 
-    let mut logarithms = Vec::new();
+    let (turn, mut logarithms) = (if is_gpu { GPU_TURN } else { CPU_TURN }, Vec::new());
     for case in &cases {
         let mut call = arrays.prepare(case)?;
         arrays.repeat(&mut call, 1)?;
@@ -56,15 +58,15 @@ pub fn measure(device: Device, choice: &Choice) -> Result {
         }
         let mut ours = |count: usize| -> Result<f64> {
             if count > 1 {
-                arrays.repeat(&mut call, count / 4 + 1)?;
+                arrays.repeat(&mut call, count)?;
             }
             Ok(each(1, || arrays.repeat(&mut call, count))? / count as f64)
         };
         // The first guess also has the time of one wait.
-        let calls_for = |seconds: f64| ((TURN / seconds) as usize).clamp(1, 1000);
+        let calls_for = |seconds: f64| ((turn / seconds) as usize).clamp(1, 2000);
         let guess = calls_for(ours(1)?.max(python.ask("1")?));
         let count =
-            if guess > 8 { calls_for(ours(guess)?.max(python.ask(&guess.to_string())?)) } else { guess };
+            if guess > 1 { calls_for(ours(guess)?.max(python.ask(&guess.to_string())?)) } else { guess };
         let pairs = alternate(PAIRS, || ours(count), || python.ask(&count.to_string()))?;
         Row::new(&case.name, &peer, case.target).print(&pairs)?;
         if !case.is_transfer {
