@@ -38,5 +38,5 @@ collect() {
         while read -r name program; do strip -o "$out/$name" "$program"; done
 }
 collect --manifest-path crates/candle/Cargo.toml --features cuda --profile gpu \
-    --example data_parallel --example sharded --bench feeding --test training
+    --example data_parallel --example sharded --bench feeding --bench operations --test training
 collect -p anyaccel-cublas-example

@@ -27,4 +27,5 @@ check "candle, two processes" two_ranks "$programs/training" --test-threads=1 ra
 check "the same loss with one process and with two" same_loss
 check "a custom operation and a sharded optimizer" sharded
 check "feeding" "$programs/feeding"
+check "operations" "$programs/operations"
 exit $failed

@@ -11,4 +11,5 @@ failed=0
 # The tests wrap streams in a way that CuPy 14 warns about.
 CUDA_DEVICE_MAX_CONNECTIONS=32 timeout 120 python3 -X faulthandler -W ignore::DeprecationWarning -m unittest tests/test_gpu.py || failed=1
 timeout 120 python3 feeding.py || failed=1
+timeout 120 python3 operations.py cuda || failed=1
 exit $failed

@@ -30,6 +30,9 @@ const GROUP_DEADLINE: Duration = Duration::from_secs(90);
 
 /// Compares anyaccel with its peers on an NVIDIA GPU and on the CPU. Fails if a row misses its target or cannot be measured.
 #[derive(Parser)]
+#[command(
+    after_help = "scripts/compare also takes the topics that it lists, such as products, candle and python, or all."
+)]
 struct Options {
     /// The groups of rows to measure [default: all, or with no GPU those that need none]
     groups: Vec<Group>,

@@ -4,7 +4,8 @@
 //! the noise of a transport.
 //!
 //! The gradients are those of 100 linear layers, fresh from a backward pass in each round. The two sides take turns to
-//! go first, each after a barrier, and a round counts as long as its slowest rank.
+//! go first, each after a barrier, and a round counts as long as its slowest rank. With a number as an argument, a small
+//! and an odd model come first, whose sizes are drawn from that seed.
 //!
 //! Processes that share a card take turns of about 2 ms on it, and a second rank adds about two such turns. So the target is
 //! for ranks with a card each, or for one rank.
@@ -30,20 +31,29 @@ fn quartiles(mut values: Vec<f64>) -> String {
 }
 
 fn main() -> Result<()> {
+    if let Some(seed) = std::env::args().find_map(|argument| argument.parse().ok()) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        measure(random.usize(2..6), random.usize(16..48))?;
+        measure(random.usize(10..40), random.usize(100..300) | 1)?;
+    }
+    measure(LAYERS, WIDTH)
+}
+
+fn measure(layers: usize, width: usize) -> Result<()> {
     let device = assigned_device()?.autodiff();
-    let layer = LinearConfig::new(WIDTH, WIDTH).with_bias(false);
-    let mut model: Vec<Linear> = (0..LAYERS).map(|_| layer.init(&device)).collect();
+    let layer = LinearConfig::new(width, width).with_bias(false);
+    let mut model: Vec<Linear> = (0..layers).map(|_| layer.init(&device)).collect();
     let parallel = DataParallel::join(&mut model, &device)?;
     let world = parallel.communicator();
-    let mut bare = Buffer::<f32>::zeroed(LAYERS * WIDTH * WIDTH, world.stream())?;
+    let mut bare = Buffer::<f32>::zeroed(layers * width * width, world.stream())?;
     let idle = || device.sync().map_err(Error::host);
 
     let mut times = Vec::new();
     for round in 0..WARM_UP + ROUNDS {
         let output =
-            model.iter().fold(Tensor::<2>::ones([8, WIDTH], &device), |input, layer| layer.forward(input));
+            model.iter().fold(Tensor::<2>::ones([8, width], &device), |input, layer| layer.forward(input));
         let mut gradients = GradientsParams::from_grads(output.sum().backward(), &model);
-        assert_eq!(gradients.len(), LAYERS);
+        assert_eq!(gradients.len(), layers);
         idle()?;
         let mut pair = [0.0; 2];
         for side in [round % 2, 1 - round % 2] {
@@ -66,7 +76,7 @@ fn main() -> Result<()> {
     let slowest = slowest.to_vec(world.stream())?;
     if world.rank().get() == 0 {
         let of = |figure: fn(&[f64]) -> f64| quartiles(slowest.chunks(2).map(figure).collect());
-        println!("{parallel:?}");
+        println!("{layers} layers of {width} × {width}: {parallel:?}");
         println!("bare {}", of(|pair| pair[0]));
         println!("burn {}", of(|pair| pair[1]));
         println!("added {}", of(|pair| pair[1] - pair[0]));

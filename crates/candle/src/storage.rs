@@ -61,8 +61,24 @@ pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Sto
 /// candle's own way ends the process when there is no room.
 fn zeros_on_host<T: Element>(shape: &Shape) -> Result<CpuStorage> {
     match bytemuck::try_zeroed_vec::<T>(shape.elem_count()) {
-        Ok(zeros) => Ok(T::to_cpu_storage_owned(zeros)),
+        Ok(zeros) => {
+            #[cfg(target_os = "linux")]
+            prefer_huge_pages(bytemuck::cast_slice(&zeros));
+            Ok(T::to_cpu_storage_owned(zeros))
+        }
         Err(()) => bail!("a tensor of shape {shape:?} is too large for the host's memory"),
+    }
+}
+
+/// Faulting in small pages takes several times as long as the copy or the collective that writes them.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(memory: &[u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let aligned = memory.get(memory.as_ptr().align_offset(HUGE_PAGE)..).unwrap_or_default();
+    let bytes = aligned.len() / HUGE_PAGE * HUGE_PAGE;
+    if bytes > 0 {
+        // SAFETY: the range is within the slice, and the advice changes no contents. If it is refused, small pages serve.
+        unsafe { libc::madvise(aligned.as_ptr().cast_mut().cast(), bytes, libc::MADV_HUGEPAGE) };
     }
 }
 

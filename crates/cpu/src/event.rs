@@ -62,6 +62,8 @@ impl Event {
     pub(crate) fn hold(&self, waiter: &'static Queue) -> DriverResult {
         match self.latest() {
             Record::Never => {}
+            // The waiter stays idle, so its next brief work can run at once.
+            Record::Queued { queue, jobs, .. } if matches!(queue.has_run(jobs), Ok(true)) => {}
             Record::Queued { queue, jobs, .. } => waiter.run(move || queue.wait_for(jobs))?,
             Record::Captured(recording) => waiter.capture().join(recording),
         }

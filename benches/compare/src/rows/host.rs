@@ -59,6 +59,8 @@ pub fn measure() -> Result {
     let device = CpuManager::new().device(0)?;
     let (streams, threads) = ([gpu::stream(device)?, gpu::stream(device)?], [Thread::new(), Thread::new()]);
     let (add, mut sum) = (Add::new(&streams[0])?, Buffer::new(LANES, &streams[0])?);
+    // The channel's closure is empty, and nothing is ordered. By callgrind, a launch takes 1,500 instructions: 55% to check
+    // it and note it in three histories, 30% to pack its arguments, and 12% to queue it.
     Row::new("Launch a small Rust body", "a channel", None).pairs(
         PAIRS,
         || to_the_end(|_| Ok(add.launch(&mut sum, &streams[0])?), || Ok(streams[0].synchronize()?)),

@@ -22,6 +22,8 @@ const CALLS: usize = 200;
 pub fn measure(device: Device) -> Result {
     let (stream, other) = (gpu::stream(device)?, gpu::stream(device)?);
     let event = raw::Event::new()?;
+    // The peer records one event again and again. Ours is a fence that later waits and frees can use: callgrind shows
+    // about 200 instructions to record and list it, 200 to wait once for it, and the rest in its allocation and release.
     Row::new("One stream waits for another", DRIVER, None).pairs(
         PAIRS,
         || queueing(&stream, CALLS, || stream.wait_stream(&other)),
@@ -52,6 +54,8 @@ pub fn measure(device: Device) -> Result {
     let mut sums = (0..1000).map(|_| Buffer::new(LANES, &stream)).collect::<anyaccel::Result<Vec<_>>>()?;
     let mut graph = Graph::capture(&stream, || sums.iter_mut().try_for_each(|sum| add.launch(sum, &stream)))?;
     let raw_replay = raw_add.capture(sums.len(), &stream)?;
+    // The peer orders nothing. By callgrind, a buffer takes 1,100 instructions: 40% to claim it and read its history, 33%
+    // to note the replay there, and 27% to list its ranges. The device needs over ten times as long for its launch.
     Row::new("The same, 1,000 launches with a buffer each", DRIVER, None).pairs(
         PAIRS / 6,
         || queueing(&stream, 2, || graph.replay(&stream)),
