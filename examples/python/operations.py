@@ -16,6 +16,8 @@ import torch
 
 PAIRS = 9
 BATCHES = 8
+# On the CPU, the seconds for which the threads of the other side may go on spinning.
+WARM_UP = 0.03
 # The least and the most bytes of an array, and the calls in a turn.
 SIZES = [(4 << 10, 32 << 10, 200), (512 << 10, 8 << 20, 10), (64 << 20, 96 << 20, 1)]
 
@@ -28,6 +30,9 @@ def row(work: str, ours: Call, peer: Call, calls: int) -> None:
         raise SystemExit(f"{work}: the two results differ")
 
     def turn(call: Call) -> float:
+        warm = time.perf_counter() + (0 if result.is_cuda else WARM_UP)
+        while time.perf_counter() < warm:
+            call()
         start = time.perf_counter()
         for _ in range(calls):
             call()

@@ -3,6 +3,9 @@
 //! A copy or a transposition by `with_buffers` is timed beside candle's own, and a collective on a tensor beside the
 //! same on buffers with a wait. The sides take turns, and each turn ends when its work has run. Start it with any
 //! number of ranks. A number among its arguments is the seed of the sizes.
+//!
+//! On the CPU a new tensor is a zeroed `Vec`, where a new buffer comes from a cache. One core zeroes a vector of a few
+//! megabytes, and the system the fresh pages of a larger one. That is most of what a collective on one rank adds.
 
 use std::time::Instant;
 

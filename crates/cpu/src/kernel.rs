@@ -10,7 +10,7 @@ use anyaccel_core::driver::{
 };
 use anyaccel_emulator::{Call, HostCompiler, Kernel, SHARED_BYTES, Shape};
 
-pub(crate) use crate::device::threads;
+use crate::device::threads;
 use crate::queue::Queue;
 use crate::work::Work;
 
