@@ -16,11 +16,10 @@ template <class Packed> __device__ inline bool is_aligned(const void* address) {
 // A float that rounds to 16 bits as `value` does. Rounding to the nearest twice would not: an inexact one is odd.
 template <class From> __device__ inline float to_odd(From value) {
     if constexpr (std::is_integral_v<From> && sizeof(From) > 2) {
-        bool is_negative = std::is_signed_v<From> && (int64_t)value < 0;
-        uint64_t magnitude = is_negative ? 0 - (uint64_t)value : (uint64_t)value;
-        uint64_t lost = (1ull << max(0, 40 - (int)__clzll(magnitude))) - 1;
-        float odd = (float)((magnitude | ((magnitude & lost) + lost)) & ~lost);
-        return is_negative ? -odd : odd;
+        // In two's complement, dropping bits rounds down for either sign, so the same steps serve both.
+        uint64_t bits = value, sign = std::is_signed_v<From> ? (int64_t)bits >> 63 : 0;
+        uint64_t lost = (1ull << max(0, 40 - (int)__clzll(bits ^ sign))) - 1;
+        return (float)(From)((bits | ((bits & lost) + lost)) & ~lost);
     } else if constexpr (sizeof(From) == 8) {
         float near = (float)value;
         if (near == value || value != value) return near;
