@@ -131,6 +131,10 @@ unsafe impl Driver for CudaDriver {
         Ok(Box::new(LazyCompiler::new(Target { settings: settings.clone(), driver: i32::MAX, architecture })))
     }
 
+    fn library_folders(&self) -> Vec<std::path::PathBuf> {
+        crate::compiler::folders()
+    }
+
     fn visibility(&self) -> Vec<(String, String)> {
         visibility::mask().into_iter().map(|mask| (mask.variable.into(), mask.value)).collect()
     }

@@ -72,8 +72,15 @@ impl Backend {
         &*self.0.driver
     }
 
-    pub(crate) fn settings(self) -> Result<&'static Settings> {
+    /// Its own settings, or else the process's.
+    pub fn settings(self) -> Result<&'static Settings> {
         self.0.settings.as_ref().map_or_else(Settings::current, Ok)
+    }
+
+    /// Where the vendor's other libraries, such as cuDNN, may be besides the loader's path: for a
+    /// [`Search`](crate::driver::Search).
+    pub fn library_folders(self) -> Vec<std::path::PathBuf> {
+        self.0.driver.library_folders()
     }
 
     pub(crate) fn refuse_forked(self) -> Result<()> {

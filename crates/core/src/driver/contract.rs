@@ -63,6 +63,11 @@ pub unsafe trait Driver: Send + Sync + 'static {
         Err(DriverError::new(Failure::Unsupported, "compiling without a device"))
     }
 
+    /// The folders in which the vendor's installers and Python packages put its libraries.
+    fn library_folders(&self) -> Vec<std::path::PathBuf> {
+        Vec::new()
+    }
+
     /// Opens a named range in the vendor's profiler, and gives its id if one is listening.
     fn begin_range(&self, _name: &std::ffi::CStr, _settings: &Settings) -> Option<u64> {
         None
