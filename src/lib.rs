@@ -29,7 +29,7 @@
 //! | Launch kernels | [`Program`], [`Kernel`], [`Grid`] | [Kernels](manual::kernels) |
 //! | Record a step and replay it | [`Graph`], [`GraphPool`] | [Graphs](manual::kernels#graphs) |
 //! | Multiply matrices (feature `blas`) | [`MatMul`] | [Matrix products](manual::products) |
-//! | Use ready-made operations (feature `ops`) | [`ops`] | [Operations](manual::ops) |
+//! | Use ready-made operations (feature `ops`) | [`ops`] | [Operations](manual::ops), [Attention](manual::attention) |
 //! | Train on several devices | [`Communicator`], [`Mesh`], [`Launcher`] | [Distributed training](manual::distributed) |
 //! | Work with another library | [`Stream::lend`], [`Stream::adopt`], [`Buffer::adopt`] | [Other libraries](manual::interop) |
 //! | Exchange arrays with Python (feature `dlpack`) | [`DlpackTensor`] | [Python](manual::python) |
@@ -128,5 +128,5 @@ pub mod manual {
     #[cfg(any(not(doctest), feature = "blas"))]
     pages! { products = "../docs/products.md", }
     #[cfg(any(not(doctest), all(feature = "ops", feature = "collectives")))]
-    pages! { ops = "../docs/ops.md", }
+    pages! { ops = "../docs/ops.md", attention = "../docs/attention.md", }
 }

@@ -3,6 +3,7 @@
 //! Each call is safe, is ordered like a launch, and can be captured in a graph. Extents that do not fit are an error
 //! that changes nothing. It is all written on the public interface of `anyaccel-core`.
 
+mod attention;
 mod convert;
 mod element;
 mod host;
@@ -11,6 +12,7 @@ mod linear;
 mod random;
 pub mod safetensors;
 
+pub use attention::{Attention, Qkv, Strides};
 pub use convert::convert;
 pub use element::{Element, Float};
 pub use linear::{Activation, Linear};

@@ -18,6 +18,14 @@ struct Gelu {
     }
 };
 
+struct GeluErf {
+    static __device__ float gate(float x) { return 0.5f + 0.5f * erff(0.7071067812f * x); }
+    static __device__ float apply(float x) { return x * gate(x); }
+    static __device__ float backward(float x, float gradient) {
+        return gradient * (gate(x) + x * 0.3989422804f * __expf(-0.5f * x * x));
+    }
+};
+
 // Works in place if `before` is null.
 extern "C" __global__ void __launch_bounds__(ops::THREADS) activate(const Real* before, Real* output, uint64_t len) {
     ops::map(before ? before : output, output, len, [](Real x) { return (Real)Activation::apply((float)x); });

@@ -15,6 +15,8 @@ pub enum Activation {
     Relu,
     /// GELU in the form with `tanh`, as in GPT-2.
     Gelu,
+    /// GELU by its definition, with `erf`.
+    GeluErf,
 }
 
 /// The layer `y = x · weights + bias`, on rows with no gaps. It only describes the layer, and costs nothing to make.
@@ -102,7 +104,7 @@ impl Linear {
             (Activation::Gelu, None) => Some(Epilogue::Gelu),
             (Activation::Gelu, Some(before)) => Some(Epilogue::GeluKeeping(before.into())),
             // cuBLASLt keeps only the signs.
-            (Activation::Relu, Some(_)) => None,
+            (Activation::Relu, Some(_)) | (Activation::GeluErf, _) => None,
         };
         if let Some(epilogue) = epilogue
             && self.forward().try_fused(x, weights, bias, epilogue, &mut y, stream)?

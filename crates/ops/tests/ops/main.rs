@@ -1,5 +1,6 @@
 //! Each test runs on the device that `ANYACCEL_DEVICE` names, or else on the CPU and on each simulated GPU.
 
+mod attention;
 mod convert;
 mod linear;
 mod random;

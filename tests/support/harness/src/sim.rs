@@ -249,6 +249,7 @@ impl Sim {
             command.env(format!("ANYACCEL_{name}_LIBRARY"), path);
         }
         command.env("ANYACCEL_OPENCL_LIBRARY", files::cache().join("absent"));
+        command.env("ANYACCEL_CUDNN_LIBRARY", "off");
         command.env("ACCELSIM_CACHE", files::cache()).env("ACCELSIM_COMPILER", files::compiler());
         command.env("ANYACCEL_KERNEL_CACHE", "off").env("ANYACCEL_SYSFS", files::cache().join("absent"));
         command.envs(&self.variables)
