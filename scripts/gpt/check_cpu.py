@@ -38,7 +38,7 @@ def real_weights(gpt2: Path, scratch: Path) -> None:
 
 
 def other_shapes(gpt2: Path, scratch: Path) -> None:
-    """Every option of a GPT-2 model, odd sizes, and sequences of several bands."""
+    """Every option of a GPT-2 model, odd sizes, and sequences of several tiles."""
     run("train", "--steps", 1, *SMALL, "--save", scratch / "bytes")
     odd = {"n_embd": 15, "n_head": 3, "n_inner": 21, "activation_function": "relu"}
     untied = {"tie_word_embeddings": False, "activation_function": "gelu"}
@@ -68,6 +68,15 @@ def other_shapes(gpt2: Path, scratch: Path) -> None:
         theirs = peer.train(model, ids, 8, 3, context, seed=7, rate=0.03)
         ours += [evaluate(saved, TEXT), peer.evaluate(peer.load(saved), ids)]
         agree(f"{name} model", ours, theirs + [peer.evaluate(model, ids)] * 2, 1e-3)
+
+        # The cache gives what whole passes do, also once the text outgrows the context.
+        text, model = list(b"The cache of keys"), peer.load(saved)
+        for _ in range(30):
+            logits = model(torch.tensor([text[-context:]])).logits
+            text.append(int(logits[0, -1, :256].argmax()))
+        greedy = ["--tokens", 30, "--temperature", 0]
+        sampled = run("sample", "--model", saved, "The cache of keys", *greedy)
+        assert sampled == bytes(text).decode() + "\n", (sampled, bytes(text))
 
 
 def tiny(gpt2: Path, scratch: Path) -> None:

@@ -1,5 +1,6 @@
 //! A model's shape, as Hugging Face's `config.json` gives it.
 
+use anyaccel::ops;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -26,13 +27,12 @@ pub enum Activation {
     Relu,
 }
 
-impl Activation {
-    /// Its function in the kernels' source.
-    pub fn source_name(self) -> &'static str {
-        match self {
-            Self::GeluNew => "gelu_tanh",
-            Self::Gelu => "gelu",
-            Self::Relu => "relu",
+impl From<Activation> for ops::Activation {
+    fn from(named: Activation) -> Self {
+        match named {
+            Activation::GeluNew => Self::Gelu,
+            Activation::Gelu => Self::GeluErf,
+            Activation::Relu => Self::Relu,
         }
     }
 }
@@ -152,9 +152,9 @@ impl Config {
     }
 
     /// What a layer multiplies its attention scores by.
-    pub fn score_scale(&self, layer: usize) -> f64 {
+    pub fn score_scale(&self, layer: usize) -> f32 {
         let by_width = if self.scale_attn_weights { (self.n_embd / self.n_head) as f64 } else { 1.0 };
         let by_layer = if self.scale_attn_by_inverse_layer_idx { layer + 1 } else { 1 };
-        1.0 / by_width.sqrt() / by_layer as f64
+        (1.0 / by_width.sqrt() / by_layer as f64) as f32
     }
 }

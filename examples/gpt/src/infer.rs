@@ -3,11 +3,12 @@
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use anyaccel::{Buffer, Device};
+use anyaccel::ops::Generator;
+use anyaccel::{Buffer, Device, Graph, View};
 use anyhow::{Result, ensure};
 
 use crate::folder::Folder;
-use crate::model::Model;
+use crate::model::{Cache, Model};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -24,17 +25,23 @@ pub fn eval(options: &Eval, device: Device) -> Result<()> {
     let ids = text::read(&options.file, &description.tokenizer)?;
     ensure!(ids.len() > 1, "{:?} is too short: a loss needs at least two tokens", options.file);
     let (layout, context) = (&description.layout, description.layout.config.n_positions);
-    let model = Model::<f32>::new(layout, &weights, context, 1, device)?;
+    let model = Model::<f32>::new(layout, &weights, 1, device)?;
     drop(weights);
 
     let (predicted, ids) = (ids.len() - 1, Buffer::from_slice(&ids, device)?);
-    let mut totals = Buffer::zeroed(2, device)?;
-    for start in (0..predicted).step_by(context) {
+    let mut losses = Buffer::zeroed(predicted.div_ceil(context), device)?;
+    for (piece, start) in (0..predicted).step_by(context).enumerate() {
         let end = predicted.min(start + context);
-        let mut logits = model.predict(ids.slice(start..end)?, end - start)?;
-        model.kernels.cross_entropy(&mut logits, ids.slice(start + 1..=end)?, &mut totals, 1.0)?;
+        let mut logits = model.predict(ids.slice(start..end)?, end - start, None)?;
+        model.kernels.cross_entropy(
+            &mut logits,
+            ids.slice(start + 1..=end)?,
+            losses.slice_mut(piece..=piece)?,
+            1.0,
+        )?;
     }
-    Ok(writeln!(stdout(), "loss {:.4}", totals.to_vec(None)?[0] / predicted as f64)?)
+    let total: f64 = losses.to_vec(None)?.into_iter().map(f64::from).sum();
+    Ok(writeln!(stdout(), "loss {:.4}", total / predicted as f64)?)
 }
 
 #[derive(clap::Args)]
@@ -49,7 +56,7 @@ pub struct Sample {
     tokens: usize,
     /// How freely to choose; 0 always takes the likeliest token
     #[arg(long, value_name = "T", default_value_t = 0.8)]
-    temperature: f64,
+    temperature: f32,
     /// Fixes the choices
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -65,37 +72,50 @@ pub fn sample(options: &Sample, device: Device) -> Result<()> {
         ids.extend(config.bos_token_id.filter(|id| (0..known as i64).contains(id)).map(|id| id as u32));
     }
     ensure!(!ids.is_empty(), "the prompt is empty, and this model has no token that starts a text");
-    let model = Model::<f32>::new(layout, &weights, config.n_positions, 1, device)?;
+    let model = Model::<f32>::new(layout, &weights, 1, device)?;
     drop(weights);
 
-    let (mut out, mut random) = (stdout(), fastrand::Rng::with_seed(options.seed));
+    let mut cache = Cache::new(&model, ids.len().saturating_add(options.tokens))?;
+    let (mut token, mut uniform) = (Buffer::<u32>::new(1, device)?, Buffer::<f32>::new(known, device)?);
+    let mut random = Generator::new(options.seed, device)?;
+    let mut choose = |logits: Buffer<f32>, token: &mut Buffer<u32>| {
+        random.uniform(&mut uniform, 0.0..1.0, None)?;
+        model.kernels.choose(&logits, &uniform, options.temperature, token)
+    };
+    let mut step = Graph::capture(device, || {
+        choose(model.predict(View::from(&token), 1, Some(&mut cache))?, &mut token)
+    })?;
+
+    let (mut out, prompt) = (stdout(), ids.len());
     write!(out, "{}", options.prompt)?;
     let mut shown = tokenizer.decode(&ids)?.len();
-    for _ in 0..options.tokens {
-        out.flush()?;
-        let recent = Buffer::from_slice(&ids[ids.len().saturating_sub(config.n_positions)..], device)?;
-        let logits = model.predict(recent.slice(..)?, 1)?.slice(..known)?.to_vec(None)?;
-        let next = choose(&logits, options.temperature, &mut random);
-        if config.is_end(next) {
-            break;
-        }
-        ids.push(next);
+    let mut show = |ids: &[u32]| -> Result<()> {
         // A token may end within a character, which then waits for the next.
-        let text = tokenizer.decode(&ids)?;
+        let text = tokenizer.decode(ids)?;
         let new = text.get(shown..).unwrap_or_default().trim_end_matches(char::REPLACEMENT_CHARACTER);
+        shown += new.len();
         write!(
             out,
             "{}",
             new.replace(|letter: char| letter.is_control() && !letter.is_whitespace(), "\u{fffd}")
         )?;
-        shown += new.len();
+        Ok(out.flush()?)
+    };
+    for _ in 0..options.tokens {
+        cache.set_length(ids.len())?;
+        if (prompt + 1..=config.n_positions).contains(&ids.len()) {
+            step.replay(None)?;
+        } else {
+            // The prompt, or a text past the model's context, in which every token has a new position.
+            let recent = Buffer::from_slice(&ids[ids.len().saturating_sub(config.n_positions)..], device)?;
+            choose(model.predict(View::from(&recent), 1, Some(&mut cache))?, &mut token)?;
+        }
+        show(&ids)?;
+        match token.to_vec(None)?[0] {
+            end if config.is_end(end) => break,
+            next => ids.push(next),
+        }
     }
-    Ok(writeln!(out)?)
-}
-
-/// Draws from the softmax of `logits / temperature`: that is the largest of them after adding Gumbel noise.
-fn choose(logits: &[f32], temperature: f64, random: &mut fastrand::Rng) -> u32 {
-    let noisy =
-        logits.iter().map(|&logit| f64::from(logit) - temperature * (-random.f64().max(1e-300).ln()).ln());
-    noisy.zip(0..).max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |(_, id)| id)
+    show(&ids)?;
+    Ok(writeln!(stdout())?)
 }

@@ -1,22 +1,21 @@
-// Everything that is not a matrix product. The host defines:
+// Everything that is neither a linear layer nor attention. The host defines:
 //   Real       the type of weights and activations; all arithmetic is in float
 //   WIDTH      the length of a token's vector
-//   CONTEXT    the longest sequence, rounded up to whole packs
 //   PACK       how many neighbouring elements a thread moves at once; it divides the length of every row
-//   ACTIVATION the function between a block's last two products
-//   BAND       how many queries share one product with the keys
+//   THREADS    how many threads share a token's vector in a norm
 #include <anyaccel/reduce.h>
 #include <cuda_bf16.h>
+#include <type_traits>
 
-using anyaccel::block_max, anyaccel::block_sum, anyaccel::warp_max, anyaccel::warp_size, anyaccel::warp_sum;
+using anyaccel::block_max, anyaccel::block_reduce, anyaccel::block_sum;
 
 // Loops of a fixed length, which keep their arrays in registers.
 #define EACH(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
-// A warp covers a row in passes. In pass `n`, this lane has the pack at `column`.
-#define PASSES(length) ((length + warp_size * PACK - 1) / (warp_size * PACK))
-#define EACH_PASS(n, column, length, end) \
-    _Pragma("unroll") for (int n = 0, column = threadIdx.x * PACK; n < PASSES(length); ++n, column += warp_size * PACK) \
-        if (column < (end))
+// A block covers a vector in passes. In pass `n`, this thread has the pack at `column`.
+constexpr int PASSES = (WIDTH + THREADS * PACK - 1) / (THREADS * PACK);
+#define EACH_PASS(n, column) \
+    _Pragma("unroll 4") for (int n = 0, column = threadIdx.x * PACK; n < PASSES; ++n, column += THREADS * PACK) \
+        if (WIDTH % (THREADS * PACK) == 0 || column < WIDTH)
 
 template <class Element> struct alignas(sizeof(Element) * PACK) Pack {
     Element elements[PACK];
@@ -37,251 +36,195 @@ template <class Element> __device__ void store(Element* to, Floats values) {
     *(Pack<Element>*)to = pack;
 }
 
+__device__ float total(Floats values) {
+    float sum = 0;
+    EACH(i) sum += values[i];
+    return sum;
+}
+
 // Where this thread's pack starts, when each has one.
 __device__ size_t own_pack() { return (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * PACK; }
-// This warp's row, when each has one.
-__device__ size_t own_row() { return size_t(blockIdx.x) * blockDim.y + threadIdx.y; }
 
-// ---- Embeddings. Row `t * batch + b` belongs to position `t` of sequence `b`.
+// ---- Embeddings. The rows are sequences of `length` tokens.
 
-__global__ void embed(const unsigned* ids, const Real* tokens, const Real* positions, float* of_position, Real* of_token,
-                      unsigned batch, size_t len) {
+// With a cache, they are the last tokens of a text of `*end`.
+__global__ void embed(const unsigned* ids, const Real* tokens, const Real* positions, const unsigned* end,
+                      float* of_position, Real* of_token, unsigned length, size_t len) {
     size_t at = own_pack(), row = at / WIDTH, column = at % WIDTH;
     if (at >= len) return;
-    store(of_position + at, load(positions + row / batch * WIDTH + column));
+    size_t position = unsigned(row) % length + (end ? *end - length : 0);
+    store(of_position + at, load(positions + position * WIDTH + column));
     store(of_token + at, load(tokens + size_t(ids[row]) * WIDTH + column));
 }
 
-// A thread for each element of `len`. The table of positions follows that of tokens, at `positions`.
-__global__ void embed_backward(const unsigned* ids, const float* d_output, float* d_tables, size_t positions,
-                               unsigned batch, size_t len) {
-    size_t at = own_pack() / PACK, row = at / WIDTH, column = at % WIDTH;
-    if (at >= len) return;
-    atomicAdd(d_tables + size_t(ids[row]) * WIDTH + column, d_output[at]);
-    atomicAdd(d_tables + positions + row / batch * WIDTH + column, d_output[at]);
+// A thread for each element.
+__global__ void embed_backward(const unsigned* ids, const float* d_output, float* d_tokens, size_t len) {
+    size_t at = own_pack() / PACK;
+    if (at < len) atomicAdd(d_tokens + size_t(ids[at / WIDTH]) * WIDTH + at % WIDTH, d_output[at]);
 }
 
-// ---- Layer normalization, a warp to a row. `affine` holds the gains and then the biases.
+// Puts the queries, keys and values of the last tokens of a text of `*end` into the cache.
+__global__ void remember(const Real* qkv, const unsigned* end, Real* cache, size_t len) {
+    size_t at = own_pack();
+    if (at < len) store(cache + size_t(*end) * 3 * WIDTH - len + at, load(qkv + at));
+}
+
+// Adds the last `len` of `columns` columns to `sums`. A thread has one column of a band of 32 rows.
+__global__ void add_rows(const float* matrix, float* sums, size_t rows, size_t columns, size_t len) {
+    size_t column = own_pack() / PACK, first = size_t(blockIdx.y) * 32, end = min(first + 32, rows);
+    if (column >= len) return;
+    float total = 0;
+#pragma unroll 8
+    for (size_t row = first; row < end; ++row) total += matrix[(row + 1) * columns - len + column];
+    atomicAdd(sums + column, total);
+}
+
+// ---- Layer normalization. `affine` holds the gains and then the biases.
 
 struct Moments { float mean, inverse_deviation; };
 
-// Adds a branch to the residual stream, and normalizes the sum.
+// A block to a row. Adds a branch to the residual stream, and normalizes the sum.
 __global__ void add_norm(const float* residual, const Real* branch, const float* affine, float* sum, Real* output,
-                         Moments* moments, float epsilon, size_t rows) {
-    size_t row = own_row(), start = row * WIDTH;
-    if (row >= rows) return;
-    Floats x[PASSES(WIDTH)];
-    float total = 0, squares = 0;
-    EACH_PASS(n, column, WIDTH, WIDTH) {
+                         Moments* moments, float epsilon) {
+    size_t start = size_t(blockIdx.x) * WIDTH;
+    Floats x[PASSES], totals = {}, squares = {};
+    EACH_PASS(n, column) {
         Floats old = load(residual + start + column), added = load(branch + start + column);
-        EACH(i) total += x[n][i] = old[i] + added[i];
+        EACH(i) totals[i] += x[n][i] = old[i] + added[i];
+        store(sum + start + column, x[n]);
     }
-    float mean = warp_sum(total) / WIDTH;
-    EACH_PASS(n, column, WIDTH, WIDTH) EACH(i) squares += (x[n][i] - mean) * (x[n][i] - mean);
-    float scale = rsqrtf(warp_sum(squares) / WIDTH + epsilon);
-    EACH_PASS(n, column, WIDTH, WIDTH) {
+    float mean = block_sum(total(totals)) / WIDTH;
+    EACH_PASS(n, column) EACH(i) squares[i] += (x[n][i] - mean) * (x[n][i] - mean);
+    float scale = rsqrtf(block_sum(total(squares)) / WIDTH + epsilon);
+    EACH_PASS(n, column) {
         Floats gain = load(affine + column), y = load(affine + WIDTH + column);
         EACH(i) y[i] += (x[n][i] - mean) * scale * gain[i];
-        store(sum + start + column, x[n]);
         store(output + start + column, y);
     }
-    if (threadIdx.x == 0) moments[row] = {mean, scale};
+    if (threadIdx.x == 0) moments[blockIdx.x] = {mean, scale};
 }
 
-// Adds to the residual stream's gradient. That is also the branch's, which replaces the output's in `d`.
-__global__ void add_norm_backward(const float* sum, const Moments* moments, const float* affine, Real* d,
-                                  float* d_residual, size_t rows) {
-    size_t row = own_row(), start = row * WIDTH;
-    if (row >= rows) return;
-    Moments moment = moments[row];
-    Floats x[PASSES(WIDTH)], d_x[PASSES(WIDTH)], d_sum[PASSES(WIDTH)];
-    float mean = 0, along_x = 0;
-    EACH_PASS(n, column, WIDTH, WIDTH) {
-        Floats gain = load(affine + column);
-        x[n] = load(sum + start + column), d_x[n] = load(d + start + column), d_sum[n] = load(d_residual + start + column);
-        EACH(i) {
-            x[n][i] = (x[n][i] - moment.mean) * moment.inverse_deviation;
-            mean += d_x[n][i] *= gain[i];
-            along_x += d_x[n][i] * x[n][i];
-        }
-    }
-    mean = warp_sum(mean) / WIDTH, along_x = warp_sum(along_x) / WIDTH;
-    EACH_PASS(n, column, WIDTH, WIDTH) {
-        EACH(i) d_sum[n][i] += (d_x[n][i] - mean - x[n][i] * along_x) * moment.inverse_deviation;
-        store(d_residual + start + column, d_sum[n]);
-        store(d + start + column, d_sum[n]);
-    }
-}
-
-// ---- Gradients that are sums over all rows. A block's threads are packs across and rows down.
-
-constexpr int ACROSS = 16, DOWN = 16;
-
-// Adds `term(row, column)` over this block's share of the rows to `sums`.
-template <class Term> __device__ void add_columns(float* sums, size_t rows, unsigned columns, Term term) {
-    __shared__ float partial[DOWN][ACROSS * PACK];
-    unsigned first = blockIdx.x * ACROSS * PACK, column = first + threadIdx.x * PACK;
-    Floats own = {};
-    if (column < columns) {
-#pragma unroll 4
-        for (size_t row = blockIdx.y * DOWN + threadIdx.y; row < rows; row += gridDim.y * DOWN) {
-            Floats values = term(row, column);
-            EACH(i) own[i] += values[i];
-        }
-    }
-    EACH(i) partial[threadIdx.y][threadIdx.x * PACK + i] = own[i];
-    __syncthreads();
-    unsigned thread = threadIdx.y * ACROSS + threadIdx.x;
-    if (thread >= ACROSS * PACK || first + thread >= columns) return;
-    float total = 0;
-    for (int down = 0; down < DOWN; ++down) total += partial[down][thread];
-    atomicAdd(sums + first + thread, total);
-}
-
-__global__ void bias_backward(const Real* d_output, float* d_bias, size_t rows, unsigned columns) {
-    add_columns(d_bias, rows, columns, [=](size_t row, unsigned column) { return load(d_output + row * columns + column); });
-}
-
-__global__ void affine_backward(const float* sum, const Moments* moments, const Real* d_output, float* d_affine, size_t rows) {
-    add_columns(d_affine, rows, 2 * WIDTH, [=](size_t row, unsigned column) {
-        Floats d = load(d_output + row * WIDTH + column % WIDTH);
-        if (column >= WIDTH) return d;
-        Floats x = load(sum + row * WIDTH + column);
+// A block to a band of rows. Adds to the residual stream's gradient. That is also the branch's, which replaces the
+// output's in `d`. The partial sums are the gradients of the branch's bias, of the gains and of the biases.
+__global__ void __launch_bounds__(THREADS) add_norm_backward(const float* sum, const Moments* moments, const float* affine,
+        Real* d, float* d_residual, float* partials, size_t rows, unsigned band) {
+    Floats sums[3][PASSES] = {};
+    for (size_t row = size_t(blockIdx.x) * band, end = min(row + band, rows); row < end; ++row) {
+        size_t start = row * WIDTH;
         Moments moment = moments[row];
-        EACH(i) d[i] *= (x[i] - moment.mean) * moment.inverse_deviation;
-        return d;
-    });
-}
-
-// ---- Activations. Each gives its value and its slope.
-
-struct Tangent { float value, slope; };
-
-__device__ Tangent gelu_tanh(float x) {
-    // (1 + tanh(u)) / 2 is the logistic function of 2u.
-    const float a = 1.5957691216f, b = a * 0.044715f;
-    float gate = 1 / (1 + expf(-x * (a + b * x * x)));
-    return {x * gate, gate + x * gate * (1 - gate) * (a + 3 * b * x * x)};
-}
-
-__device__ Tangent gelu(float x) {
-    float gate = 0.5f + 0.5f * erff(0.7071067812f * x);
-    return {x * gate, gate + x * 0.3989422804f * expf(-0.5f * x * x)};
-}
-
-__device__ Tangent relu(float x) { return x <= 0 ? Tangent{0, 0} : Tangent{x, 1}; }
-
-__global__ void activate(const Real* input, Real* output, size_t len) {
-    size_t at = own_pack();
-    if (at >= len) return;
-    Floats x = load(input + at);
-    EACH(i) x[i] = ACTIVATION(x[i]).value;
-    store(output + at, x);
-}
-
-// Turns the output's gradient into the input's, in place.
-__global__ void activate_backward(const Real* input, Real* d, size_t len) {
-    size_t at = own_pack();
-    if (at >= len) return;
-    Floats x = load(input + at), d_x = load(d + at);
-    EACH(i) d_x[i] *= ACTIVATION(x[i]).slope;
-    store(d + at, d_x);
-}
-
-// ---- Causal softmax, in place, a warp to a query. Each head has `length` rows of `stride` scores.
-
-// The products read a row up to the end of its band, so keys after the query get zeros up to there.
-__device__ int band_end(int query, int stride) { return min((query / BAND + 1) * BAND, stride); }
-
-__global__ void softmax(Real* scores, int length, int stride, size_t rows) {
-    if (own_row() >= rows) return;
-    int query = own_row() % length;
-    Real* row = scores + own_row() * stride;
-    Pack<Real> given[PASSES(CONTEXT)];
-    Floats x[PASSES(CONTEXT)];
-    float most = -INFINITY, total = 0;
-    // Loading has a loop of its own, so that no pass waits for the one before.
-    EACH_PASS(n, key, CONTEXT, query + 1) given[n] = *(const Pack<Real>*)(row + key);
-    EACH_PASS(n, key, CONTEXT, query + 1) {
-        EACH(i) most = fmaxf(most, x[n][i] = key + i <= query ? float(given[n][i]) : -INFINITY);
+        Floats x[PASSES], d_x[PASSES], d_sum[PASSES], totals = {}, along_x = {};
+        EACH_PASS(n, column) {
+            Floats gain = load(affine + column);
+            x[n] = load(sum + start + column), d_x[n] = load(d + start + column), d_sum[n] = load(d_residual + start + column);
+            EACH(i) {
+                x[n][i] = (x[n][i] - moment.mean) * moment.inverse_deviation;
+                sums[1][n][i] += d_x[n][i] * x[n][i], sums[2][n][i] += d_x[n][i];
+                totals[i] += d_x[n][i] *= gain[i];
+                along_x[i] += d_x[n][i] * x[n][i];
+            }
+        }
+        float2 means = block_reduce(make_float2(total(totals) / WIDTH, total(along_x) / WIDTH),
+                                    [](float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); });
+        EACH_PASS(n, column) {
+            EACH(i) sums[0][n][i] += d_sum[n][i] += (d_x[n][i] - means.x - x[n][i] * means.y) * moment.inverse_deviation;
+            store(d_residual + start + column, d_sum[n]);
+            store(d + start + column, d_sum[n]);
+        }
     }
-    most = warp_max(most);
-    EACH_PASS(n, key, CONTEXT, query + 1) EACH(i) total += x[n][i] = expf(x[n][i] - most);
-    float scale = 1 / warp_sum(total);
-    EACH_PASS(n, key, CONTEXT, band_end(query, stride)) {
-        EACH(i) x[n][i] = key <= query ? x[n][i] * scale : 0;
-        store(row + key, x[n]);
+#pragma unroll
+    for (int kind = 0; kind < 3; ++kind) {
+        EACH_PASS(n, column) store(partials + (size_t(blockIdx.x) * 3 + kind) * WIDTH + column, sums[kind][n]);
     }
 }
 
-// Turns the probabilities' gradient into the scores'.
-__global__ void softmax_backward(const Real* probabilities, Real* d, int length, int stride, size_t rows) {
-    if (own_row() >= rows) return;
-    int query = own_row() % length;
-    size_t start = own_row() * stride;
-    Pack<Real> p[PASSES(CONTEXT)], d_p[PASSES(CONTEXT)];
-    float expected = 0;
-    EACH_PASS(n, key, CONTEXT, query + 1) {
-        p[n] = *(const Pack<Real>*)(probabilities + start + key), d_p[n] = *(const Pack<Real>*)(d + start + key);
-    }
-    EACH_PASS(n, key, CONTEXT, query + 1) EACH(i) expected += key + i <= query ? float(p[n][i]) * float(d_p[n][i]) : 0;
-    expected = warp_sum(expected);
-    EACH_PASS(n, key, CONTEXT, band_end(query, stride)) {
-        Floats d_score = {};
-        EACH(i) if (key + i <= query) d_score[i] = float(p[n][i]) * (float(d_p[n][i]) - expected);
-        store(d + start + key, d_score);
-    }
-}
+// ---- The loss, the choice of a token, and the optimizer
 
-// ---- The loss and the optimizer
+#define EACH_HELD(n, column) _Pragma("unroll") for (int n = 0, column = first; n < HELD; ++n, column += apart) if (column < stride)
 
-struct Totals { double loss, squared_gradient; };
-
-// A block to a row. Adds the row's loss, times `share`, to the totals, and replaces its logits by their gradient.
-__global__ void cross_entropy(Real* logits, const unsigned* targets, Totals* totals, float share, int vocabulary, int stride) {
+// A block to a row. Gives the row's loss, and replaces its logits by their gradient times `share`.
+__global__ void __launch_bounds__(1024) cross_entropy(Real* logits, const unsigned* targets, float* losses, float share,
+                                                      int vocabulary, int stride) {
     Real* row = logits + size_t(blockIdx.x) * stride;
     int target = targets[blockIdx.x];
-    float of_target = float(row[target]), own_most = -1e30f, own_total = 0;
-    auto pack_at = [=](int column) {
-        Floats x = load(row + column);
-        EACH(i) if (column + i >= vocabulary) x[i] = -INFINITY;
-        return x;
+    float of_target = float(row[target]), own_most = -1e30f;
+    // A thread holds as many packs as fit in its registers. If that is its whole share, the row is read only once.
+    constexpr int HELD = 14 / sizeof(Real);
+    // As whole words, since an element of 16 bits would take a register to itself.
+    typedef std::conditional_t<PACK == 1, Real, unsigned> Word;
+    struct alignas(Pack<Real>) Words { Word words[sizeof(Pack<Real>) / sizeof(Word)]; } held[HELD];
+    auto logits_of = [&](int n) {
+        Pack<Real> pack;
+        memcpy(&pack, &held[n], sizeof pack);
+        return load(pack.elements);
     };
-#pragma unroll 4
-    for (int column = threadIdx.x * PACK; column < stride; column += blockDim.x * PACK) {
-        Floats x = pack_at(column);
-        float before = own_most;
-        EACH(i) own_most = fmaxf(own_most, x[i]);
-        own_total *= expf(before - own_most);
-        EACH(i) own_total += expf(x[i] - own_most);
+    int apart = blockDim.x * PACK, own = threadIdx.x * PACK;
+    auto fetch = [&](int first) { EACH_HELD(n, column) held[n] = *(const Words*)(row + column); };
+    for (int column = own + max(vocabulary - own, 0) / apart * apart; column < stride; column += apart) {
+        if (column + PACK > vocabulary) EACH(i) if (column + i >= vocabulary) row[column + i] = Real(-INFINITY);
     }
-    float most = block_max(own_most), total = block_sum(own_total * expf(own_most - most));
-    for (int column = threadIdx.x * PACK; column < stride; column += blockDim.x * PACK) {
-        Floats x = pack_at(column);
-        EACH(i) x[i] = (expf(x[i] - most) * (1 / total) - (column + i == target)) * share;
-        store(row + column, x);
+    Floats sums = {};
+    for (int first = own; first < stride; first += HELD * apart) {
+        fetch(first);
+        EACH_HELD(n, column) {
+            Floats x = logits_of(n);
+            float before = own_most;
+            EACH(i) own_most = x[i] > own_most ? x[i] : own_most;
+            float kept = own_most > before ? expf(before - own_most) : 1;
+            EACH(i) sums[i] = sums[i] * kept + expf(x[i] - own_most);
+        }
     }
-    if (threadIdx.x == 0) atomicAdd(&totals->loss, double(most - of_target + logf(total)) * share);
+    float most = block_max(own_most), log_sum = most + logf(block_sum(total(sums) * expf(own_most - most)));
+    for (int first = own; first < stride; first += HELD * apart) {
+        if (stride > HELD * apart) fetch(first);
+        EACH_HELD(n, column) {
+            Floats d = logits_of(n);
+            EACH(i) d[i] = expf(d[i] - log_sum) * share;
+            store(row + column, d);
+        }
+    }
+    if (target / PACK % blockDim.x == threadIdx.x) row[target] = Real((expf(of_target - log_sum) - 1) * share);
+    if (threadIdx.x == 0) losses[blockIdx.x] = log_sum - of_target;
 }
 
-__global__ void add_squares(const float* gradients, Totals* totals, size_t len) {
+// One block. A draw from the softmax of `logits / temperature` is the largest of them after adding Gumbel noise.
+__global__ void choose(const Real* logits, const float* uniform, unsigned* token, float temperature, unsigned len) {
+    struct Choice { float score; unsigned token; } best = {-INFINITY, 0};
+    auto better = [](Choice a, Choice b) { return b.score > a.score || (b.score == a.score && b.token < a.token) ? b : a; };
+#pragma unroll 8
+    for (unsigned at = threadIdx.x; at < len; at += blockDim.x) {
+        float noise = temperature > 0 ? -temperature * logf(-log1pf(-fmaxf(uniform[at], 1e-8f))) : 0;
+        best = better(best, {float(logits[at]) + noise, at});
+    }
+    best = block_reduce(best, better);
+    if (threadIdx.x == 0) *token = best.token;
+}
+
+// One block. Adds the losses, times `share`, to `sum`.
+__global__ void add_losses(const float* losses, float* sum, float share, size_t len) {
     float own = 0;
+    for (size_t at = threadIdx.x; at < len; at += blockDim.x) own += losses[at];
+    own = block_sum(own);
+    if (threadIdx.x == 0) *sum += own * share;
+}
+
+__global__ void add_squares(const float* gradients, float* sum, size_t len) {
+    Floats squares = {};
     for (size_t at = own_pack(); at < len; at += size_t(gridDim.x) * blockDim.x * PACK) {
         Floats x = load(gradients + at);
-        EACH(i) own += x[i] * x[i];
+        EACH(i) squares[i] += x[i] * x[i];
     }
-    own = block_sum(own);
-    if (threadIdx.x == 0) atomicAdd(&totals->squared_gradient, double(own));
+    float of_block = block_sum(total(squares));
+    if (threadIdx.x == 0) atomicAdd(sum, of_block);
 }
 
 struct Adam { float beta1, beta2, epsilon, step_size, second_correction, kept, longest_gradient; };
 
-// Clips by the norm that is in `totals`, so the host never waits for it. `weights` gets the rounded `exact` ones.
-__global__ void adamw(const float* gradients, const Totals* totals, float* exact, float* first, float* second,
+// Clips by the gradient's squared norm, which the host never waits for. `weights` gets the rounded `exact` ones.
+__global__ void adamw(const float* gradients, const float* squared_norm, float* exact, float* first, float* second,
                       Real* weights, Adam adam, size_t len) {
     size_t at = own_pack();
     if (at >= len) return;
-    float clip = fminf(1, adam.longest_gradient / (sqrtf(float(totals->squared_gradient)) + 1e-6f));
+    float clip = fminf(1, adam.longest_gradient / (sqrtf(*squared_norm) + 1e-6f));
     Floats g = load(gradients + at), w = load(exact + at), m = load(first + at), v = load(second + at);
     EACH(i) {
         g[i] *= clip;

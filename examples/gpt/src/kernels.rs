@@ -5,18 +5,17 @@
 
 use std::marker::PhantomData;
 
-use anyaccel::{Buffer, Device, Grid, Kernel, MatMulElement, Program, Result, View, ViewMut, bf16};
+use anyaccel::ops::Float;
+use anyaccel::{Buffer, Device, DeviceManager, Grid, Kernel, Optional, Program, Result, View, ViewMut, bf16};
 use bytemuck::{Pod, Zeroable};
 
 use crate::config::Config;
 
-/// How many queries share one product with the keys. Keys after the last of them are skipped.
-pub const BAND: usize = 256;
 /// The most elements that a thread moves at once.
 pub const PACK: usize = 8;
 
 /// The type of weights and activations.
-pub trait Real: MatMulElement + MatMulElement<f32> {
+pub trait Real: Float {
     const NAME: &str;
     /// Its name in the kernels' source.
     const SOURCE_NAME: &str;
@@ -76,8 +75,8 @@ macro_rules! named_kernels {
 }
 
 named_kernels! {
-    embed embed_backward add_norm add_norm_backward bias_backward affine_backward activate activate_backward
-    softmax softmax_backward cross_entropy add_squares adamw
+    embed embed_backward remember add_rows add_norm add_norm_backward
+    cross_entropy choose add_losses add_squares adamw
 }
 
 pub struct Kernels<R> {
@@ -85,55 +84,63 @@ pub struct Kernels<R> {
     device: Device,
     config: Config,
     pack: usize,
-    warp: usize,
+    /// The threads that share a long row, and a token's vector.
+    row_threads: usize,
+    norm_threads: usize,
+    /// The blocks of a norm's backward pass that run at once.
+    norm_blocks: usize,
     processors: usize,
     real: PhantomData<R>,
 }
 
 impl<R: Real> Kernels<R> {
-    /// Compiles them for sequences of up to `context` tokens.
-    pub fn new(config: &Config, context: usize, device: Device) -> Result<Self> {
-        let pack =
-            if config.n_embd.is_multiple_of(PACK) && config.inner().is_multiple_of(PACK) { PACK } else { 1 };
+    pub fn new(config: &Config, device: Device) -> Result<Self> {
+        let pack = if config.n_embd.is_multiple_of(PACK) { PACK } else { 1 };
+        // A core is fastest with a row to itself.
+        let row_threads = if device.manager().name() == "cpu" { 1 } else { 512 };
+        let norm_threads = (config.n_embd / pack).min(row_threads).min(256);
         let program = Program::source(include_str!("kernels.cu"))
             .named("kernels.cu")
             .define("Real", R::SOURCE_NAME)
             .define("WIDTH", config.n_embd)
-            .define("CONTEXT", context.next_multiple_of(PACK))
             .define("PACK", pack)
-            .define("ACTIVATION", config.activation_function.source_name())
-            .define("BAND", BAND)
+            .define("THREADS", norm_threads)
             .fast_math(true);
-        let (named, properties) = (Named::load(&program, device)?, device.properties()?);
-        let (warp, processors) = (properties.warp_size, properties.processors);
-        Ok(Self { named, device, config: config.clone(), pack, warp, processors, real: PhantomData })
+        let (named, processors) = (Named::load(&program, device)?, device.properties()?.processors);
+        let row_threads = row_threads.min(named.cross_entropy.limits().threads_per_block as usize);
+        let norm_blocks = processors * named.add_norm_backward.occupancy(norm_threads, 0)?.max(1);
+        let (config, real) = (config.clone(), PhantomData);
+        Ok(Self { named, device, config, pack, row_threads, norm_threads, norm_blocks, processors, real })
     }
 
     fn per_pack(&self, len: usize) -> Grid {
         Grid::linear(len / self.pack)
     }
 
-    /// Short rows get a part of a warp, as a block of its own: on the CPU, even an idle lane takes time.
-    fn warp_per_row(&self, rows: usize, columns: usize) -> Grid {
-        match columns / self.pack {
-            packs @ ..16 => Grid::new([rows], [packs]),
-            _ => Grid::new([rows.div_ceil(4)], [self.warp, 4]),
-        }
-    }
-
-    /// Blocks of 16 packs by 16 rows, with the rows shared out among enough of them to fill the device.
-    fn down_columns(&self, rows: usize, columns: usize) -> Grid {
-        let across = columns.div_ceil(16 * self.pack);
-        Grid::new([across, (4 * self.processors / across).clamp(1, rows.div_ceil(64))], [16, 16])
+    /// One of them for each of `blocks` rows of logits.
+    fn per_logits(&self, blocks: usize) -> Grid {
+        Grid::new(
+            [blocks],
+            [(self.config.padded_vocabulary() / 32).next_power_of_two().min(self.row_threads)],
+        )
     }
 
     /// Each row's embedding of its position and of its token. `tables` has the tokens' and then the positions'.
-    pub fn embed(&self, ids: View<u32>, tables: View<R>, batch: usize) -> Result<(Buffer<f32>, Buffer<R>)> {
+    ///
+    /// The sequences have `length` tokens. If there is an `end`, they are the last of that many.
+    pub fn embed(
+        &self,
+        ids: View<u32>,
+        tables: View<R>,
+        length: usize,
+        end: Option<&Buffer<u32>>,
+    ) -> Result<(Buffer<f32>, Buffer<R>)> {
         let len = ids.len() * self.config.n_embd;
         let (mut of_position, mut of_token) =
             (Buffer::new(len, self.device)?, Buffer::new(len, self.device)?);
         let positions = tables.slice(self.config.padded_vocabulary() * self.config.n_embd..)?;
-        let arguments = (ids, tables, positions, &mut of_position, &mut of_token, batch as u32, len);
+        let arguments =
+            (ids, tables, positions, Optional(end), &mut of_position, &mut of_token, length as u32, len);
         // SAFETY: the tables have a row for each id and each position.
         unsafe { self.named.embed.launch(self.per_pack(len), arguments, None) }?;
         Ok((of_position, of_token))
@@ -143,13 +150,30 @@ impl<R: Real> Kernels<R> {
         &self,
         ids: View<u32>,
         d: &Buffer<f32>,
-        d_tables: ViewMut<f32>,
-        batch: usize,
+        d_tables: &mut Buffer<f32>,
+        length: usize,
     ) -> Result<()> {
-        let positions = self.config.padded_vocabulary() * self.config.n_embd;
-        let arguments = (ids, d, d_tables, positions, batch as u32, d.len());
         // SAFETY: as in `embed`.
-        unsafe { self.named.embed_backward.launch(Grid::linear(d.len()), arguments, None) }
+        unsafe {
+            self.named.embed_backward.launch(Grid::linear(d.len()), (ids, d, &mut *d_tables, d.len()), None)
+        }?;
+        let (start, columns) =
+            (self.config.padded_vocabulary() * self.config.n_embd, length * self.config.n_embd);
+        self.add_rows(d, columns, d_tables.slice_mut(start..start + columns)?)
+    }
+
+    /// Copies the rows of `qkv` into `cache`, so that the last is the one before row `end`.
+    pub fn remember(&self, qkv: &Buffer<R>, end: &Buffer<u32>, cache: &mut Buffer<R>) -> Result<()> {
+        // SAFETY: `Cache::set_length` keeps the end within the cache, and no more tokens are given than that.
+        unsafe { self.named.remember.launch(self.per_pack(qkv.len()), (qkv, end, cache, qkv.len()), None) }
+    }
+
+    /// Adds the sums of the last columns to `totals`.
+    fn add_rows(&self, matrix: &Buffer<f32>, columns: usize, totals: ViewMut<f32>) -> Result<()> {
+        let (rows, len) = (matrix.len() / columns, totals.len());
+        let grid = Grid::new([len.div_ceil(256), rows.div_ceil(32)], [256]);
+        // SAFETY: there are at least as many columns as totals.
+        unsafe { self.named.add_rows.launch(grid, (matrix, totals, rows, columns, len), None) }
     }
 
     pub fn add_norm(
@@ -160,103 +184,86 @@ impl<R: Real> Kernels<R> {
     ) -> Result<Normed<R>> {
         let (len, rows) = (branch.len(), branch.len() / self.config.n_embd);
         let (mut sum, mut output) = (Buffer::new(len, self.device)?, Buffer::new(len, self.device)?);
-        let (mut moments, epsilon) = (Buffer::new(rows, self.device)?, self.config.layer_norm_epsilon);
-        let arguments = (residual, branch, affine, &mut sum, &mut output, &mut moments, epsilon, rows);
+        let (mut moments, epsilon) =
+            (Buffer::<[f32; 2]>::new(rows, self.device)?, self.config.layer_norm_epsilon);
+        let arguments = (residual, branch, affine, &mut sum, &mut output, &mut moments, epsilon);
         // SAFETY: `affine` has two rows of the model's width, and the other matrices have `rows`.
-        unsafe { self.named.add_norm.launch(self.warp_per_row(rows, self.config.n_embd), arguments, None) }?;
+        unsafe { self.named.add_norm.launch(Grid::new([rows], [self.norm_threads]), arguments, None) }?;
         Ok(Normed { sum, output, moments })
     }
 
-    /// Turns the gradient of `normed.output` into the branch's, and adds to the other two.
+    /// Turns the gradient of `normed.output` into the branch's, and adds that to `d_residual`. `d_vectors` is the
+    /// gradient of the branch's bias, if it has one, and then that of `affine`.
     pub fn add_norm_backward(
         &self,
         Normed { sum, moments, .. }: &Normed<R>,
         affine: View<f32>,
         d: &mut Buffer<R>,
-        d_affine: ViewMut<f32>,
+        d_vectors: ViewMut<f32>,
         d_residual: &mut Buffer<f32>,
     ) -> Result<()> {
-        let rows = moments.len();
-        let by_column = self.down_columns(rows, affine.len());
-        let by_row = self.warp_per_row(rows, self.config.n_embd);
-        // SAFETY: as in `add_norm`; each gradient is as long as its value.
-        unsafe {
-            self.named.affine_backward.launch(by_column, (sum, moments, &*d, d_affine, rows), None)?;
-            self.named.add_norm_backward.launch(by_row, (sum, moments, affine, d, d_residual, rows), None)
-        }
+        let (rows, columns) = (moments.len(), 3 * self.config.n_embd);
+        let band = rows.div_ceil(self.norm_blocks).max(4);
+        let grid = Grid::new([rows.div_ceil(band)], [self.norm_threads]);
+        let mut partials = Buffer::new(rows.div_ceil(band) * columns, self.device)?;
+        let arguments = (sum, moments, affine, d, d_residual, &mut partials, rows, band as u32);
+        // SAFETY: as in `add_norm`; each gradient is as long as its value, and each band has a row of sums.
+        unsafe { self.named.add_norm_backward.launch(grid, arguments, None) }?;
+        self.add_rows(&partials, columns, d_vectors)
     }
 
-    pub fn bias_backward(&self, d: &Buffer<R>, d_bias: ViewMut<f32>) -> Result<()> {
-        let (rows, columns) = (d.len() / d_bias.len(), d_bias.len());
-        let grid = self.down_columns(rows, columns);
-        // SAFETY: `d` has `rows` rows as long as `d_bias`.
-        unsafe { self.named.bias_backward.launch(grid, (d, d_bias, rows, columns as u32), None) }
-    }
-
-    pub fn activate(&self, input: &Buffer<R>) -> Result<Buffer<R>> {
-        let (len, mut output) = (input.len(), Buffer::new(input.len(), self.device)?);
-        // SAFETY: both have `len` elements.
-        unsafe { self.named.activate.launch(self.per_pack(len), (input, &mut output, len), None) }?;
-        Ok(output)
-    }
-
-    pub fn activate_backward(&self, input: &Buffer<R>, d: &mut Buffer<R>) -> Result<()> {
-        // SAFETY: a gradient is as long as its value.
-        unsafe { self.named.activate_backward.launch(self.per_pack(d.len()), (input, d, input.len()), None) }
-    }
-
-    pub fn softmax(&self, scores: &mut Buffer<R>, length: usize, stride: usize) -> Result<()> {
-        let rows = scores.len() / stride;
-        let arguments = (scores, length as i32, stride as i32, rows);
-        // SAFETY: there are `rows` rows of `stride`, which is `length` rounded up to packs.
-        unsafe { self.named.softmax.launch(self.warp_per_row(rows, stride), arguments, None) }
-    }
-
-    pub fn softmax_backward(
-        &self,
-        output: &Buffer<R>,
-        d: &mut Buffer<R>,
-        length: usize,
-        stride: usize,
-    ) -> Result<()> {
-        let rows = d.len() / stride;
-        let arguments = (output, d, length as i32, stride as i32, rows);
-        // SAFETY: as in `softmax`.
-        unsafe { self.named.softmax_backward.launch(self.warp_per_row(rows, stride), arguments, None) }
-    }
-
-    /// Adds each row's loss, times `share`, to the first of the two `totals`, and turns the logits into their gradient.
+    /// Adds each row's loss, times `share`, to `total`, and turns the logits into the gradient of that.
     pub fn cross_entropy(
         &self,
         logits: &mut Buffer<R>,
         targets: View<u32>,
-        totals: &mut Buffer<f64>,
+        total: ViewMut<f32>,
         share: f32,
     ) -> Result<()> {
         let (vocabulary, stride) = (self.config.vocab_size, self.config.padded_vocabulary());
-        let grid = Grid::new([targets.len()], [(stride / 64).next_power_of_two().min(1024)]);
-        let arguments = (logits, targets, totals, share, vocabulary as i32, stride as i32);
-        // SAFETY: each target has a row of logits, and is within it.
-        unsafe { self.named.cross_entropy.launch(grid, arguments, None) }
+        let mut losses = Buffer::<f32>::new(targets.len(), self.device)?;
+        let arguments = (logits, targets, &mut losses, share, vocabulary as i32, stride as i32);
+        // SAFETY: each target has a row of logits, and is within it. `total` is one number.
+        unsafe {
+            self.named.cross_entropy.launch(self.per_logits(targets.len()), arguments, None)?;
+            self.named.add_losses.launch(Grid::linear(1), (&losses, total, share, losses.len()), None)
+        }
     }
 
-    /// Adds the gradients' squares to the second of the two `totals`.
-    pub fn add_squares(&self, gradients: View<f32>, totals: &mut Buffer<f64>) -> Result<()> {
+    /// Draws one of as many tokens as there are `uniform` numbers.
+    pub fn choose(
+        &self,
+        logits: &Buffer<R>,
+        uniform: &Buffer<f32>,
+        temperature: f32,
+        token: &mut Buffer<u32>,
+    ) -> Result<()> {
+        let arguments = (logits.slice(..uniform.len())?, uniform, token, temperature, uniform.len() as u32);
+        // SAFETY: both have that length, and `token` is one number.
+        unsafe { self.named.choose.launch(self.per_logits(1), arguments, None) }
+    }
+
+    pub fn add_squares(&self, gradients: View<f32>, total: ViewMut<f32>) -> Result<()> {
         let blocks = gradients.len().div_ceil(256 * self.pack).min(8 * self.processors);
-        let arguments = (gradients, totals, gradients.len());
-        // SAFETY: a shard is whole packs.
-        unsafe { self.named.add_squares.launch(Grid::new([blocks], [256]), arguments, None) }
+        // SAFETY: a shard is whole packs, and `total` is one number.
+        unsafe {
+            self.named.add_squares.launch(
+                Grid::new([blocks], [256]),
+                (gradients, total, gradients.len()),
+                None,
+            )
+        }
     }
 
     pub fn adamw(
         &self,
         gradients: View<f32>,
-        totals: &Buffer<f64>,
+        squared_norm: View<f32>,
         [exact, first, second]: &mut [Buffer<f32>; 3],
         weights: ViewMut<R>,
         adam: Adam,
     ) -> Result<()> {
-        let arguments = (gradients, totals, exact, first, second, weights, adam, gradients.len());
+        let arguments = (gradients, squared_norm, exact, first, second, weights, adam, gradients.len());
         // SAFETY: all five are the same shard, which is whole packs.
         unsafe { self.named.adamw.launch(self.per_pack(gradients.len()), arguments, None) }
     }

@@ -28,6 +28,12 @@ impl Slot {
     pub fn range(self) -> Range<usize> {
         self.start..self.start + self.len
     }
+
+    /// A norm, after the bias of the layer whose output it takes. That lies just before it, unless the norm is the first.
+    pub fn with_bias_before(self) -> Self {
+        let start = self.start.saturating_sub(self.len / 2);
+        Self { start, len: self.range().end - start, ..self }
+    }
 }
 
 /// A matrix of `inputs` rows and `outputs` columns, and a bias.
@@ -36,6 +42,12 @@ pub struct Linear {
     pub bias: Slot,
     pub inputs: usize,
     pub outputs: usize,
+}
+
+impl Linear {
+    pub fn on(&self, rows: usize) -> anyaccel::ops::Linear {
+        anyaccel::ops::Linear::new(rows, self.inputs, self.outputs)
+    }
 }
 
 pub struct Block {
@@ -149,28 +161,11 @@ impl Layout {
         values
     }
 
-    /// Where each of a tensor's elements lies in its bucket, in the file's order.
-    ///
-    /// A file has all queries' columns, then all keys' and all values'. Here each head has its three together, so
-    /// that one stride leads from any head of any sequence to the next.
-    fn places(&self, tensor: &Tensor) -> impl Iterator<Item = usize> + use<> {
-        let (Slot { start, len, .. }, heads) = (tensor.slot, self.config.n_head);
-        let is_qkv = tensor.name.contains("c_attn");
-        let run = if is_qkv { self.config.n_embd / heads } else { len };
-        (0..len / run).flat_map(move |index| {
-            let (row, kind, head) = (index / (3 * heads), index / heads % 3, index % heads);
-            let first = start + ((row * heads + head) * 3 + kind) * run;
-            first..first + run
-        })
-    }
-
     pub fn extract(&self, tensor: &Tensor, values: &Values) -> Vec<f32> {
-        self.places(tensor).map(|place| values[tensor.slot.bucket][place]).collect()
+        values[tensor.slot.bucket][tensor.slot.range()].to_vec()
     }
 
     pub fn insert(&self, tensor: &Tensor, elements: &[f32], values: &mut Values) {
-        self.places(tensor)
-            .zip(elements)
-            .for_each(|(place, &element)| values[tensor.slot.bucket][place] = element);
+        values[tensor.slot.bucket][tensor.slot.range()].copy_from_slice(elements);
     }
 }

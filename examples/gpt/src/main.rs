@@ -1,10 +1,9 @@
 //! GPT-2, from one source for every backend.
 //!
-//! `model` and `attention` are the network, over anyaccel's matrix products and the `kernels`. `optimizer` shards
+//! `model` is the network, over anyaccel's matrix products and attention and the `kernels`. `optimizer` shards
 //! its training over ranks, and `train` is the loop, which follows a `plan`. `layout` places the parameters in
 //! memory. `folder`, `tensors` and `checkpoint` store them, and `tokenizer` and `text` feed them.
 
-mod attention;
 mod checkpoint;
 mod config;
 mod files;

@@ -23,7 +23,7 @@ pub struct Optimizer<'a> {
     shards: Vec<[Buffer<f32>; 3]>,
     gradients: Vec<Buffer<f32>>,
     /// The last step's loss, and the square of its gradient's norm.
-    pub totals: Buffer<f64>,
+    pub totals: Buffer<f32>,
 }
 
 impl<'a> Optimizer<'a> {
@@ -44,14 +44,14 @@ impl<'a> Optimizer<'a> {
         Ok(Self { world, shards, gradients, totals: Buffer::new(2, device)? })
     }
 
-    /// Queues the gradients of this rank's `batch` sequences, out of `tokens` tokens on all ranks.
+    /// Queues the gradients of this rank's sequences of `length`, out of `tokens` tokens on all ranks.
     ///
     /// Each bucket is summed over the ranks while the layers below it are still being worked on.
     pub fn find_gradients<R: Real>(
         &mut self,
         model: &Model<R>,
         ids: &Buffer<u32>,
-        batch: usize,
+        length: usize,
         tokens: usize,
     ) -> Result<()> {
         let exchange = |bucket: usize, gradients: &mut Buffer<f32>| {
@@ -63,20 +63,17 @@ impl<'a> Optimizer<'a> {
             Ok(())
         };
         self.totals.fill(0.0, None)?;
-        model.backpropagate(
-            ids,
-            (batch, 1.0 / tokens as f32),
-            &mut self.gradients,
-            &mut self.totals,
-            exchange,
-        )
+        let loss = self.totals.slice_mut(..1)?;
+        model.backpropagate(ids, (length, 1.0 / tokens as f32), &mut self.gradients, loss, exchange)
     }
 
     /// Queues the update of `step`, which counts from 1. The next forward pass waits for each bucket only when it gets there.
     pub fn update<R: Real>(&mut self, model: &mut Model<R>, step: u64, learning_rate: f64) -> Result<()> {
         let world = self.world;
         for gradients in &self.gradients {
-            model.kernels.add_squares(gradients.slice(world.shard(gradients.len())?)?, &mut self.totals)?;
+            model
+                .kernels
+                .add_squares(gradients.slice(world.shard(gradients.len())?)?, self.totals.slice_mut(1..)?)?;
         }
         if world.size() > 1 {
             world.all_reduce(&mut self.totals, Reduction::Sum)?;
@@ -97,7 +94,7 @@ impl<'a> Optimizer<'a> {
             let gradients = self.gradients[bucket].slice(own.clone())?;
             model.kernels.adamw(
                 gradients,
-                &self.totals,
+                self.totals.slice(1..)?,
                 &mut self.shards[bucket],
                 weights.slice_mut(own)?,
                 adam,

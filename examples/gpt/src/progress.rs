@@ -14,11 +14,11 @@ pub struct Progress {
     tokens: usize,
     every: Option<u64>,
     /// The totals of even and of odd steps.
-    downloads: [PinnedBuffer<f64>; 2],
+    downloads: [PinnedBuffer<f32>; 2],
     unread: Option<u64>,
     /// The last step that was printed, and when.
     printed: (u64, Instant),
-    loss: f64,
+    loss: f32,
 }
 
 impl Progress {
@@ -31,11 +31,11 @@ impl Progress {
     ) -> Result<Self> {
         let downloads = [PinnedBuffer::new(2, device)?, PinnedBuffer::new(2, device)?];
         let printed = (steps.start() - 1, Instant::now());
-        Ok(Self { out, device, steps, tokens, every, downloads, unread: None, printed, loss: f64::NAN })
+        Ok(Self { out, device, steps, tokens, every, downloads, unread: None, printed, loss: f32::NAN })
     }
 
     /// Queues the download of a step's totals, and reports on the step before.
-    pub fn note(&mut self, step: u64, totals: &Buffer<f64>) -> Result<()> {
+    pub fn note(&mut self, step: u64, totals: &Buffer<f32>) -> Result<()> {
         totals.download_pinned(&mut self.downloads[step as usize % 2], None)?;
         self.catch_up()?;
         self.unread = Some(step);

@@ -41,7 +41,7 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
         if rank == 0 { Box::new(std::io::stdout()) } else { Box::new(std::io::sink()) };
     let output = if rank == 0 { plan.claim_output(options)? } else { None };
     let Plan { description, ids, state, run, .. } = plan;
-    let mut model = Model::<R>::new(&description.layout, &state[0], run.context, ranks, device)?;
+    let mut model = Model::<R>::new(&description.layout, &state[0], ranks, device)?;
     let mut optimizer = Optimizer::new(&model, state, world)?;
     let Run { batch, context, .. } = run;
     writeln!(
@@ -56,9 +56,9 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
 
     // Alone, record the two passes; each batch then replays their hundreds of launches with a single call.
     let own = batch * rank / ranks..batch * (rank + 1) / ranks;
-    let (own_batch, tokens) = (own.len(), batch * context);
-    let mut input = Buffer::new(own_batch * (context + 1), device)?;
-    let record = || Graph::capture(device, || optimizer.find_gradients(&model, &input, own_batch, tokens));
+    let tokens = batch * context;
+    let mut input = Buffer::new(2 * own.len() * context, device)?;
+    let record = || Graph::capture(device, || optimizer.find_gradients(&model, &input, context, tokens));
     let mut graph = (ranks == 1 && !options.no_graph).then(record).transpose()?;
 
     // The next batches upload on a second stream while the current one trains.
@@ -70,7 +70,7 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
         batches.next_into(&mut input, None)?;
         match &mut graph {
             Some(graph) => graph.replay(None)?,
-            None => optimizer.find_gradients(&model, &input, own_batch, tokens)?,
+            None => optimizer.find_gradients(&model, &input, context, tokens)?,
         }
         optimizer.update(&mut model, step, run.learning_rate)?;
         progress.note(step, &optimizer.totals)?;
@@ -86,7 +86,7 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
     progress.finish()
 }
 
-/// Some sequences of a step's batch, each with the token that follows it, in order of position.
+/// Some sequences of a step's batch, and then the token that follows each of theirs.
 ///
 /// A sequence depends only on its number, so neither the ranks nor a restart change what is learnt. Steps of the
 /// golden ratio spread the starts evenly over the text.
@@ -99,6 +99,6 @@ fn draw(ids: &[u32], Run { step, seed, batch, context, .. }: Run, sequences: Ran
         let fraction = number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         ((u128::from(fraction) * (ids.len() - context) as u128) >> 64) as usize
     };
-    let starts: Vec<usize> = sequences.map(start).collect();
-    (0..=context).flat_map(|position| starts.iter().map(move |start| ids[start + position])).collect()
+    let shifted = |by| sequences.clone().flat_map(move |sequence| &ids[start(sequence) + by..][..context]);
+    shifted(0).chain(shifted(1)).copied().collect()
 }
