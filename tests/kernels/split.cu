@@ -142,6 +142,23 @@ __global__ void reduces(unsigned* out) {
     for (int row = own() / warpSize; row < 5; row += 2) note(out, __float_as_uint(anyaccel::warp_sum(value + row)));
 }
 
+struct Position {
+    unsigned index;
+    __device__ Position(unsigned scale, unsigned start) : index(start + scale * own()) {}
+};
+typedef Position Place;
+
+__global__ void has_structs(unsigned* out) {
+    START
+    constexpr int count = 2;
+    unsigned index = blockIdx.x;
+    struct alignas(8) Pair { unsigned index, words[count]; } pairs[2], first = {own(), {index}};
+    auto place = Place(3, index);
+    pairs[1] = first;
+    __syncthreads();
+    note(out, pairs[1].index + 3 * pairs[1].words[0] + 5 * place.index);
+}
+
 // More than a fiber's stack would hold for the whole block.
 __global__ void has_large_variables(unsigned* out) {
     START

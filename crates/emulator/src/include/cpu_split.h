@@ -2,7 +2,7 @@
 #pragma once
 
 namespace anyaccel {
-template <class Signature, int Token, class Type> alignas(128) static __thread Type helpers_shared;
+template <class Signature, int Token, class Type> alignas(128) static thread_local Type helpers_shared;
 }
 
 namespace anyaccel::cpu {

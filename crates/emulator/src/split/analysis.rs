@@ -104,6 +104,13 @@ impl Analysis<'_> {
                     _ if self.outline.is_constant(name) => Level::Uniform,
                     _ => Level::Loaded,
                 },
+                // With no function's name before them, several arguments may be a constructor's.
+                Token::Text("(")
+                    if self.outline.definitions(before.text()).is_empty()
+                        && tokens.inside(at).find_outer(0, &[","]).is_some() =>
+                {
+                    Level::Varying
+                }
                 Token::Text("->") => Level::Loaded,
                 Token::Text("[") if !self.is_only_address(tokens, at) => Level::Loaded,
                 Token::Text("*")

@@ -11,6 +11,8 @@ use super::tokens::{ATTRIBUTES, INTEGERS, OTHER_TYPES, Search, Token, Unit};
 const UNNAMED: &str = "operator";
 /// The same for a functor's body, which runs only where parentheses follow.
 const FUNCTOR: &str = "operator()";
+/// And for a constructor that needs several arguments, so that no conversion runs it.
+const CONSTRUCTOR: &str = "constructor()";
 
 type Names<'a> = HashSet<&'a str>;
 
@@ -69,7 +71,8 @@ impl<'a> Outline<'a> {
         let theirs = outline.functions.iter().filter(|function| !function.is_ours);
         let spins = theirs.filter(|function| spins(&outline, outline.body(function), &polling));
         outline.spinning = outline.reaching(spins.map(|function| function.name).collect(), &[]);
-        let is_hidden = |names: &Names<'_>| names.contains(UNNAMED) || names.contains(FUNCTOR);
+        let is_hidden =
+            |names: &Names<'_>| [UNNAMED, FUNCTOR, CONSTRUCTOR].iter().any(|name| names.contains(name));
         outline.has_hidden_effects |= is_hidden(&outline.pausing)
             || is_hidden(&outline.spinning)
             || outline.reaching(["threadIdx"].into(), &["fail", "poll"]).contains(UNNAMED);
@@ -179,6 +182,7 @@ impl<'a> Outline<'a> {
                     Some(head[name].text()) == class || head.at(name.wrapping_sub(2)) == head[name];
                 let text = match head[name].text() {
                     "operator" if head.at(name + 1) == "(" => FUNCTOR,
+                    _ if is_constructor && needs_several(head.inside(open)) => CONSTRUCTOR,
                     _ if is_constructor => UNNAMED,
                     text => text,
                 };
@@ -187,8 +191,10 @@ impl<'a> Outline<'a> {
                 self.declare(head, function, namespace, class.is_some());
                 let is_kernel = head.has(&["__global__"]);
                 // Our own constructors and operators hide nothing.
-                if !is_ours || ![UNNAMED, FUNCTOR].contains(&text) {
-                    self.code.push((text, &tokens[stop - head.len() + open..at], is_ours));
+                if !is_ours || ![UNNAMED, FUNCTOR, CONSTRUCTOR].contains(&text) {
+                    let code = &tokens[stop - head.len() + open..at];
+                    self.code.push((text, code, is_ours));
+                    self.code.extend((text == CONSTRUCTOR).then_some((head[name].text(), code, is_ours)));
                 }
                 self.definitions.entry(text).or_default().push(self.functions.len());
                 let is_specialization = template.is_empty() && tokens[start..stop].has(&["template"]);
@@ -321,6 +327,10 @@ pub(super) fn takes_reference(parameters: &[Token<'_>]) -> bool {
     let can_write =
         |part: &&[Token<'_>]| part.has(&["&", "&&"]) && (!part.has(&["const"]) || part.has(&["*"]));
     parameters.parts(Token::is_word).iter().any(can_write)
+}
+
+fn needs_several(parameters: &[Token<'_>]) -> bool {
+    parameters.parts(Token::is_word).get(1).is_some_and(|second| !second.has(&["=", "..."]))
 }
 
 /// Where a function's name is, and where its parameters open, if `head` declares one.

@@ -222,6 +222,11 @@ impl<'a> Parser<'a> {
                 }
                 out.push(Statement::Common(resolved, place));
             }
+            "struct" | "union"
+                if tokens.find_outer(0, &["=", "{"]).is_some_and(|open| tokens[open] == "{") =>
+            {
+                self.define_struct(at, end, out)?;
+            }
             "goto" | "[" => return Err("a jump or an attribute"),
             _ if tokens.at(1) == ":" => return Err("a label"),
             _ => match self.declarators(tokens) {
@@ -249,16 +254,50 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
+    /// A struct that has only data, and any variables that follow it.
+    fn define_struct(&mut self, at: usize, end: usize, out: &mut Vec<Statement<'a>>) -> Attempt {
+        let tokens = &self.unit.tokens[at..end];
+        let open = tokens.find_outer(0, &["{"]).unwrap_or_default();
+        let (members, rest) = tokens.split_at(tokens.past(open));
+        let name = tokens.before(open);
+        let has_code = members.inside(open).find_outer(0, &["=", "{", "(", "static"]).is_some();
+        require(open >= 2 && name.is_word() && !has_code && !members.has(&[":"]), "an unusual struct")?;
+        self.add(Variable { name: name.text(), role: Role::Type, ..Variable::default() });
+        // A member may have the name of one of the function's variables.
+        let tie = |(at, &token): (usize, &Token<'a>)| match self.find(token) {
+            Some(local) if at < open || !members.at(at + 1).is_any(&[";", ",", "["]) => {
+                Token::Variable(local)
+            }
+            _ => token,
+        };
+        out.push(Statement::Common(members.iter().enumerate().map(tie).collect(), self.frame.place));
+        if !rest.is_empty() {
+            let declarators = self.declarators_after(&[name], rest).ok_or("an unusual declaration")?;
+            for (number, declarator) in declarators.iter().enumerate() {
+                self.declare(declarator, at + number, out)?;
+            }
+        }
+        Ok(())
+    }
+
     fn is_type(&self, token: Token<'a>) -> bool {
         self.find(token).map_or(self.outline.is_type(token), |local| self.variables[local].role == Role::Type)
     }
 
     /// `None` unless `tokens` are a declaration.
     fn declarators(&self, tokens: &'a [Token<'a>]) -> Option<Vec<Declarator<'a>>> {
-        let specifiers = &tokens[..self.specifiers_end(tokens)?];
+        let (specifiers, rest) = tokens.split_at(self.specifiers_end(tokens)?);
+        self.declarators_after(specifiers, rest)
+    }
+
+    fn declarators_after(
+        &self,
+        specifiers: &[Token<'a>],
+        rest: &'a [Token<'a>],
+    ) -> Option<Vec<Declarator<'a>>> {
         let mut declarators = Vec::new();
         let is_template = |token| self.find(token).is_none() && self.outline.is_template(token);
-        for part in tokens[specifiers.len()..].parts(is_template) {
+        for part in rest.parts(is_template) {
             let is_grouped =
                 part.at(0) == "(" && part.at(1).is_any(&["*", "&"]) && part.at(part.past(0)) == "[";
             let is_prefix = |token: &&Token<'_>| token.is_any(&["*", "&", "&&", "const", "volatile"]);
