@@ -61,8 +61,11 @@ fn the_source_is_checked_in_place_of_a_rust_body() {
         Kernel::new(&Program::source(SOURCE).named("mine.cu"), "write_past", body, words.device()).unwrap();
     // SAFETY: the kernel is stopped before any access outside its buffer.
     let launched = unsafe { kernel.launch(Grid::linear(100), (&mut words,), None) };
-    let said = launched.and_then(|()| words.to_vec(None)).unwrap_err().to_string();
-    assert!(said.contains("a write past the end"), "{said}");
+    assert!(
+        launched
+            .and_then(|()| words.to_vec(None))
+            .is_err_and(|error| error.to_string().contains("a write past the end"))
+    );
 }
 
 #[compiler_test]
