@@ -53,6 +53,9 @@ __global__ void different_values(int* x) {
     __syncthreads();
     *x = last;
 }
+__global__ void write_past_shared(int* x) {
+    dynamic[threadIdx.x + 1] = *x; // write_past_shared
+}
 
 // Shares memory in each way that is right.
 __global__ void correct(int* x) {

@@ -41,6 +41,7 @@ fn an_access_just_outside_a_buffer_is_reported_with_its_thread_and_line() {
     reported("read_before", "a read before the start of argument 1 (at byte -4 of 400)", 0);
     reported("add_past", "past the end of argument 1", 100);
     reported("copy_past", "a write past the end of argument 1 (at byte 360 of 400)", 7);
+    reported("write_past_shared", "more dynamic shared memory than the launch asked for", 127);
 }
 
 #[compiler_test]
