@@ -1,9 +1,9 @@
 //! Shares a launch's blocks among the cores.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 
-use anyaccel_core::driver::Worker;
+use anyaccel_core::driver::parallel;
 use parking_lot::{Condvar, Mutex};
 
 use crate::block::{Block, Outcome};
@@ -51,7 +51,7 @@ struct Cores {
 pub(crate) unsafe fn run(call: &Call, cores: usize) -> Outcome {
     let blocks: u64 = call.shape.blocks.iter().map(|&size| u64::from(size)).product();
     let cores = if call.shape.cooperative { blocks } else { blocks.min(cores.max(1) as u64) };
-    let run = Arc::new(Run {
+    let run = Run {
         shape: call.shape,
         call: call.clone(),
         blocks,
@@ -61,35 +61,21 @@ pub(crate) unsafe fn run(call: &Call, cores: usize) -> Outcome {
         fault: OnceLock::new(),
         cores: Mutex::default(),
         changed: Condvar::new(),
-    });
-    // SAFETY: passed on to the caller. No block runs once `working` is zero and `next` is past the end.
-    unsafe { if call.shape.cooperative { run.all_at_once() } else { run.with_helpers(cores as usize - 1) } };
-    run.changed.wait_while(&mut run.cores.lock(), |cores| cores.working > 0);
+    };
+    // SAFETY: passed on to the caller. Both return only when every block has ended.
+    unsafe { if call.shape.cooperative { run.all_at_once() } else { run.with_helpers(cores as usize) } };
     run.fault.get().cloned().map_or(Ok(()), Err)
 }
 
 /// # Safety of the methods
 /// As for [`Call::run`].
 impl Run {
-    /// A helper that is busy with another launch comes late, and finds nothing left to do.
-    unsafe fn with_helpers(self: &Arc<Self>, count: usize) {
-        static HELPERS: Mutex<Vec<Worker>> = Mutex::new(Vec::new());
-        let work = |run: &Self| {
-            run.cores.lock().working += 1;
-            // SAFETY: passed on to the caller, who waits for whoever has taken a block.
-            unsafe { run.work(|| run.take()) }
-        };
-        if count > 0 {
-            let mut helpers = HELPERS.lock();
-            let needed = count.max(helpers.len());
-            helpers.resize_with(needed, || Worker::new("anyaccel-blocks"));
-            for helper in &helpers[..count] {
-                let run = self.clone();
-                // If no thread can be started, the others do its share.
-                let _ = helper.run(move || work(&run));
-            }
-        }
-        work(self);
+    unsafe fn with_helpers(&self, cores: usize) {
+        parallel(cores, |_| {
+            self.cores.lock().working += 1;
+            // SAFETY: passed on to the caller.
+            unsafe { self.work(|| self.take()) }
+        });
     }
 
     unsafe fn all_at_once(&self) {
