@@ -158,3 +158,12 @@ fn binaries_are_refused() {
     let refused = Kernel::from_source(&binary, "any", cpu(|_| ()));
     assert!(matches!(refused, Err(Error::Unsupported { .. })), "{refused:?}");
 }
+
+#[compiler_test]
+fn a_sum_over_packs_under_a_condition_is_not_vectorized_wrongly() {
+    let program = Program::source(include_str!("miscompiled.cu"));
+    assert_eq!(
+        word(&program, "conditional_sums", cpu(|_| {})).unwrap(),
+        (0..136).map(|at| at * at).sum::<u32>()
+    );
+}

@@ -142,6 +142,27 @@ impl HostCompiler {
         Err(io::Error::new(io::ErrorKind::InvalidData, compile_error(&log)))
     }
 
+    /// GCC 12 loads from the wrong place when it vectorizes a loop that reads neighbouring elements under a condition.
+    /// The flag that prevents it also keeps other loops from being vectorized. So versions before 15 first report what
+    /// they tried, and get the flag only if they tried that.
+    fn compile_unit(&self, folder: &Path, flags: &[String]) -> io::Result<Vec<u8>> {
+        let with = |flag: &str| self.run(folder, &[flags, &[flag.into()]].concat(), "unit.o");
+        let version =
+            self.macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ ")?.parse().ok());
+        if self.macros.contains("__clang__") || version >= Some(15) {
+            return self.run(folder, flags, "unit.o");
+        }
+        // With nothing to vectorize, it writes no report.
+        fs::write(folder.join("report"), "")?;
+        let object = with("-fdump-tree-vect-note=report");
+        let report = fs::read(folder.join("report"))?;
+        let is_masked_group = |line: &str| line.contains(".MASK_LOAD") && line.contains("\tstmt 1 ");
+        if report.len() >= MOST_OUTPUT || String::from_utf8_lossy(&report).lines().any(is_masked_group) {
+            return with("-fno-tree-loop-if-convert");
+        }
+        object
+    }
+
     /// Makes `unit.o` of the source with `prefix` before it. Gives that, and the symbols of its plain kernels.
     fn object(
         &self,
@@ -168,7 +189,7 @@ impl HostCompiler {
         let compile = |text: &str| {
             let (unit, found) = translate(text, source.names.len());
             fs::write(folder.join("unit.ii"), unit)?;
-            Ok((self.run(folder, &sanitize::compile_flags(source, folder, flag)?, "unit.o")?, found))
+            Ok((self.compile_unit(folder, &sanitize::compile_flags(source, folder, flag)?)?, found))
         };
         // If the split source is refused, the source as it was written either works or gives the right messages.
         let is_gcc = !self.macros.contains("__clang__");

@@ -4,6 +4,16 @@
 typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
 
+// Where code loads a vector from an aligned address and its elements from any other, GCC can merge both branches into
+// the aligned instruction, which then faults. The unaligned ones are as fast.
+#if defined(__x86_64__) && !defined(__clang__)
+#define UNALIGNED(aligned, unaligned) asm(".macro " #aligned " operands:vararg\n" #unaligned " \\operands\n.endm");
+UNALIGNED(movaps, movups) UNALIGNED(movapd, movupd) UNALIGNED(movdqa, movdqu)
+UNALIGNED(vmovaps, vmovups) UNALIGNED(vmovapd, vmovupd) UNALIGNED(vmovdqa, vmovdqu)
+UNALIGNED(vmovdqa32, vmovdqu32) UNALIGNED(vmovdqa64, vmovdqu64)
+#undef UNALIGNED
+#endif
+
 // `__global__` and `__shared__` are left for the translation, which follows preprocessing.
 #define __device__
 #define __host__

@@ -1,16 +1,6 @@
 // CUDA's vector types, with its sizes and alignments. hipRTC's own have operators, which clash with a program's.
 #pragma once
 
-// Where code loads a vector from an aligned address and its elements from any other, GCC can merge both branches into
-// the aligned instruction, which then faults. The unaligned ones are as fast.
-#if defined(__x86_64__) && !defined(__clang__)
-#define UNALIGNED(aligned, unaligned) asm(".macro " #aligned " operands:vararg\n" #unaligned " \\operands\n.endm");
-UNALIGNED(movaps, movups) UNALIGNED(movapd, movupd) UNALIGNED(movdqa, movdqu)
-UNALIGNED(vmovaps, vmovups) UNALIGNED(vmovapd, vmovupd) UNALIGNED(vmovdqa, vmovdqu)
-UNALIGNED(vmovdqa32, vmovdqu32) UNALIGNED(vmovdqa64, vmovdqu64)
-#undef UNALIGNED
-#endif
-
 #define ANYACCEL_VECTORS(name, Type) \
     struct name##1 { Type x; }; \
     struct alignas(2 * sizeof(Type)) name##2 { Type x, y; }; \
