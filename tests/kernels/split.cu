@@ -147,6 +147,7 @@ struct Position {
     __device__ Position(unsigned scale, unsigned start) : index(start + scale * own()) {}
 };
 typedef Position Place;
+struct View { const unsigned& seen; };
 
 __global__ void has_structs(unsigned* out) {
     START
@@ -155,7 +156,11 @@ __global__ void has_structs(unsigned* out) {
     struct alignas(8) Pair { unsigned index, words[count]; } pairs[2], first = {own(), {index}};
     auto place = Place(3, index);
     pairs[1] = first;
+    unsigned doubled = 2 * own(), tripled = 3 * own(), loaded = out[1 + blockIdx.x * threads() + own()] + own();
+    const unsigned& chosen = own() % 2 ? doubled : tripled;
+    View view{loaded};
     __syncthreads();
+    note(out, chosen + 7 * view.seen);
     note(out, pairs[1].index + 3 * pairs[1].words[0] + 5 * place.index);
 }
 

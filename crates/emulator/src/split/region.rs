@@ -472,6 +472,7 @@ impl<'a> Writer<'a> {
             !variable.initializer.contains(&Token::Variable(number)),
             "a variable in its own initializer",
         )?;
+        self.keep_referents(variable);
         self.prepare_definition(number);
         self.bound.remove(&number);
         self.region += &match (variable.form, variable.value()) {
@@ -493,6 +494,34 @@ impl<'a> Writer<'a> {
             }
         };
         Ok(())
+    }
+
+    /// Stores the variables to which a stored reference, or an object with one, may refer. A formula lasts for one loop.
+    fn keep_referents(&mut self, variable: &Variable<'_>) {
+        let tokens = &variable.initializer[..];
+        for (at, token) in tokens.iter().enumerate() {
+            let Some(other) = token.variable().filter(|&other| self.kind(other) != Kind::Uniform) else {
+                continue;
+            };
+            let may_be_referent = match variable.form {
+                Form::Reference => {
+                    let is_index = tokens.opener(at).is_some_and(|open| tokens[open] == "[");
+                    !is_index && !tokens.at(at + 1).is_any(&["[", "->"])
+                }
+                Form::Unknown | Form::Deduced => {
+                    let is_of_function =
+                        |open| !self.analysis.outline.definitions(tokens.before(open).text()).is_empty();
+                    tokens.before(at).is_any(&["(", "{", ","])
+                        && tokens.at(at + 1).is_any(&[")", "}", ","])
+                        && !tokens.opener(at).is_some_and(is_of_function)
+                }
+                _ => false,
+            };
+            if may_be_referent {
+                self.facts.varying.insert(other);
+                self.facts.addressed.insert(other);
+            }
+        }
     }
 
     /// Whether a lambda would have to be stored, which its type does not allow.
