@@ -100,6 +100,18 @@ fn using_more_dynamic_shared_memory_than_was_asked_for_is_a_fault() {
 }
 
 #[compiler_test]
+fn the_sanitizer_also_sees_too_much_dynamic_shared_memory() {
+    let grid = Grid::new([1], [26]).with_shared_bytes(100);
+    let program = Program::source(
+        "extern __shared__ unsigned all[];
+         __global__ void fills(unsigned*) { all[threadIdx.x] = 7; }",
+    );
+    let said =
+        words(&program, "fills", grid, 1, cpu(|settings| settings.sanitize = true)).unwrap_err().to_string();
+    assert!(said.contains("more dynamic shared memory") && said.contains("in thread 25"), "{said}");
+}
+
+#[compiler_test]
 fn a_loop_that_polls_with_a_fence_ends() {
     assert_eq!(words(&program(), "polls_with_a_fence", Grid::new([1], [64]), 1, cpu(|_| ())).unwrap(), [1]);
 }
