@@ -12,6 +12,7 @@ mod maths;
 mod mistakes;
 mod real;
 mod sanitize;
+mod sharing;
 mod split;
 #[cfg(all(feature = "cuda", feature = "hip"))]
 mod unloading;
