@@ -67,6 +67,25 @@ extern "C" __global__ void overwritten(unsigned* out, unsigned seed) {
     mine(out) = seen + passed[0];
 }
 
+// Each thread keeps an array in memory across a barrier.
+__device__ void scatter(unsigned* words, unsigned seed) {
+    for (unsigned at = 0; at < 5; ++at) words[(at + seed) % 5] = at * thread();
+}
+extern "C" __global__ void own_array(unsigned* out, unsigned seed) {
+    unsigned words[5], *kept = words + (thread() + seed) % 5;
+    scatter(words, seed);
+    __syncthreads();
+    mine(out) = *kept;
+}
+
+// Each thread changes its own copy of a struct.
+struct Bytes { unsigned char each[4]; };
+extern "C" __global__ void own_struct(unsigned* out, Bytes seed) {
+    seed.each[thread() % 4] += thread();
+    __syncthreads();
+    mine(out) = seed.each[thread() / 2 % 4];
+}
+
 // All threads stay together, so this needs no rounds.
 extern "C" __global__ void together(unsigned* out, unsigned seed) {
     unsigned lanes = lanes_below(threads()), value = thread() * seed + blockDim.z + blockIdx.x;

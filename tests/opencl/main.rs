@@ -1,4 +1,4 @@
-//! The OpenCL backend on a real runtime, which `.ci/run 43-opencl` provides. The CPU backend is the reference.
+//! The OpenCL backend on a real runtime, which `.ci/run 64-opencl` provides. The CPU backend is the reference.
 #![cfg(feature = "opencl")]
 
 use anyaccel::{
@@ -49,7 +49,17 @@ fn conforms() {
 fn threads_that_part_ways_give_the_cpus_results_in_blocks_of_any_shape() {
     let (program, devices) =
         (Program::source(include_str!("divergent.cu")), [device(), CpuManager::new().device(0).unwrap()]);
-    for name in ["tree", "survivors", "warps_apart", "lanes_apart", "overwritten", "odd_widths", "together"] {
+    for name in [
+        "tree",
+        "survivors",
+        "warps_apart",
+        "lanes_apart",
+        "overwritten",
+        "odd_widths",
+        "own_array",
+        "own_struct",
+        "together",
+    ] {
         let kernels = devices.map(|device| Kernel::from_source(&program, name, device).unwrap());
         for (seed, block) in (5..).zip([[3, 1, 1], [128, 1, 1], [10, 10, 1], [5, 3, 7]]) {
             let threads: usize = block.iter().product();

@@ -23,12 +23,11 @@ struct Tiling {
     rows: usize,
     columns: usize,
     depth: usize,
-    unroll: usize,
 }
 
-const SQUARE: Tiling = Tiling { wide: 16, high: 16, rows: 4, columns: 4, depth: 16, unroll: 16 };
+const SQUARE: Tiling = Tiling { wide: 16, high: 16, rows: 4, columns: 4, depth: 16 };
 /// For a few rows, as in decoding.
-const THIN: Tiling = Tiling { wide: 16, high: 4, rows: 1, columns: 2, depth: 32, unroll: 32 };
+const THIN: Tiling = Tiling { wide: 16, high: 4, rows: 1, columns: 2, depth: 32 };
 
 /// What one compilation serves.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -52,12 +51,12 @@ impl Variant {
             _ => "float",
         });
         let sum = if input == "double" { input } else { "float" };
-        let (Tiling { wide, high, rows, columns, depth, unroll }, [a, b]) = (self.tiling, self.transposed);
+        let (Tiling { wide, high, rows, columns, depth }, [a, b]) = (self.tiling, self.transposed);
         let mut source = Source::default();
         source.text = format!(
             "#define Input {input}\n#define Output {output}\n#define Sum {sum}\n\
-             constexpr int WIDE = {wide}, HIGH = {high}, ROWS = {rows}, COLUMNS = {columns}, DEPTH = {depth}, UNROLL = {unroll};\n\
-             constexpr bool A_BY_TERMS = !{a}, B_BY_TERMS = {b};\n#line 1 \"product.cu\"\n{}",
+             #define WIDE {wide}\n#define HIGH {high}\n#define ROWS {rows}\n#define COLUMNS {columns}\n#define DEPTH {depth}\n\
+             #define A_BY_TERMS !{a}\n#define B_BY_TERMS {b}\n#line 1 \"product.cu\"\n{}",
             include_str!("product.cu")
         );
         source

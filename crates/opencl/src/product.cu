@@ -1,3 +1,8 @@
+// compile: -D Input=float -D Output=float -D Sum=float -D WIDE=16 -D HIGH=16 -D ROWS=4 -D COLUMNS=4 -D DEPTH=16 -D A_BY_TERMS=1 -D B_BY_TERMS=0
+// compile: -D Input=nv_bfloat16 -D Output=float -D Sum=float -D WIDE=16 -D HIGH=4 -D ROWS=1 -D COLUMNS=2 -D DEPTH=32 -D A_BY_TERMS=1 -D B_BY_TERMS=1
+// compile: -D Input=half -D Output=half -D Sum=float -D WIDE=16 -D HIGH=16 -D ROWS=4 -D COLUMNS=4 -D DEPTH=16 -D A_BY_TERMS=0 -D B_BY_TERMS=1
+// compile: -D Input=double -D Output=double -D Sum=double -D WIDE=16 -D HIGH=16 -D ROWS=4 -D COLUMNS=4 -D DEPTH=16 -D A_BY_TERMS=0 -D B_BY_TERMS=0
+//
 // c = alpha · a · b + beta · c + bias. Defined before: the types `Input`, `Output` and `Sum`; a block's threads, `WIDE`
 // by `HIGH`; the `ROWS` and `COLUMNS` of the output that each keeps in registers; the `DEPTH` of a step in shared memory;
 // and whether neighbouring terms are neighbours in memory, as `A_BY_TERMS` and `B_BY_TERMS`.
@@ -36,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(WIDE * HIGH) product(
         load<tile_rows, A_BY_TERMS>(left, a + done * (A_BY_TERMS ? 1 : a_step), a_step, m - top, k - done);
         load<tile_columns, B_BY_TERMS>(right, b + done * (B_BY_TERMS ? 1 : b_step), b_step, n - first, k - done);
         __syncthreads();
-#pragma unroll UNROLL
+#pragma unroll 4
         for (int term = 0; term < DEPTH; ++term)
 #pragma unroll
             for (int i = 0; i < ROWS; ++i)

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use rspirv::dr::{Function, Instruction, Module, Operand};
-use rspirv::spirv::{BuiltIn, Decoration, FunctionParameterAttribute, MemoryAccess, Op, Word};
+use rspirv::spirv::{BuiltIn, Decoration, MemoryAccess, Op, Word};
 
 use super::editor::{InstructionExt, decorated};
 
@@ -14,7 +14,7 @@ use super::editor::{InstructionExt, decorated};
 pub(super) fn divergent_blocks(module: &Module, kernel: &Function) -> Vec<bool> {
     let successors = successors(kernel);
     let joins = post_dominators(&successors);
-    let mut values = divergent_inputs(module, kernel);
+    let mut values = divergent_inputs(module);
     let count = kernel.blocks.len();
     let (mut is_divergent, mut is_join, mut has_split) =
         (vec![false; count], vec![false; count + 1], vec![false; count]);
@@ -48,23 +48,16 @@ pub(super) fn divergent_blocks(module: &Module, kernel: &Function) -> Vec<bool> 
     }
 }
 
-/// A thread's index, and the address of its own copy of a struct that it may write. Whatever is loaded through a
-/// divergent address is divergent.
-fn divergent_inputs(module: &Module, kernel: &Function) -> HashSet<Word> {
-    let with = |operand: Operand| decorated(module, operand).map(|(id, _)| id);
-    let mut values: HashSet<Word> = with(Decoration::BuiltIn.into()).collect();
-    let copies: HashSet<Word> = with(FunctionParameterAttribute::ByVal.into()).collect();
-    values.extend(
-        kernel.parameters.iter().filter_map(|parameter| parameter.result_id).filter(|id| copies.contains(id)),
-    );
+/// The built-in variables that give a thread's place.
+fn divergent_inputs(module: &Module) -> HashSet<Word> {
     let same_for_all =
         [BuiltIn::WorkgroupId, BuiltIn::WorkgroupSize, BuiltIn::NumWorkgroups].map(Operand::from);
-    for id in same_for_all.into_iter().chain([FunctionParameterAttribute::NoWrite.into()]).flat_map(with) {
-        values.remove(&id);
-    }
-    values
+    let differs =
+        |decoration: &Instruction| !decoration.operands.iter().any(|each| same_for_all.contains(each));
+    decorated(module, Decoration::BuiltIn.into()).filter(|found| differs(found.1)).map(|(id, _)| id).collect()
 }
 
+/// A variable's address differs, and so does whatever is loaded through it.
 fn differs_by_itself(instruction: &Instruction) -> bool {
     let is_volatile = |operand: &Operand| matches!(operand, Operand::MemoryAccess(access) if access.contains(MemoryAccess::VOLATILE));
     matches!(instruction.class.opcode, Op::Variable | Op::FunctionCall)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use rspirv::dr::{self, Block, Function, Instruction, Module, Operand};
-use rspirv::spirv::{Decoration, LinkageType, Op, StorageClass, Word};
+use rspirv::spirv::{Capability, Decoration, LinkageType, Op, StorageClass, Word};
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Module, String> {
     // The parser reads words in place.
@@ -103,6 +103,13 @@ impl Editor {
     pub(super) fn callee(&self, instruction: &Instruction) -> Option<&str> {
         let name = instruction.is(Op::FunctionCall).then(|| self.imports.get(&instruction.first_id()));
         name.flatten().map(String::as_str)
+    }
+
+    pub(super) fn require(&mut self, capability: Capability) {
+        let declaration = Instruction::new(Op::Capability, None, None, vec![capability.into()]);
+        if !self.module.capabilities.contains(&declaration) {
+            self.module.capabilities.push(declaration);
+        }
     }
 
     pub(super) fn global(&self, id: Word) -> Option<&Instruction> {

@@ -6,11 +6,14 @@ use std::mem::take;
 use rspirv::binary::Assemble;
 use rspirv::dr::{Function, Instruction, Operand};
 use rspirv::spirv::{
-    Capability, Decoration, ExecutionMode, FunctionControl, Op, OpenclStd100Op, Scope, StorageClass, Word,
+    Capability, Decoration, ExecutionMode, FunctionControl, FunctionParameterAttribute, Op, OpenclStd100Op,
+    Scope, StorageClass, Word,
 };
 
 use super::divergence::divergent_blocks;
-use super::editor::{Editor, InstructionExt, decorated, instructions, parse, statement, value};
+use super::editor::{
+    Editor, InstructionExt, decorated, instructions, parse, statement, take_variables, value,
+};
 use super::image::{Hidden, Note};
 use super::prune::{Uses, prune};
 use super::rounds::{MEET, is_meeting, run_in_rounds};
@@ -99,14 +102,11 @@ fn finish_kernel(editor: &mut Editor, kernel: &mut Function, hidden: &mut Vec<Hi
         let mut mode = statement(Op::ExecutionMode, &Vec::from_iter(kernel.def_id()));
         mode.operands.extend([ExecutionMode::SubgroupSize.into(), Operand::LiteralBit32(32)]);
         editor.module.execution_modes.push(mode);
-        let capability =
-            Instruction::new(Op::Capability, None, None, vec![Capability::SubgroupDispatch.into()]);
-        if !editor.module.capabilities.contains(&capability) {
-            editor.module.capabilities.push(capability);
-        }
+        editor.require(Capability::SubgroupDispatch);
     }
     fill_in_calls(editor, kernel, has_subgroups, hidden);
     pass_dynamic_shared(editor, kernel, hidden);
+    copy_written_structs(editor, kernel);
     arrange_meetings(editor, kernel, hidden).ok_or("anyaccel's prelude")?;
     let void = kernel.def.as_ref().and_then(|definition| definition.result_type);
     let types =
@@ -249,12 +249,48 @@ fn pass_dynamic_shared(editor: &mut Editor, kernel: &mut Function, hidden: &mut 
             _ => value(Op::Bitcast, of_type, new, &[parameter]),
         };
     }
-    let first = &mut kernel.blocks[0].instructions;
-    let start = first.iter().take_while(|instruction| instruction.is(Op::Variable)).count();
-    first.splice(start..start, addresses);
-    for instruction in kernel.all_inst_iter_mut() {
-        for id in instruction.operands.iter_mut().filter_map(Operand::id_ref_any_mut) {
-            *id = renamed.get(id).copied().unwrap_or(*id);
-        }
+    rename(kernel, &renamed);
+    for id in addresses.iter_mut().flat_map(|each| &mut each.operands).filter_map(Operand::id_ref_any_mut) {
+        *id = renamed.get(id).copied().unwrap_or(*id);
+    }
+    let variables = take_variables(kernel);
+    kernel.blocks[0].instructions.splice(..0, variables.into_iter().chain(addresses));
+}
+
+/// A runtime for the CPU may give all threads of a block one copy of a struct, so those that they write get their own.
+fn copy_written_structs(editor: &mut Editor, kernel: &mut Function) {
+    let with = |attribute: FunctionParameterAttribute| -> Vec<Word> {
+        decorated(&editor.module, attribute.into()).map(|(id, _)| id).collect()
+    };
+    let (structs, only_read) =
+        (with(FunctionParameterAttribute::ByVal), with(FunctionParameterAttribute::NoWrite));
+    let (mut start, mut copies, mut renamed) = (take_variables(kernel), Vec::new(), HashMap::new());
+    for parameter in &kernel.parameters {
+        let Some(id) = parameter.result_id.filter(|id| structs.contains(id) && !only_read.contains(id))
+        else {
+            continue;
+        };
+        let own = editor.id();
+        start.push(Instruction::new(
+            Op::Variable,
+            parameter.result_type,
+            Some(own),
+            vec![StorageClass::Function.into()],
+        ));
+        let mut alignment = statement(Op::Decorate, &[own]);
+        alignment.operands.extend([Decoration::Alignment.into(), Operand::LiteralBit32(64)]);
+        editor.module.annotations.push(alignment);
+        copies.push(statement(Op::CopyMemory, &[own, id]));
+        renamed.insert(id, own);
+    }
+    rename(kernel, &renamed);
+    kernel.blocks[0].instructions.splice(..0, start.into_iter().chain(copies));
+}
+
+fn rename(kernel: &mut Function, renamed: &HashMap<Word, Word>) {
+    for id in
+        kernel.all_inst_iter_mut().flat_map(|each| &mut each.operands).filter_map(Operand::id_ref_any_mut)
+    {
+        *id = renamed.get(id).copied().unwrap_or(*id);
     }
 }
