@@ -1,4 +1,4 @@
-//! The OpenCL backend on a real runtime, which `.ci/run 64-opencl` provides. The CPU backend is the reference.
+//! The OpenCL backend on a real runtime, which `.ci/run 65-opencl` provides. The CPU backend is the reference.
 #![cfg(feature = "opencl")]
 
 use anyaccel::{
