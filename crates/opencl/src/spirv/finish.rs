@@ -280,7 +280,11 @@ fn copy_written_structs(editor: &mut Editor, kernel: &mut Function) {
         let mut alignment = statement(Op::Decorate, &[own]);
         alignment.operands.extend([Decoration::Alignment.into(), Operand::LiteralBit32(64)]);
         editor.module.annotations.push(alignment);
-        copies.push(statement(Op::CopyMemory, &[own, id]));
+        // Intel's compiler for GPUs fails on `OpCopyMemory`.
+        let of_type =
+            parameter.result_type.and_then(|pointer| editor.global(pointer)).map_or(0, Instruction::first_id);
+        let contents = editor.id();
+        copies.extend([value(Op::Load, of_type, contents, &[id]), statement(Op::Store, &[own, contents])]);
         renamed.insert(id, own);
     }
     rename(kernel, &renamed);
