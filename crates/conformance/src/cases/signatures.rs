@@ -14,7 +14,9 @@ cases! {
 }
 
 fn kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
-    rig.compile(&Program::source(include_str!("../signatures.cu")).instantiate("clear<nv_bfloat16>"), name)
+    // Names that a program may well define must not reach the lines that read its signatures.
+    let program = Program::source(include_str!("../signatures.cu")).define("Element", "int").define("Of", 1);
+    rig.compile(&program.instantiate("clear<nv_bfloat16>"), name)
 }
 
 fn zeros<T: Pod>(rig: &Rig) -> Verdict<Buffer<T>> {

@@ -15,16 +15,16 @@ enum : Code { none, int8, int16, int32, int64, f16, bf16, f32, f64 };
 template <Code Number> struct Of { enum : Code { number = Number }; };
 template <class Type> struct Integer : Of<sizeof(Type) == 8 ? int64 : sizeof(Type) == 4 ? int32 : sizeof(Type) == 2 ? int16 : int8> {};
 // The number that a type is, or is a vector of.
-template <class Type, bool IsEnum = __is_enum(Type)> struct Element : Of<none> {};
-template <class Type> struct Element<Type, true> : Integer<Type> {};
-template <class Type> struct Element<Type*, false> : Of<int64> {};
-template <class Type, decltype(sizeof 0) Len> struct Element<Type[Len], false> : Element<Type> {};
-#define ANYACCEL_EACH(Type) template <> struct Element<Type> : Integer<Type> {};
+template <class Type, bool IsEnum = __is_enum(Type)> struct anyaccel_Element : Of<none> {};
+template <class Type> struct anyaccel_Element<Type, true> : Integer<Type> {};
+template <class Type> struct anyaccel_Element<Type*, false> : Of<int64> {};
+template <class Type, decltype(sizeof 0) Len> struct anyaccel_Element<Type[Len], false> : anyaccel_Element<Type> {};
+#define ANYACCEL_EACH(Type) template <> struct anyaccel_Element<Type> : Integer<Type> {};
 ANYACCEL_EACH(bool) ANYACCEL_EACH(char) ANYACCEL_EACH(signed char) ANYACCEL_EACH(unsigned char)
 ANYACCEL_EACH(short) ANYACCEL_EACH(unsigned short) ANYACCEL_EACH(int) ANYACCEL_EACH(unsigned)
 ANYACCEL_EACH(long) ANYACCEL_EACH(unsigned long) ANYACCEL_EACH(long long) ANYACCEL_EACH(unsigned long long)
 #undef ANYACCEL_EACH
-#define ANYACCEL_ONE(Type, Number) template <> struct Element<Type> : Of<Number> {};
+#define ANYACCEL_ONE(Type, Number) template <> struct anyaccel_Element<Type> : Of<Number> {};
 #define ANYACCEL_EACH(name, Number) ANYACCEL_ONE(name##2, Number) ANYACCEL_ONE(name##3, Number) ANYACCEL_ONE(name##4, Number)
 ANYACCEL_EACH(char, int8) ANYACCEL_EACH(uchar, int8) ANYACCEL_EACH(short, int16) ANYACCEL_EACH(ushort, int16)
 ANYACCEL_EACH(int, int32) ANYACCEL_EACH(uint, int32) ANYACCEL_EACH(float, f32)
@@ -33,19 +33,22 @@ ANYACCEL_ONE(float, f32) ANYACCEL_ONE(double, f64)
 #undef ANYACCEL_EACH
 #undef ANYACCEL_ONE
 
-// For use after the program: the type that `convert` gives, if the program has included its header.
+// For use after the program: the type that `convert` gives, if the program has included its header. There the program's
+// macros apply, so every name has our prefix.
+typedef Of<f16> anyaccel_f16;
+typedef Of<bf16> anyaccel_bf16;
 #define ANYACCEL_SIGNATURE_OF(convert, number) \
     namespace anyaccel_signature { \
     template <class anyaccel_Float> __device__ auto of##convert(anyaccel_Float anyaccel_x) -> decltype(convert(anyaccel_x)); \
     __device__ struct anyaccel_no##convert of##convert(...); \
     struct anyaccel_no##convert {}; \
-    template <> struct Element<decltype(of##convert(0.0f))> : Of<number> {}; \
+    template <> struct anyaccel_Element<decltype(of##convert(0.0f))> : anyaccel_##number {}; \
     }
 
 // `void` and a type that is only declared have the size zero.
 template <class Type, class = char> struct Value { enum : Code { code = 0 }; };
 template <class Type> struct Value<Type, decltype(char(sizeof(Type)))> {
-    enum : Code { code = Code(sizeof(Type)) << size_at | Code(Element<Type>::number) << number_at };
+    enum : Code { code = Code(sizeof(Type)) << size_at | Code(anyaccel_Element<Type>::number) << number_at };
 };
 template <class Type> struct Target { enum : Code { code = Code(Value<Type>::code) | is_pointer }; };
 template <class Type> struct Target<const Type> { enum : Code { code = Code(Target<Type>::code) | is_const }; };
