@@ -36,7 +36,13 @@ pub(super) type Outcome<T> = std::result::Result<T, String>;
 
 impl Cudnn {
     pub fn find(backend: Backend) -> Result<Outcome<Self>> {
-        let search = Search::new("CUDNN", [FILE]).folders(backend.library_folders());
+        // A process can hold only one version. That of the Python environment, which PyTorch runs, is usually the newer.
+        let folders = backend.library_folders();
+        let wheels =
+            folders.iter().filter(|folder| folder.parent().is_some_and(|package| package.ends_with("cudnn")));
+        let files =
+            wheels.filter_map(|folder| Some(folder.join(FILE).to_str()?.to_owned())).chain([FILE.into()]);
+        let search = Search::new("CUDNN", files).folders(&folders);
         let accept = |library: &Library| {
             // SAFETY: the name is cuDNN's, whose signatures the table declares.
             let cudnn = unsafe { Self::load(library) }?;
