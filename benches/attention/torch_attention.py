@@ -1,6 +1,6 @@
 """Times attention in bf16 on an NVIDIA GPU, beside PyTorch's fastest for each shape.
 
-Usage: compare.py PROGRAM [SEED]
+Usage: torch_attention.py PROGRAM [SEED]
 
 PROGRAM is the built benches/attention. Both sides replay a graph of many calls, and
 the time is the median of five replays. PyTorch decodes from keys of the exact length,

@@ -1,4 +1,4 @@
-//! Times attention in bf16, for `compare.py`.
+//! Times attention in bf16, for `torch_attention.py`.
 //!
 //! Each argument is `batch,queries,keys,heads,key_heads,size,causal,backward,heads_first`. For each it prints the seconds of one
 //! call within a graph, and those of the first call, which compiles. One query decodes from a cache with room to spare.
