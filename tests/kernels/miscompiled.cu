@@ -13,11 +13,12 @@ __device__ inline float total(Pack pack) {
     return sum;
 }
 
-extern "C" __global__ void conditional_sums(unsigned* out) {
-    int first = out[0];
+__device__ __attribute__((noinline)) float sum_of_squares(int first) {
     Pack row[17], sums = {};
     EACH_PACK(n) EACH(i) row[n][i] = column + i;
     __threadfence();
     EACH_PACK(n) EACH(i) sums[i] += row[n][i] * row[n][i];
-    out[0] = total(sums);
+    return total(sums);
 }
+
+extern "C" __global__ void conditional_sums(unsigned* out) { out[0] = sum_of_squares(out[0]); }

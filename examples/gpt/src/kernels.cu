@@ -10,30 +10,31 @@
 using anyaccel::block_max, anyaccel::block_reduce, anyaccel::block_sum;
 
 // Loops of a fixed length, which keep their arrays in registers.
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
+#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
+#define EACH(i) EACH_OF(i, PACK)
 // A block covers a vector in passes. In pass `n`, this thread has the pack at `column`.
 constexpr int PASSES = (WIDTH + THREADS * PACK - 1) / (THREADS * PACK);
 #define EACH_PASS(n, column) \
     _Pragma("unroll 4") for (int n = 0, column = threadIdx.x * PACK; n < PASSES; ++n, column += THREADS * PACK) \
         if (WIDTH % (THREADS * PACK) == 0 || column < WIDTH)
 
-template <class Element> struct alignas(sizeof(Element) * PACK) Pack {
-    Element elements[PACK];
+template <class Element, int N = PACK> struct alignas(sizeof(Element) * N) Pack {
+    Element elements[N];
     __device__ Element& operator[](int i) { return elements[i]; }
 };
 typedef Pack<float> Floats;
 
-template <class Element> __device__ Floats load(const Element* from) {
-    Pack<Element> pack = *(const Pack<Element>*)from;
-    Floats values;
-    EACH(i) values[i] = float(pack[i]);
+template <int N = PACK, class Element> __device__ Pack<float, N> load(const Element* from) {
+    auto pack = *(const Pack<Element, N>*)from;
+    Pack<float, N> values;
+    EACH_OF(i, N) values[i] = float(pack[i]);
     return values;
 }
 
-template <class Element> __device__ void store(Element* to, Floats values) {
-    Pack<Element> pack;
-    EACH(i) pack[i] = Element(values[i]);
-    *(Pack<Element>*)to = pack;
+template <class Element, int N> __device__ void store(Element* to, Pack<float, N> values) {
+    Pack<Element, N> pack;
+    EACH_OF(i, N) pack[i] = Element(values[i]);
+    *(Pack<Element, N>*)to = pack;
 }
 
 __device__ float total(Floats values) {
@@ -222,11 +223,13 @@ struct Adam { float beta1, beta2, epsilon, step_size, second_correction, kept, l
 // Clips by the gradient's squared norm, which the host never waits for. `weights` gets the rounded `exact` ones.
 __global__ void adamw(const float* gradients, const float* squared_norm, float* exact, float* first, float* second,
                       Real* weights, Adam adam, size_t len) {
-    size_t at = own_pack();
+    // Half a pack is 16 bytes of floats, so that each of a warp's loads and stores covers whole lines of the cache.
+    constexpr int N = (PACK + 1) / 2;
+    size_t at = own_pack() / PACK * N;
     if (at >= len) return;
     float clip = fminf(1, adam.longest_gradient / (sqrtf(*squared_norm) + 1e-6f));
-    Floats g = load(gradients + at), w = load(exact + at), m = load(first + at), v = load(second + at);
-    EACH(i) {
+    auto g = load<N>(gradients + at), w = load<N>(exact + at), m = load<N>(first + at), v = load<N>(second + at);
+    EACH_OF(i, N) {
         g[i] *= clip;
         m[i] = adam.beta1 * m[i] + (1 - adam.beta1) * g[i];
         v[i] = adam.beta2 * v[i] + (1 - adam.beta2) * g[i] * g[i];

@@ -95,10 +95,10 @@ pub struct Kernels<R> {
 
 impl<R: Real> Kernels<R> {
     pub fn new(config: &Config, device: Device) -> Result<Self> {
-        let pack = if config.n_embd.is_multiple_of(PACK) { PACK } else { 1 };
-        // A core is fastest with a row to itself.
-        let row_threads = if device.manager().name() == "cpu" { 1 } else { 512 };
-        let norm_threads = (config.n_embd / pack).min(row_threads).min(256);
+        // The CPU's compiler vectorizes across threads, and does that best for single elements.
+        let has_packs = config.n_embd.is_multiple_of(PACK) && device.manager().name() != "cpu";
+        let pack = if has_packs { PACK } else { 1 };
+        let norm_threads = (config.n_embd / pack).min(256);
         let program = Program::source(include_str!("kernels.cu"))
             .named("kernels.cu")
             .define("Real", R::SOURCE_NAME)
@@ -107,7 +107,7 @@ impl<R: Real> Kernels<R> {
             .define("THREADS", norm_threads)
             .fast_math(true);
         let (named, processors) = (Named::load(&program, device)?, device.properties()?.processors);
-        let row_threads = row_threads.min(named.cross_entropy.limits().threads_per_block as usize);
+        let row_threads = named.cross_entropy.limits().threads_per_block.min(512) as usize;
         let norm_blocks = processors * named.add_norm_backward.occupancy(norm_threads, 0)?.max(1);
         let (config, real) = (config.clone(), PhantomData);
         Ok(Self { named, device, config, pack, row_threads, norm_threads, norm_blocks, processors, real })
@@ -265,6 +265,8 @@ impl<R: Real> Kernels<R> {
     ) -> Result<()> {
         let arguments = (gradients, squared_norm, exact, first, second, weights, adam, gradients.len());
         // SAFETY: all five are the same shard, which is whole packs.
-        unsafe { self.named.adamw.launch(self.per_pack(gradients.len()), arguments, None) }
+        unsafe {
+            self.named.adamw.launch(Grid::linear(gradients.len() / self.pack.div_ceil(2)), arguments, None)
+        }
     }
 }

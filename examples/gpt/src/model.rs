@@ -78,7 +78,7 @@ impl<'a, R: Real> Model<'a, R> {
         (length, share): (usize, f32),
         gradients: &mut [Buffer<f32>],
         mut loss: ViewMut<f32>,
-        finished: impl Fn(usize, &mut Buffer<f32>) -> Result<()>,
+        mut finished: impl FnMut(usize, &mut Buffer<f32>) -> Result<()>,
     ) -> Result<()> {
         let (kernels, Layout { config, blocks, norms, head, .. }) = (&self.kernels, self.layout);
         let (rows, width, device) = (ids.len() / 2, config.n_embd, ids.device());

@@ -54,28 +54,30 @@ impl<'a> Optimizer<'a> {
         length: usize,
         tokens: usize,
     ) -> Result<()> {
-        let exchange = |bucket: usize, gradients: &mut Buffer<f32>| {
-            if self.world.size() > 1 {
-                // The last exchange may have left anything in the padding.
-                gradients.slice_mut(model.layout.lens[bucket]..)?.fill(0.0, None)?;
-                self.world.reduce_scatter_in_place(gradients, Reduction::Sum)?;
-            }
-            Ok(())
-        };
         self.totals.fill(0.0, None)?;
-        let loss = self.totals.slice_mut(..1)?;
-        model.backpropagate(ids, (length, 1.0 / tokens as f32), &mut self.gradients, loss, exchange)
+        let [loss, mut squared_norm] = self.totals.slices_mut([0..1, 1..2])?;
+        let finished = |bucket: usize, gradients: &mut Buffer<f32>| {
+            if self.world.size() == 1 {
+                // Now, while they are still in the cache.
+                return model.kernels.add_squares(gradients.slice(..)?, (&mut squared_norm).into());
+            }
+            // The last exchange may have left anything in the padding.
+            gradients.slice_mut(model.layout.lens[bucket]..)?.fill(0.0, None)?;
+            self.world.reduce_scatter_in_place(gradients, Reduction::Sum).map(drop)
+        };
+        model.backpropagate(ids, (length, 1.0 / tokens as f32), &mut self.gradients, loss, finished)
     }
 
     /// Queues the update of `step`, which counts from 1. The next forward pass waits for each bucket only when it gets there.
     pub fn update<R: Real>(&mut self, model: &mut Model<R>, step: u64, learning_rate: f64) -> Result<()> {
         let world = self.world;
-        for gradients in &self.gradients {
-            model
-                .kernels
-                .add_squares(gradients.slice(world.shard(gradients.len())?)?, self.totals.slice_mut(1..)?)?;
-        }
         if world.size() > 1 {
+            for gradients in &self.gradients {
+                model.kernels.add_squares(
+                    gradients.slice(world.shard(gradients.len())?)?,
+                    self.totals.slice_mut(1..)?,
+                )?;
+            }
             world.all_reduce(&mut self.totals, Reduction::Sum)?;
         }
 
