@@ -43,7 +43,7 @@ pub(crate) fn candidates(nvrtc: &Path) -> Vec<PathBuf> {
 ///
 /// A header in memory comes before all others, and CUDA 12's own library includes its `"tuple"` by that name alone.
 pub(crate) fn bare_headers() -> io::Result<TempDir> {
-    let folder = tempfile::tempdir()?;
+    let folder = TempDir::with_prefix("anyaccel-headers-")?;
     for (name, text) in standard_headers().filter(|header| is_bare(header.0)) {
         fs::write(folder.path().join(name), text)?;
     }

@@ -77,8 +77,10 @@ fn with_options(vendor: Vendor, source: &Source, options: &[String]) -> Result<S
     source
         .text
         .insert_str(0, &macros.map(|(name, value)| format!("#define {name} {value}\n")).collect::<String>());
+    // The emulator has the headers that the CUDA backend writes out, and that folder's new name would defeat the cache.
+    let folders = options.iter().filter_map(|option| option.strip_prefix("-I"));
     source.include_dirs =
-        options.iter().filter_map(|option| option.strip_prefix("-I")).map(Into::into).collect();
+        folders.filter(|folder| !folder.contains("/anyaccel-headers-")).map(Into::into).collect();
     Ok(source)
 }
 
