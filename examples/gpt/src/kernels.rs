@@ -96,7 +96,8 @@ pub struct Kernels<R> {
 impl<R: Real> Kernels<R> {
     pub fn new(config: &Config, device: Device) -> Result<Self> {
         // The CPU's compiler vectorizes across threads, and does that best for single elements.
-        let has_packs = config.n_embd.is_multiple_of(PACK) && device.manager().name() != "cpu";
+        let has_packs = [config.n_embd, config.inner()].iter().all(|width| width.is_multiple_of(PACK))
+            && device.manager().name() != "cpu";
         let pack = if has_packs { PACK } else { 1 };
         let norm_threads = (config.n_embd / pack).min(256);
         let program = Program::source(include_str!("kernels.cu"))

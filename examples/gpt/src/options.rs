@@ -9,6 +9,8 @@ use crate::checkpoint::Run;
 use crate::config::{Config, Preset};
 
 const MOST_TOKENS: usize = 1 << 20;
+/// As many as attention takes.
+const MOST_SEQUENCES: usize = 65_535;
 
 #[derive(clap::Args)]
 pub struct Train {
@@ -80,7 +82,7 @@ impl Train {
             "--context must be from 1 to {most} for this model, not {context}"
         );
         let batch = self.batch.or(earlier.map(|run| run.batch)).unwrap_or(1024_usize.div_ceil(context));
-        let most = MOST_TOKENS / context;
+        let most = MOST_SEQUENCES.min(MOST_TOKENS / context);
         ensure!(
             (1..=most).contains(&batch),
             "--batch must be from 1 to {most} with this context, not {batch}"
