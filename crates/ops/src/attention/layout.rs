@@ -140,8 +140,10 @@ pub(super) fn are_apart(tensors: &[Heads]) -> bool {
     let mut tensors: Vec<Heads> = tensors.iter().copied().filter(|tensor| tensor.end() > 0).collect();
     tensors.sort_by_key(|tensor| tensor.strides.start);
     let Some(first) = tensors.first() else { return true };
-    if tensors.len() > 1 && tensors.windows(2).all(|pair| pair[0].end() <= pair[1].strides.start as u128) {
-        return tensors.iter().all(|&tensor| are_apart(&[tensor]));
+    let ends_before =
+        |&at: &usize| tensors[..at].iter().all(|before| before.end() <= tensors[at].strides.start as u128);
+    if let Some(at) = (1..tensors.len()).find(ends_before) {
+        return are_apart(&tensors[..at]) && are_apart(&tensors[at..]);
     }
     // Each head is then the same block of sequences and tokens, at a start of its own.
     let block = |tensor: &Heads| {
@@ -177,6 +179,18 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+
+    #[test]
+    fn queries_before_interleaved_keys_and_values_are_apart() {
+        let tensor = |(start, token, tokens)| Heads {
+            strides: Strides { start, sequence: 0, token, head: 8 },
+            batch: 1,
+            tokens,
+            heads: 1,
+            size: 8,
+        };
+        assert!(are_apart(&[(0, 8, 9), (72, 16, 16), (80, 16, 16)].map(tensor)));
+    }
 
     #[test]
     fn tensors_that_count_as_apart_share_no_element() {

@@ -22,6 +22,9 @@ struct Row {
     }
 };
 
+// Weights are stored times this, as a long row's would be subnormal in f16. tiles.rs divides by it again.
+constexpr float GAIN = 1 << 14;
+
 #define EACH_PACK(column, end) for (int column = threadIdx.x * PACK; column < (int)(end); column += blockDim.x * PACK)
 
 __device__ inline float total(const Floats& own) {
@@ -56,7 +59,7 @@ extern "C" __global__ void softmax(float* scores, Real* weights, float* log_sums
         EACH(i, PACK) sums.items[i] += x.items[i];
         store(scores + column, x);
     }
-    float sum = total(sums), scale = 1 / sum;
+    float sum = total(sums), scale = GAIN / sum;
     EACH_PACK(column, tile.columns) {
         Floats x = {};
         if (column < row.visible) {
@@ -86,7 +89,7 @@ extern "C" __global__ void softmax_backward(float* scores, const float* d_weight
         Floats x = {}, d = {};
         if (column < row.visible) {
             x = load(scores + column), d = load(d_weights + column);
-            EACH(i, PACK) d.items[i] = x.items[i] * (d.items[i] - expected);
+            EACH(i, PACK) d.items[i] = x.items[i] * (d.items[i] - expected), x.items[i] *= GAIN;
         }
         store(weights + column, x), store(d_scores + column, d);
     }

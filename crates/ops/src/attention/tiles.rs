@@ -16,6 +16,8 @@ const SOURCE: Source = Source { file: "tiles.cu", text: include_str!("tiles.cu")
 const MOST_SCORES: usize = 1 << 26;
 const MOST_SCORES_ON_CPU: usize = 1 << 21;
 const MOST_MATRICES: usize = 65_535;
+/// What the kernels multiply the weights by.
+const GAIN: f32 = (1 << 14) as f32;
 
 /// Some rows of some matrices of queries, and the keys that any of them can see.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -165,7 +167,7 @@ pub(super) fn forward<T: Float>(
             (&mut scores, &mut weights, &mut *log_sums, *shape, *query_lengths, *key_lengths, part.tile);
         // SAFETY: both matrices have room for the tile, which has every key that its rows can see.
         unsafe { softmax.launch(part.grid(), arguments, stream) }?;
-        part.mix_keys([&weights, &values], 1.0, &mut mixed)?;
+        part.mix_keys([&weights, &values], 1.0 / GAIN, &mut mixed)?;
     }
     Packing::by_key_head(problem, 0).unpack(
         problem,
@@ -206,7 +208,7 @@ pub(super) fn backward<T: Float>(
         );
         // SAFETY: as in `forward`, and there is a log sum for each query.
         unsafe { softmax_backward.launch(part.grid(), arguments, stream) }?;
-        part.mix_queries([&weights, &d_output], 1.0, &mut d_values)?;
+        part.mix_queries([&weights, &d_output], 1.0 / GAIN, &mut d_values)?;
         part.mix_queries([&d_scores, &queries], shape.scale, &mut d_keys)?;
         part.mix_keys([&d_scores, &keys], shape.scale, &mut d_queries)?;
     }

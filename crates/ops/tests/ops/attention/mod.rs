@@ -133,6 +133,16 @@ fn attention_takes_memory_that_is_linear_in_the_length() {
     });
 }
 
+#[compiler_test]
+fn a_million_equal_weights_in_f16_still_sum_to_one() {
+    let (device, keys) = (crate::cpu(), 1_000_000);
+    let (zeros, ones) =
+        (Buffer::zeroed(9, device).unwrap(), Buffer::from_slice(&vec![f16::ONE; keys], device).unwrap());
+    let mut output = Buffer::new(9, device).unwrap();
+    Attention::new(1, 9, 1, 1).keys(keys).forward((&zeros, &ones, &ones), &mut output, None).unwrap();
+    assert_close(&download(&output), &[1.0; 9], 2e-3, || "the mean of ones".into());
+}
+
 #[test]
 fn extents_that_do_not_fit_are_errors_that_change_nothing() {
     let device = crate::cpu();
