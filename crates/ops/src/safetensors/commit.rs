@@ -33,6 +33,13 @@ impl<'a> Partial<'a> {
         name.push(".partial");
         let name = path.with_file_name(name);
         let file = lock(&name).map_err(|cause| cannot("write", path, cause))?;
+        // A private file's new contents are private from the start. After a kill, its owner must be able to try again.
+        #[cfg(unix)]
+        if let Ok(old) = fs::metadata(path) {
+            use std::os::unix::fs::PermissionsExt;
+            let _ =
+                file.as_file().set_permissions(PermissionsExt::from_mode(old.permissions().mode() | 0o600));
+        }
         Ok(Self { path, name: Some(name), file })
     }
 

@@ -9,8 +9,8 @@ use anyaccel_core::Result;
 use super::tensor::{Shard, Tensor, Uploads};
 use super::{cannot, header, index};
 
-const MODEL: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(super) const MODEL: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// The tensors of one file, or of all shards of a model. It reads only headers, and keeps the files open, so a save that
 /// replaces them later changes nothing for it.

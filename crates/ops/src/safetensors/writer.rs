@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::commit::{Partial, replace_file};
 use super::header::{MOST_BYTES, TYPES};
+use super::reader::{INDEX, MODEL};
 use super::{Reader, SLAB, cannot, index};
 use crate::Element;
 
@@ -149,6 +150,13 @@ impl<'a> Writer<'a> {
 /// They are named from the index's folder, and may be in folders within it. No two may have a tensor of one name.
 pub fn replace_index(path: impl AsRef<Path>, shards: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
     let (path, mut places, mut bytes) = (path.as_ref(), BTreeMap::new(), 0);
+    if path.ends_with(INDEX) && path.with_file_name(MODEL).symlink_metadata().is_ok() {
+        return Err(cannot(
+            "write",
+            path,
+            format!("readers would take the {MODEL} beside it instead; remove that"),
+        ));
+    }
     for shard in shards {
         let shard = shard.as_ref();
         for tensor in Reader::of_file(index::locate(path, shard)?, Default::default())?.tensors() {

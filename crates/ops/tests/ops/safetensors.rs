@@ -141,6 +141,9 @@ fn an_index_commits_its_shards_and_may_not_reach_outside_its_folder() {
     let (folder, index) = (folder.path(), folder.path().join("model.safetensors.index.json"));
     fs::create_dir(folder.join("1")).unwrap();
     save(folder.join("1/a"), "a", 1.0).and(save(folder.join("1/b"), "b", 2.0)).unwrap();
+    save(folder.join("model.safetensors"), "a", 0.0).unwrap();
+    refused(replace_index(&index, ["1/a", "1/b"]), "would take the model.safetensors beside it");
+    fs::remove_file(folder.join("model.safetensors")).unwrap();
     replace_index(&index, ["1/a", "1/b"]).unwrap();
     refused(replace_index(&index, ["1/a", "1/c"]), "1/c");
     refused(replace_index(&index, ["1/a", "1/a"]), "\"a\" is in");
