@@ -3,6 +3,7 @@
 use std::ffi::c_char;
 use std::path::{Component, Path, PathBuf};
 use std::ptr::null;
+use std::sync::{Mutex, PoisonError};
 
 use anyaccel_core::driver::{
     CONSTANTS_APART, Compiled, DriverError, DriverResult, Failure, Library, LibraryReport, Search, Source,
@@ -119,6 +120,9 @@ impl Hiprtc {
 
     /// Compiles for a target such as `gfx942:xnack-`.
     pub fn compile(&self, source: &Source, target: &str) -> DriverResult<Compiled> {
+        // ROCm 5.2's crashes when two threads compile at once.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let mut lenient = source.clone();
         lenient.text = source.text.replacen(START, &format!("{DEVICE_BY_DEFAULT}{START}"), 1);
         match self.build(&lenient, target) {
