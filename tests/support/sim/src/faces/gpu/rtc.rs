@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex};
 
-use anyaccel_core::driver::Source;
+use anyaccel_core::driver::{Source, standard_headers};
 
 use super::card::warp_size;
 use crate::abi::{In, Out, always, exports};
@@ -77,8 +77,12 @@ fn with_options(vendor: Vendor, source: &Source, options: &[String]) -> Result<S
     source
         .text
         .insert_str(0, &macros.map(|(name, value)| format!("#define {name} {value}\n")).collect::<String>());
-    // The emulator has the headers that the CUDA backend writes out, and that folder's new name would defeat the cache.
+    // The emulator has the headers that the CUDA backend writes to a new folder, or gives in memory if it cannot. Either
+    // would defeat the cache.
     let folders = options.iter().filter_map(|option| option.strip_prefix("-I"));
+    source
+        .headers
+        .retain(|(name, text)| name.contains('.') || !standard_headers().any(|ours| ours == (name, text)));
     source.include_dirs =
         folders.filter(|folder| !folder.contains("/anyaccel-headers-")).map(Into::into).collect();
     Ok(source)
