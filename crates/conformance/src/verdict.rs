@@ -89,6 +89,6 @@ macro_rules! refused {
 /// Lists a module's cases. Each function's name is the promise that it checks.
 macro_rules! cases {
     ($($case:ident,)*) => {
-        pub(super) const CASES: &[(&str, $crate::cases::Check)] = &[$((stringify!($case), $case)),*];
+        pub(crate) const CASES: &[(&str, $crate::cases::Check)] = &[$((stringify!($case), $case)),*];
     };
 }

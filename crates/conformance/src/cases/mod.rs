@@ -51,6 +51,7 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Check)> {
         ("lending", lending::CASES),
         ("prefetch", prefetch::CASES),
         ("graphs", graphs::CASES),
+        ("graphs::strided", strided::in_graphs::CASES),
         ("kernels::products", products::CASES),
     ];
     groups.into_iter().flat_map(|(group, cases)| {

@@ -12,7 +12,12 @@ cases! {
     large_copies_match_the_host,
     element_of_any_size_fills_just_its_range,
     permutation_that_is_none_is_refused,
-    graph_replays_them_with_new_data,
+}
+
+pub(super) mod in_graphs {
+    use super::graph_replays_them_with_new_data;
+
+    cases! { graph_replays_them_with_new_data, }
 }
 
 /// A layout, with the length of its array and the place there of each of its elements, in row-major order.
