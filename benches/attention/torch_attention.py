@@ -4,7 +4,8 @@ Usage: torch_attention.py PROGRAM [SEED]
 
 PROGRAM is the built benches/attention. Both sides replay a graph of many calls, and
 the time is the median of five replays. PyTorch decodes from keys of the exact length,
-in the same layout. Without a seed, the drawn shapes are new each time.
+in the same layout. Nothing else may use the GPU meanwhile.
+Without a seed, the drawn shapes are new each time.
 """
 
 import math
