@@ -79,6 +79,11 @@ fn collectives_across_pages_are_captured() {
                 }
             });
             (0..2).for_each(|index| device(index).empty_cache().unwrap());
+            // A communicator frees its own memory once its graphs are gone, and another thread may be destroying them.
+            let began = std::time::Instant::now();
+            while sim.live().allocations > 0 && began.elapsed() < PATIENCE {
+                std::thread::yield_now();
+            }
             assert_eq!(sim.live().allocations, 0);
         });
     }
