@@ -16,7 +16,8 @@ const HEADER_STARTS: &str = "ATen/ c10/ cub/device/ cublas cudnn cusolver cuspar
 /// How the names of the runtime's and its libraries' functions for the host start.
 const CALL_STARTS: &str = "cudaMalloc cudaFree cudaMemcpy cudaMemset cudaHost cudaDevice cudaGetDevice cudaSetDevice \
     cudaGetLastError cudaGetError cudaPeek cudaStream cudaEvent cudaFunc cudaLaunch cudaOccupancy cudaGraph cublas cudnn";
-/// What NVRTC and GCC say of a launch, at the line that uses its macro. Clang also names the macro's own line.
+/// What NVRTC and GCC say of a launch, at the line that uses its macro. Clang names the macro's own line, or quotes the
+/// expanded one below its message.
 const LAUNCH_IN_A_MACRO: [&str; 2] = ["kernel launch", "expected primary-expression before '<' token"];
 
 pub(super) fn is_header(name: &str) -> bool {
@@ -45,13 +46,18 @@ fn first_refused(text: &str, log: &str, has_launches: bool) -> Option<String> {
     let (name, text) = text.rsplit_once("#line 1 \"")?.1.split_once("\"\n")?;
     let name = name.replace("\\\"", "\"").replace("\\\\", "\\");
     let lines: Vec<_> = text.lines().collect();
-    for said in log.lines().filter(|said| said.contains("error") || said.contains("expanded from macro")) {
+    let messages = log.lines().zip(log.lines().skip(1).chain([""]));
+    for (said, below) in
+        messages.filter(|(said, _)| said.contains("error") || said.contains("expanded from macro"))
+    {
         let Some(place) = said.strip_prefix(&name).and_then(|rest| rest.strip_prefix([':', '('])) else {
             continue;
         };
         let Ok(number) = first_token(place).parse::<usize>() else { continue };
         // Where the line only uses a macro, the message tells what is in that.
-        let is_launch = has_launches && LAUNCH_IN_A_MACRO.iter().any(|words| said.contains(words));
+        let is_quoted = said.contains("expected expression") && below.contains("<<<");
+        let is_launch =
+            has_launches && (is_quoted || LAUNCH_IN_A_MACRO.iter().any(|words| said.contains(words)));
         let call = place.split(|c: char| !c.is_alphanumeric() && c != '_').find(|word| is_call(word));
         let in_macro = if is_launch { Some("<<<") } else { call };
         let line = lines.get(number.wrapping_sub(1)).unwrap_or(&"");
