@@ -5,10 +5,10 @@
 use std::ops::Range;
 use std::slice::Chunks;
 
-use crate::element::is_sum;
+use crate::element::{Element, is_sum};
 use crate::kernel::{CELLS_PER_PREFETCH, Cells, Kernel, Rows, Sum, Tile};
 use crate::output::{Terms, finish};
-use crate::pack::{Block, pack_left, pack_right};
+use crate::pack::{Block, pack_left, pack_left_across, pack_right};
 use crate::product::Product;
 use crate::scratch::Scratch;
 use crate::split::{Costs, Part, pieces};
@@ -29,9 +29,30 @@ fn group_rows<K: Kernel>() -> usize {
     if K::IS_RIGID { 2 * K::ROWS } else { 8 * K::ROWS }
 }
 
-/// Whether a kernel reads `a` where it lies. Transposing it first pays only if many columns then use it.
-fn reads_in_place<K: Kernel>(product: &Product, columns: usize) -> bool {
-    is_sum::<K::Vector, K::Input>() && (product.a.column_step == 1 || columns <= 2 * K::COLUMNS)
+/// Whether so few columns use each element of `a` that rearranging it does not pay.
+fn is_narrow<K: Kernel>(part: &Part) -> bool {
+    part.columns.len() <= 2 * K::COLUMNS
+}
+
+/// Whether a kernel reads `a` where it lies, at least where that has whole cells and tiles.
+fn reads_in_place<K: Kernel>(product: &Product, part: &Part) -> bool {
+    let is_along = product.a.column_step == 1;
+    match K::CELL {
+        1 => is_sum::<K::Vector, K::Input>() && (is_along || is_narrow::<K>(part)),
+        // Tiles are slow to load from rows that are not aligned, and the odd end of a row costs another block.
+        _ if K::IS_RIGID => is_along && is_narrow::<K>(part) && part.depth.len() >= 256,
+        _ => is_along,
+    }
+}
+
+/// The rows and the elements along `k` that a kernel reads at once.
+fn grain<K: Kernel>() -> [usize; 2] {
+    if K::IS_RIGID { [K::Vector::LANES, K::Vector::LANES * K::CELL] } else { [1, K::CELL] }
+}
+
+/// How many of a strip's columns are finished together, while their sums are still in the first cache.
+fn finished_columns<K: Kernel>() -> usize {
+    ((16 << 10) / size_of::<Sum<K>>() / K::ROWS).next_multiple_of(K::COLUMNS)
 }
 
 pub(crate) fn costs<K: Kernel>(product: &Product) -> Costs {
@@ -57,7 +78,7 @@ enum Sums<T> {
     Kept(Rows<T>),
     /// In the scratch.
     Own(Rows<T>),
-    /// In the scratch, one strip at a time, as there is only one block.
+    /// In the scratch, a piece of one strip at a time, as there is only one block.
     Strip(Rows<T>),
 }
 
@@ -68,14 +89,22 @@ pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Op
     let blocks = cells.div_ceil((block_cells::<K>() / width).clamp(DEPTHS.start, DEPTHS.end));
     let depth = cells.div_ceil(blocks).next_multiple_of(lanes);
 
-    let is_direct = can_sum_in_output::<K>(product);
-    let own_rows = match blocks {
-        _ if is_direct || kept.is_some() => 0,
-        1 => K::ROWS,
-        _ => part.rows.len().next_multiple_of(K::ROWS),
+    // What does not fill a tile is a block of its own, so that only that much of `a` is packed.
+    let rest = if K::IS_RIGID && reads_in_place::<K>(product, part) {
+        part.depth.len() % grain::<K>()[1]
+    } else {
+        0
+    };
+    let (whole, is_one_block) = (part.depth.start..part.depth.end - rest, blocks == 1 && rest == 0);
+
+    let is_direct = can_sum_in_output::<K>(product, is_one_block);
+    let (own_rows, own_columns) = match is_one_block {
+        _ if is_direct || kept.is_some() => (0, 0),
+        true => (K::ROWS, width.min(finished_columns::<K>())),
+        false => (part.rows.len().next_multiple_of(K::ROWS), width),
     };
     // The spare vectors keep rows out of each other's sets of the cache.
-    let (panel, left_step, own_step) = (depth * K::COLUMNS + lanes, depth + lanes, width + lanes);
+    let (panel, left_step, own_step) = (depth * K::COLUMNS + lanes, depth + lanes, own_columns + lanes);
     let (right_len, left_len) = (width / K::COLUMNS * panel, group_rows::<K>() * left_step);
     let scratch = Scratch::<Sum<K>>::new(right_len + left_len + own_rows * own_step);
     let right = Rows { start: scratch.start, step: panel };
@@ -84,7 +113,7 @@ pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Op
     let sums = match kept {
         Some(kept) => Sums::Kept(kept),
         None if is_direct => Sums::Direct,
-        None if blocks == 1 => Sums::Strip(own),
+        None if is_one_block => Sums::Strip(own),
         None => Sums::Own(own),
     };
 
@@ -92,7 +121,8 @@ pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Op
     // SAFETY: passed on to the caller, and the scratch has room for a block, a group and the sums.
     unsafe {
         K::prepared(|| {
-            for depth in pieces(&part.depth, depth * K::CELL) {
+            let size = depth * K::CELL;
+            for depth in pieces(&whole, size).chain(pieces(&(whole.end..part.depth.end), size)) {
                 pack_right::<K>(Block::new(&product.b, part.batch, &depth, &part.columns), right);
                 for rows in pieces(&part.rows, group_rows::<K>()) {
                     work.multiply_group(&rows, &depth, &mut lines);
@@ -102,10 +132,10 @@ pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Op
     }
 }
 
-/// Whether a tile's own scale and terms make the whole of the result.
-fn can_sum_in_output<K: Kernel>(product: &Product) -> bool {
+/// Whether a tile's own scale and terms make the whole of the result. A narrower output must be rounded only once.
+fn can_sum_in_output<K: Kernel>(product: &Product, is_one_block: bool) -> bool {
     !K::IS_RIGID
-        && product.output.size() == size_of::<Sum<K>>()
+        && (is_one_block || product.output.size() == size_of::<Sum<K>>())
         && (product.beta == 0.0 || product.beta == 1.0 && product.bias.is_none())
 }
 
@@ -120,7 +150,7 @@ struct Work<'a, K: Kernel> {
 
 impl<K: Kernel> Work<'_, K> {
     unsafe fn multiply_group(&self, rows: &Range<usize>, depth: &Range<usize>, lines: &mut Vec<*const u8>) {
-        let Self { product: product @ Product { a, .. }, part, .. } = *self;
+        let Self { product, part, .. } = *self;
         let finishes = depth.end == part.depth.end && matches!(self.sums, Sums::Own(_) | Sums::Strip(_));
         let tiles = rows.len().div_ceil(K::ROWS) * part.columns.len().div_ceil(K::COLUMNS);
         let most = tiles * (depth.len() / K::CELL / CELLS_PER_PREFETCH);
@@ -128,20 +158,96 @@ impl<K: Kernel> Work<'_, K> {
         let mut ahead = lines.chunks(lines.len().div_ceil(tiles).max(1));
         // SAFETY: passed on to the caller.
         unsafe {
-            let left = if reads_in_place::<K>(product, part.columns.len()) {
-                let rows = Rows { start: a.at(part.batch, rows.start, depth.start), step: a.row_step };
-                Cells { rows, step: a.column_step }
-            } else {
-                pack_left::<K>(Block::new(a, part.batch, rows, depth), self.left);
-                Cells { rows: self.left, step: 1 }
-            };
+            let left = self.left_cells(rows, depth);
             for strip in pieces(rows, K::ROWS) {
                 let left = Cells { rows: left.rows.at(strip.start - rows.start, 0), ..left };
-                let sums = self.multiply_strip(left, &strip, depth, &mut ahead);
+                let strip = Part { rows: strip, depth: depth.clone(), ..part.clone() };
+                match self.sums {
+                    Sums::Direct if product.output == product.input => {
+                        self.multiply_into_output::<K::Input>(left, &strip, &mut ahead);
+                    }
+                    Sums::Direct => self.multiply_into_output::<Sum<K>>(left, &strip, &mut ahead),
+                    Sums::Kept(sums) | Sums::Own(sums) | Sums::Strip(sums) => {
+                        self.multiply_into_scratch(left, &strip, sums, finishes, &mut ahead);
+                    }
+                }
+            }
+        }
+    }
+
+    /// A group of `a`, which it packs unless the kernel can read it where it lies.
+    unsafe fn left_cells(&self, rows: &Range<usize>, depth: &Range<usize>) -> Cells {
+        let Self { product: product @ Product { a, .. }, part, left, .. } = *self;
+        let [row_grain, depth_grain] = grain::<K>();
+        let is_whole = rows.len().is_multiple_of(row_grain) && depth.len().is_multiple_of(depth_grain);
+        if is_whole && reads_in_place::<K>(product, part) {
+            let start = a.at::<K::Input>(part.batch, rows.start, depth.start);
+            return Cells::new(start, a.row_step, a.column_step.wrapping_mul(K::CELL));
+        }
+        let block = Block::new(a, part.batch, rows, depth);
+        // SAFETY: passed on to the caller. A group is whole vectors high, so it takes the same room either way.
+        unsafe {
+            if a.column_step != 1 && !K::IS_RIGID && is_narrow::<K>(part) {
+                pack_left_across::<K>(block, Rows { step: group_rows::<K>(), ..left });
+                Cells::new(left.start, 1, group_rows::<K>())
+            } else {
+                pack_left::<K>(block, left);
+                Cells::new(left.start, left.step, 1)
+            }
+        }
+    }
+
+    /// `U` is the output's type.
+    unsafe fn multiply_into_output<U: Element<K::Vector>>(
+        &self,
+        a: Cells,
+        strip: &Part,
+        ahead: &mut Chunks<*const u8>,
+    ) {
+        let Product { c, bias, beta, .. } = *self.product;
+        let sums =
+            Rows::<U> { start: c.at(strip.batch, strip.rows.start, strip.columns.start), step: c.row_step };
+        let terms = if beta != 0.0 || strip.depth.start > self.part.depth.start {
+            Some(sums)
+        } else {
+            bias.map(|bias| Rows { start: bias.at(0, 0, strip.columns.start), step: 0 })
+        };
+        let [alpha, _] = self.product.factors();
+        // SAFETY: passed on to the caller.
+        unsafe { self.multiply(a, strip, alpha, terms, sums, ahead) }
+    }
+
+    unsafe fn multiply_into_scratch(
+        &self,
+        a: Cells,
+        strip: &Part,
+        scratch: Rows<Sum<K>>,
+        finishes: bool,
+        ahead: &mut Chunks<*const u8>,
+    ) {
+        let part = self.part;
+        for columns in pieces(&strip.columns, finished_columns::<K>()) {
+            let sums = match self.sums {
+                Sums::Strip(_) => scratch,
+                _ => scratch.at(strip.rows.start - part.rows.start, columns.start - part.columns.start),
+            };
+            let terms = (strip.depth.start > part.depth.start).then_some(sums);
+            // Whole vectors are written, as they will be read.
+            let padded = columns.start..columns.start + columns.len().next_multiple_of(K::Vector::LANES);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                self.multiply(
+                    a,
+                    &Part { columns: padded, ..strip.clone() },
+                    Scalar::from_f64(1.0),
+                    terms,
+                    sums,
+                    ahead,
+                );
                 if finishes {
                     finish::<K::Vector, K::Input>(
-                        product,
-                        &Part { rows: strip, ..part.clone() },
+                        self.product,
+                        &Part { columns, ..strip.clone() },
                         Terms::one(sums),
                     );
                 }
@@ -149,38 +255,26 @@ impl<K: Kernel> Work<'_, K> {
         }
     }
 
-    /// Gives the strip's sums.
-    unsafe fn multiply_strip(
+    /// Multiplies a piece of a strip, with the arguments of a [`Tile`].
+    #[inline(always)]
+    unsafe fn multiply<U: Element<K::Vector>>(
         &self,
-        a: Cells<Sum<K>>,
-        rows: &Range<usize>,
-        depth: &Range<usize>,
+        a: Cells,
+        piece: &Part,
+        scale: Sum<K>,
+        terms: Option<Rows<U>>,
+        sums: Rows<U>,
         ahead: &mut Chunks<*const u8>,
-    ) -> Rows<Sum<K>> {
-        let (&Product { c, bias, alpha, beta, .. }, part) = (self.product, self.part);
-        let (sums, scale) = match self.sums {
-            Sums::Direct => {
-                (Rows { start: c.at(part.batch, rows.start, part.columns.start), step: c.row_step }, alpha)
-            }
-            Sums::Kept(all) | Sums::Own(all) => (all.at(rows.start - part.rows.start, 0), 1.0),
-            Sums::Strip(strip) => (strip, 1.0),
-        };
-        let terms = match self.sums {
-            _ if depth.start > part.depth.start => Some(sums),
-            Sums::Direct if beta != 0.0 => Some(sums),
-            Sums::Direct => bias.map(|bias| Rows { start: bias.at(0, 0, part.columns.start), step: 0 }),
-            _ => None,
-        };
-        // Elsewhere than in the output, whole vectors are written, as they will be read.
-        let unit = if matches!(self.sums, Sums::Direct) { 1 } else { K::Vector::LANES };
-        for columns in pieces(&(0..part.columns.len().next_multiple_of(unit)), K::COLUMNS) {
+    ) {
+        let panels = self.right.at((piece.columns.start - self.part.columns.start) / K::COLUMNS, 0);
+        for columns in pieces(&(0..piece.columns.len()), K::COLUMNS) {
             let tile = Tile {
-                rows: rows.len(),
+                rows: piece.rows.len(),
                 columns: columns.len(),
-                depth: depth.len().div_ceil(K::CELL),
+                depth: piece.depth.len().div_ceil(K::CELL),
                 a,
-                b: self.right.address(columns.start / K::COLUMNS, 0),
-                scale: Scalar::from_f64(scale),
+                b: panels.address(columns.start / K::COLUMNS, 0),
+                scale,
                 terms: terms.map(|terms| terms.at(0, columns.start)),
                 sums: sums.at(0, columns.start),
                 ahead: ahead.next().unwrap_or_default(),
@@ -188,7 +282,6 @@ impl<K: Kernel> Work<'_, K> {
             // SAFETY: passed on to the caller.
             unsafe { K::multiply(&tile) }
         }
-        sums
     }
 
     /// Lists up to `most` lines to prefetch during a group: those of the next group, and a share of the next block.

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use crate::element::Element;
-use crate::vector::{LINE, Vector, prefetch, prefetch_near};
+use crate::element::{Element, is_sum};
+use crate::vector::{LINE, Scalar, Vector, prefetch, prefetch_near};
 
 /// The type of a kernel's sums.
 pub(crate) type Sum<K> = <<K as Kernel>::Vector as Vector>::Scalar;
@@ -17,7 +17,7 @@ pub(crate) trait Kernel: 'static {
     /// The most rows of a tile, and its most columns, which make one panel of `b`.
     const ROWS: usize = 6;
     const COLUMNS: usize = panel_width::<Self::Vector>();
-    /// Whether it computes whole tiles whatever their size, with a depth of whole vectors, and does not scale.
+    /// Whether it rounds a tile's rows, columns and depth up to whole vectors, and neither scales nor converts its sums.
     const IS_RIGID: bool = false;
     /// Its multiplications in a cycle, roughly.
     const SPEED: usize = 2 * <Self::Vector>::LANES * Self::CELL;
@@ -45,7 +45,7 @@ pub(crate) trait Kernel: 'static {
         work();
     }
 
-    unsafe fn multiply(tile: &Tile<Sum<Self>>);
+    unsafe fn multiply<U: Element<Self::Vector>>(tile: &Tile<Sum<Self>, U>);
 }
 
 /// With six rows, this many sums take three quarters of the registers.
@@ -66,6 +66,11 @@ impl<T> Rows<T> {
         self.start.wrapping_add(row.wrapping_mul(self.step)).wrapping_add(column)
     }
 
+    #[inline(always)]
+    pub fn bytes(&self) -> Rows<u8> {
+        Rows { start: self.start.cast(), step: self.step.wrapping_mul(size_of::<T>()) }
+    }
+
     /// The rows that start there.
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> Self {
@@ -73,25 +78,32 @@ impl<T> Rows<T> {
     }
 }
 
-/// Rows whose cells are `step` apart. For a rigid kernel that is 1.
+/// Rows of cells, which need not be aligned. Steps count bytes, and a rigid kernel's cells follow each other.
 #[derive(Clone, Copy)]
-pub(crate) struct Cells<T> {
-    pub rows: Rows<T>,
+pub(crate) struct Cells {
+    pub rows: Rows<u8>,
     pub step: usize,
 }
 
-/// `sums = scale · a · b + terms`.
-pub(crate) struct Tile<'a, T> {
+impl Cells {
+    /// The steps count elements of type `T`.
+    pub fn new<T>(start: *mut T, row_step: usize, cell_step: usize) -> Self {
+        Self { rows: Rows { start, step: row_step }.bytes(), step: cell_step.wrapping_mul(size_of::<T>()) }
+    }
+}
+
+/// `sums = scale · a · b + terms`, rounded to `U`.
+pub(crate) struct Tile<'a, T, U> {
     pub rows: usize,
     pub columns: usize,
     /// In cells.
     pub depth: usize,
-    pub a: Cells<T>,
+    pub a: Cells,
     /// A panel: `depth` rows of the kernel's `COLUMNS` cells.
     pub b: *const T,
     pub scale: T,
-    pub terms: Option<Rows<T>>,
-    pub sums: Rows<T>,
+    pub terms: Option<Rows<U>>,
+    pub sums: Rows<U>,
     /// Lines that later tiles need, to prefetch meanwhile. At most one for each [`CELLS_PER_PREFETCH`] of the depth.
     pub ahead: &'a [*const u8],
 }
@@ -99,10 +111,20 @@ pub(crate) struct Tile<'a, T> {
 pub(crate) const CELLS_PER_PREFETCH: usize = 2;
 
 /// The instruction that multiplies cells and adds them to sums.
-pub(crate) trait Instruction<V: Vector> {
+pub(crate) trait Instruction<V: Vector>: 'static {
     /// As [`Vector::enabled`].
     unsafe fn enabled(work: impl FnOnce());
     unsafe fn apply(a: V, b: V, sums: V) -> V;
+
+    /// Stores a row of a tile, whose last vector has `last` lanes in use.
+    #[inline(always)]
+    unsafe fn store_row<U: Element<V>, const VECTORS: usize>(sums: [V; VECTORS], to: *mut U, last: usize) {
+        for (vector, sum) in sums.into_iter().enumerate() {
+            let count = if vector + 1 < VECTORS { V::LANES } else { last };
+            // SAFETY: passed on to the caller.
+            unsafe { U::store_spaced(sum, to.add(vector * V::LANES), 1, count) }
+        }
+    }
 }
 
 impl<V: Vector> Instruction<V> for V {
@@ -119,48 +141,56 @@ impl<V: Vector> Instruction<V> for V {
     }
 }
 
-/// The kernel that every processor has, for elements of type `T`.
-pub(crate) struct Plain<V, T>(PhantomData<(V, T)>);
+/// The kernel that every processor has, for elements of type `T`. Its cells are sums.
+pub(crate) struct Plain<V, T, I = V>(PhantomData<(V, T, I)>);
 
-impl<V: Vector<Scalar: Element<V>>, T: Element<V>> Kernel for Plain<V, T> {
+impl<V: Vector<Scalar: Element<V>>, T: Element<V>, I: Instruction<V>> Kernel for Plain<V, T, I> {
     type Vector = V;
     type Input = T;
 
-    unsafe fn multiply(tile: &Tile<V::Scalar>) {
-        // SAFETY: passed on to the caller.
-        unsafe { in_registers::<V, V>(tile) }
+    unsafe fn multiply<U: Element<V>>(tile: &Tile<V::Scalar, U>) {
+        // SAFETY: passed on to the caller. Only rounding depends on `I`, so the other tiles are compiled once.
+        unsafe {
+            if const { is_sum::<V, U>() } {
+                in_registers::<V, V, U>(tile)
+            } else {
+                in_registers::<V, I, U>(tile)
+            }
+        }
     }
 }
 
 /// Multiplies a tile of a kernel that has the default `ROWS` and `COLUMNS`.
-pub(crate) unsafe fn in_registers<V: Vector, I: Instruction<V>>(tile: &Tile<V::Scalar>) {
-    unsafe fn with_rows<V: Vector, I: Instruction<V>, const ROWS: usize>(tile: &Tile<V::Scalar>) {
+pub(crate) unsafe fn in_registers<V: Vector, I: Instruction<V>, U: Element<V>>(tile: &Tile<V::Scalar, U>) {
+    unsafe fn with_rows<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize>(
+        tile: &Tile<V::Scalar, U>,
+    ) {
         // SAFETY: passed on to the caller.
         unsafe {
             match tile.columns.div_ceil(V::LANES) {
-                4 if V::HAS_MANY => sized::<V, I, ROWS, 4>(tile),
-                3 if V::HAS_MANY => sized::<V, I, ROWS, 3>(tile),
-                2 => sized::<V, I, ROWS, 2>(tile),
-                _ => sized::<V, I, ROWS, 1>(tile),
+                4 if V::HAS_MANY => sized::<V, I, U, ROWS, 4>(tile),
+                3 if V::HAS_MANY => sized::<V, I, U, ROWS, 3>(tile),
+                2 => sized::<V, I, U, ROWS, 2>(tile),
+                _ => sized::<V, I, U, ROWS, 1>(tile),
             }
         }
     }
     // SAFETY: passed on to the caller.
     unsafe {
         match tile.rows {
-            6 => with_rows::<V, I, 6>(tile),
-            5 => with_rows::<V, I, 5>(tile),
-            4 => with_rows::<V, I, 4>(tile),
-            3 => with_rows::<V, I, 3>(tile),
-            2 => with_rows::<V, I, 2>(tile),
-            _ => with_rows::<V, I, 1>(tile),
+            6 => with_rows::<V, I, U, 6>(tile),
+            5 => with_rows::<V, I, U, 5>(tile),
+            4 => with_rows::<V, I, U, 4>(tile),
+            3 => with_rows::<V, I, U, 3>(tile),
+            2 => with_rows::<V, I, U, 2>(tile),
+            _ => with_rows::<V, I, U, 1>(tile),
         }
     }
 }
 
 #[allow(clippy::needless_range_loop, reason = "the indices also give addresses")]
-unsafe fn sized<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: usize>(
-    tile: &Tile<V::Scalar>,
+unsafe fn sized<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize, const VECTORS: usize>(
+    tile: &Tile<V::Scalar, U>,
 ) {
     const UNROLLED: usize = 2 * CELLS_PER_PREFETCH;
     // SAFETY: passed on to the caller.
@@ -186,23 +216,48 @@ unsafe fn sized<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: 
                 for cell in UNROLLED * rounds..depth {
                     add_cell::<V, I, ROWS, VECTORS>(&mut sums, a, b, cell);
                 }
-                let zeros = [V::zero(); VECTORS];
-                let terms = terms.unwrap_or(Rows { start: zeros.as_ptr().cast_mut().cast(), step: 0 });
-                let last = columns - (VECTORS - 1) * V::LANES;
-                for row in 0..ROWS {
-                    for vector in 0..VECTORS {
-                        let (term, out) =
-                            (terms.address(row, vector * V::LANES), out.address(row, vector * V::LANES));
-                        let sum = sums[row][vector];
-                        if vector + 1 < VECTORS || last == V::LANES {
-                            sum.mul_add(V::splat(scale), V::load(term)).store(out);
-                        } else {
-                            sum.mul_add(V::splat(scale), V::load_first(term, last)).store_first(out, last);
-                        }
-                    }
+                // A constant lets the compiler drop the masks.
+                match columns - (VECTORS - 1) * V::LANES {
+                    last if last < V::LANES => write::<V, I, U, ROWS, VECTORS>(sums, scale, terms, out, last),
+                    _ => write::<V, I, U, ROWS, VECTORS>(sums, scale, terms, out, V::LANES),
                 }
             },
         );
+    }
+}
+
+/// Ends a tile, whose last vectors have `last` lanes in use.
+///
+/// All loads come first, as one would wait for a masked store that it overlaps. Short loops are also unrolled, which
+/// keeps the sums in registers.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "the indices also give addresses")]
+unsafe fn write<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize, const VECTORS: usize>(
+    mut sums: [[V; VECTORS]; ROWS],
+    scale: V::Scalar,
+    terms: Option<Rows<U>>,
+    to: Rows<U>,
+    last: usize,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if terms.is_some() || scale != Scalar::from_f64(1.0) {
+            for vector in 0..VECTORS {
+                let (count, mut term) = (if vector + 1 < VECTORS { V::LANES } else { last }, V::zero());
+                for row in 0..ROWS {
+                    // A bias is converted only once.
+                    if let Some(terms) = terms
+                        && (row == 0 || terms.step != 0)
+                    {
+                        term = U::load_up_to(terms.address(row, vector * V::LANES), count);
+                    }
+                    sums[row][vector] = sums[row][vector].mul_add(V::splat(scale), term);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            I::store_row(sums[row], to.address(row, 0), last);
+        }
     }
 }
 
@@ -210,7 +265,7 @@ unsafe fn sized<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: 
 #[allow(clippy::needless_range_loop, reason = "the indices also give addresses")]
 unsafe fn add_cell<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
-    a: Cells<V::Scalar>,
+    a: Cells,
     b: *const V::Scalar,
     cell: usize,
 ) {
@@ -225,7 +280,7 @@ unsafe fn add_cell<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTOR
         }
         let b = b.cast::<[V; VECTORS]>().read();
         for row in 0..ROWS {
-            let a = V::splat(a.rows.address(row, cell * a.step).read());
+            let a = V::splat(a.rows.address(row, cell * a.step).cast::<V::Scalar>().read_unaligned());
             for vector in 0..VECTORS {
                 sums[row][vector] = I::apply(a, b[vector], sums[row][vector]);
             }

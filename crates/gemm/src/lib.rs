@@ -6,7 +6,7 @@
 //! - `blocked` computes a part from blocks that `pack` lays out for a `kernel`. 16-bit elements are converted there,
 //!   a block at a time, unless `bfloat` can multiply them as they are.
 //! - `thin` computes a part with few rows, and reads the large factor once, where it lies.
-//! - `output` scales the sums, adds the bias and rounds.
+//! - `output` scales the sums, adds the bias and rounds, where a kernel cannot do that in its registers.
 //!
 //! # Safety
 //! Every unsafe function here has the contract of [`Plan::run`] for the part that it is given, and needs a processor

@@ -36,7 +36,7 @@ where
 }
 
 unsafe fn write<V: Vector, U: Element<V>>(product: &Product, part: &Part, terms: Terms<V::Scalar>) {
-    let Product { c, bias, alpha, beta, .. } = *product;
+    let (Product { c, bias, .. }, [alpha, beta]) = (*product, product.factors());
     let place = |matrix: Matrix| Place {
         rows: Rows {
             start: matrix.at(part.batch, part.rows.start, part.columns.start),
@@ -48,8 +48,8 @@ unsafe fn write<V: Vector, U: Element<V>>(product: &Product, part: &Part, terms:
         terms,
         c: place(c),
         bias: bias.map(place),
-        alpha: Scalar::from_f64(alpha),
-        beta: (beta != 0.0).then(|| Scalar::from_f64(beta)),
+        alpha,
+        beta: (product.beta != 0.0).then_some(beta),
     };
     let sizes = [part.rows.len(), part.columns.len()];
     let is_plain = terms.count == 1 && c.column_step == 1 && bias.is_none_or(|bias| bias.column_step == 1);
@@ -99,14 +99,17 @@ impl<V: Vector, U: Element<V>> Output<V, U> {
     #[inline(always)]
     unsafe fn write_all(self, [rows, columns]: [usize; 2]) {
         let (vectors, rest) = (columns / V::LANES, columns % V::LANES);
-        for row in 0..rows {
-            // SAFETY: passed on to the caller.
-            unsafe {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            // Row by row, each load of the output would wait for the masked store before it, which it overlaps.
+            if rest > 0 {
+                for row in 0..rows {
+                    self.write(row, vectors * V::LANES, rest);
+                }
+            }
+            for row in 0..rows {
                 for vector in 0..vectors {
                     self.write(row, vector * V::LANES, V::LANES);
-                }
-                if rest > 0 {
-                    self.write(row, vectors * V::LANES, rest);
                 }
             }
         }

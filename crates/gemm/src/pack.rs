@@ -76,6 +76,12 @@ pub(crate) unsafe fn pack_left<K: Kernel>(block: Block<K::Input>, to: Rows<Sum<K
     }
 }
 
+/// Like `pack_left` for a transposed block, which stays so: each row of `to` gets one cell of every row of `a`.
+pub(crate) unsafe fn pack_left_across<K: Kernel>(block: Block<K::Input>, to: Rows<Sum<K>>) {
+    // SAFETY: passed on to the caller.
+    unsafe { copy::<K, false>(block, move |cell, row| to.address(cell, row)) }
+}
+
 /// Lays out a block of `b` as panels, each in a row of `to`, which has room for a depth of whole vectors.
 pub(crate) unsafe fn pack_right<K: Kernel>(block: Block<K::Input>, to: Rows<Sum<K>>) {
     let place = move |cell, column| to.address(column / K::COLUMNS, cell * K::COLUMNS + column % K::COLUMNS);
@@ -134,10 +140,17 @@ unsafe fn copy<K: Kernel, const ALONG: bool>(
             move || {
                 // Copies of its own stay in registers, where stores cannot change them.
                 let (block, place) = (block, place);
+                let (lanes, cell) = (K::Vector::LANES, if ALONG { K::CELL } else { 1 });
+                let whole = block.length / (lanes * cell) * lanes;
                 for run in 0..runs {
-                    for vector in 0..length.div_ceil(K::Vector::LANES) {
-                        let index = vector * K::Vector::LANES;
-                        load::<K, ALONG>(&block, run, index, RUNS_AHEAD).store(place(run, index));
+                    for vector in 0..whole / lanes {
+                        // With a constant count of elements, the compiler drops the mask.
+                        let index = vector * lanes;
+                        let piece = Block { length: (index + lanes) * cell, ..block };
+                        load::<K, ALONG>(&piece, run, index, RUNS_AHEAD).store(place(run, index));
+                    }
+                    if whole < length {
+                        load::<K, ALONG>(&block, run, whole, RUNS_AHEAD).store(place(run, whole));
                     }
                 }
             },

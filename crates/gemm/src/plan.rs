@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::element::Element;
-use crate::kernel::{Kernel, Plain, Rows};
+use crate::kernel::{Instruction, Kernel, Plain, Rows};
 use crate::output::{Terms, finish};
 use crate::product::{Float, Product};
 use crate::scratch::Scratch;
@@ -23,23 +23,23 @@ pub struct Plan {
 }
 
 /// A set of instructions: it plans a product, unless this processor lacks them or they do not serve the product.
-type Planner = fn(&Product, usize) -> Option<Plan>;
+pub(crate) type Planner = fn(&Product, usize) -> Option<Plan>;
 
 /// The fastest come first.
 pub(crate) const PLANNERS: &[Planner] = {
     #[cfg(target_arch = "x86_64")]
     use {
-        crate::bfloat::{Dot, Tiles, has_dot, has_tiles},
+        crate::bfloat::{dot_plan, tiles::Amx, tiles_plan, widening_plan},
         crate::vector::x86::{has_avx2, has_avx512},
         std::arch::x86_64::{__m256, __m256d, __m512, __m512d},
     };
     &[
         #[cfg(target_arch = "x86_64")]
-        |product, threads| {
-            (wants_pairs(product) && has_tiles()).then(|| blocked_plan::<Tiles>(product, threads))
-        },
+        tiles_plan::<Amx>,
         #[cfg(target_arch = "x86_64")]
-        |product, threads| (wants_pairs(product) && has_dot()).then(|| blocked_plan::<Dot>(product, threads)),
+        dot_plan,
+        #[cfg(target_arch = "x86_64")]
+        widening_plan,
         #[cfg(target_arch = "x86_64")]
         |product, threads| has_avx512().then(|| plain_plan::<__m512, __m512d>(product, threads)),
         #[cfg(target_arch = "x86_64")]
@@ -74,37 +74,32 @@ impl Plan {
 }
 
 /// The product, or its transposition, if either has few rows.
-fn as_thin(product: &Product) -> Option<Product> {
+pub(crate) fn as_thin(product: &Product) -> Option<Product> {
     let [m, n, k] = product.sizes;
     // A transposed output is written an element at a time, which only long sums pay for.
     let turned = (n < m && k >= 4 * n).then(|| product.transposed());
     turned.filter(thin::suits).or(Some(*product).filter(thin::suits))
 }
 
-#[cfg(target_arch = "x86_64")]
-fn wants_pairs(product: &Product) -> bool {
-    // With more than a few rows, converting a large factor takes longer than packing it.
-    let is_small = |Product { sizes: [m, n, k], .. }| m <= 8 || n.saturating_mul(k) < 1 << 16;
-    product.input == Float::Bf16 && !as_thin(product).is_some_and(is_small)
-}
-
 fn plain_plan<S: Single, D: Vector<Scalar = f64>>(product: &Product, threads: usize) -> Plan {
     match product.input {
-        Float::F16 => typed_plan::<S, f16>(product, threads),
-        Float::Bf16 => typed_plan::<S, bf16>(product, threads),
-        Float::F32 => typed_plan::<S, f32>(product, threads),
-        Float::F64 => typed_plan::<D, f64>(product, threads),
+        Float::F16 => register_plan::<Plain<S, f16>, S>(product, threads),
+        Float::Bf16 => register_plan::<Plain<S, bf16>, S>(product, threads),
+        Float::F32 => register_plan::<Plain<S, f32>, S>(product, threads),
+        Float::F64 => register_plan::<Plain<D, f64>, D>(product, threads),
     }
 }
 
-fn typed_plan<V: Vector<Scalar: Element<V>>, T: Element<V>>(product: &Product, threads: usize) -> Plan {
-    let Some(product) = as_thin(product) else { return blocked_plan::<Plain<V, T>>(product, threads) };
-    let split = Split::new(&product, &thin::costs::<V, T>(&product), threads);
+/// A plan for a kernel that multiplies in registers, with the instruction `I`.
+pub(crate) fn register_plan<K: Kernel, I: Instruction<K::Vector>>(product: &Product, threads: usize) -> Plan {
+    let Some(product) = as_thin(product) else { return blocked_plan::<K>(product, threads) };
+    let split = Split::new(&product, &thin::costs::<K>(&product), threads);
     // SAFETY: passed on to the caller of `Plan::run`.
-    Plan { product, split, run: |plan, each| unsafe { run::<V, T>(plan, each, thin::compute::<V, T>) } }
+    let run = |plan: &Plan, each| unsafe { run::<K::Vector, K::Input>(plan, each, thin::compute::<K, I>) };
+    Plan { product, split, run }
 }
 
-fn blocked_plan<K: Kernel>(product: &Product, threads: usize) -> Plan {
+pub(crate) fn blocked_plan<K: Kernel>(product: &Product, threads: usize) -> Plan {
     let split = Split::new(product, &blocked::costs::<K>(product), threads);
     // SAFETY: passed on to the caller of `Plan::run`.
     let run = |plan: &Plan, each| unsafe { run::<K::Vector, K::Input>(plan, each, blocked::compute::<K>) };

@@ -2,6 +2,8 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
+use crate::vector::Scalar;
+
 /// The type of a matrix's elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -69,7 +71,20 @@ pub struct Product {
 }
 
 impl Product {
-    /// The same work, written as `cᵀ = bᵀ · aᵀ`. Only `thin` takes the output's steps that this gives.
+    /// `alpha` and `beta`. For a `bf16` output, a NaN loses the bits that rounding could carry into its exponent.
+    pub(crate) fn factors<S: Scalar>(&self) -> [S; 2] {
+        const BF16_BITS: u64 = !0 << 45;
+        [self.alpha, self.beta].map(|factor| {
+            let is_cut = factor.is_nan() && self.output == Float::Bf16;
+            S::from_f64(if is_cut {
+                f64::from_bits((factor.to_bits() | f64::NAN.to_bits()) & BF16_BITS)
+            } else {
+                factor
+            })
+        })
+    }
+
+    /// The same work, written as `cᵀ = bᵀ · aᵀ`. Only `output` takes the output's steps that this gives.
     pub(crate) fn transposed(self) -> Self {
         let [m, n, k] = self.sizes;
         let (a, b, c) = (self.b.transposed(), self.a.transposed(), self.c.transposed());

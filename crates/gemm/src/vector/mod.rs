@@ -19,7 +19,7 @@ pub(crate) const LINE: usize = 64;
 const QUIET: u32 = 1 << 22;
 
 /// The type of sums.
-pub(crate) trait Scalar: Copy + Default + Add<Output = Self> + 'static {
+pub(crate) trait Scalar: Copy + Default + PartialEq + Add<Output = Self> + 'static {
     fn from_f64(value: f64) -> Self;
 }
 
@@ -84,14 +84,14 @@ pub(crate) trait Vector: Copy + 'static {
         unsafe { to.copy_from_nonoverlapping((&raw const self).cast(), count) }
     }
 
-    /// Fewer 16-bit elements than there are lanes, and then zeros.
+    /// Fewer 16-bit elements than there are lanes but at least one, and then zeros.
     #[inline(always)]
     unsafe fn read_halves(from: *const u16, count: usize) -> [u16; MOST_LANES] {
         // SAFETY: passed on to the caller.
         unsafe { gather(from, 1, count) }
     }
 
-    /// Writes fewer 16-bit elements than there are lanes.
+    /// Writes fewer 16-bit elements than there are lanes, but at least one.
     #[inline(always)]
     unsafe fn write_halves(halves: [u16; MOST_LANES], to: *mut u16, count: usize) {
         // SAFETY: passed on to the caller.
@@ -114,7 +114,8 @@ pub(crate) trait Single: Vector<Scalar = f32> {
         }
     }
 
-    /// It rounds to the nearest, and a tie to the even one.
+    /// It rounds to the nearest, and a tie to the even one. On x86, the lower half of a NaN must be zero, as it is in
+    /// those that the processor makes or passes on from a `bf16`.
     #[inline(always)]
     unsafe fn store_bf16(self, to: *mut bf16) {
         let mut wide = [0.0; MOST_LANES];

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::{QUIET, Single, Vector};
+use super::{Single, Vector};
 
 pub(crate) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -30,6 +30,21 @@ macro_rules! methods {
 }
 pub(crate) use methods;
 
+/// A constant vector whose 16-bit lanes follow from their index.
+macro_rules! table {
+    ($vector:ty, |$at:ident| $lane:expr) => {
+        const {
+            let (mut lanes, mut $at) = ([0u16; size_of::<$vector>() / 2], 0);
+            while $at < lanes.len() as u16 {
+                lanes[$at as usize] = $lane;
+                $at += 1;
+            }
+            std::mem::transmute::<[u16; size_of::<$vector>() / 2], $vector>(lanes)
+        }
+    };
+}
+pub(crate) use table;
+
 /// AVX2's mask for the first `count` of eight lanes.
 #[inline(always)]
 unsafe fn first_lanes(count: usize) -> __m256i {
@@ -51,6 +66,18 @@ impl Vector for __m256 {
         fn mul_add(self, factor: Self, term: Self) -> Self { _mm256_fmadd_ps(self, factor, term) }
         fn load_first(from: *const f32, count: usize) -> Self { _mm256_maskload_ps(from, first_lanes(count)) }
         fn store_first(self, to: *mut f32, count: usize) { _mm256_maskstore_ps(to, first_lanes(count), self) }
+        // Masks select whole pairs, so the last element moves by itself.
+        fn read_halves(from: *const u16, count: usize) -> [u16; 16] {
+            let pairs = _mm_maskload_epi32(from.cast(), _mm256_castsi256_si128(first_lanes(count / 2)));
+            let is_last = _mm_cmpeq_epi16(_mm_set1_epi16(count as i16 - 1), _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7));
+            let last = _mm_and_si128(_mm_set1_epi16(from.add(count - 1).read() as i16), is_last);
+            transmute::<[__m128i; 2], [u16; 16]>([_mm_or_si128(pairs, last), _mm_setzero_si128()])
+        }
+        fn write_halves(halves: [u16; 16], to: *mut u16, count: usize) {
+            let mask = _mm256_castsi256_si128(first_lanes(count / 2));
+            _mm_maskstore_epi32(to.cast(), mask, _mm_loadu_si128(halves.as_ptr().cast()));
+            to.add(count - 1).write(halves[(count - 1) % 8]);
+        }
         fn zip(self, other: Self) -> [Self; 2] {
             let (low, high) = (_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other));
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
@@ -66,17 +93,19 @@ impl Vector for __m256 {
 impl Single for __m256 {
     methods! {
         fn load_bf16(from: *const bf16) -> Self {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+            // A byte with its highest bit set selects zero.
+            let places = table!(__m256i, |at| if at % 2 == 0 { 0x8080 } else { 0x0100 + 0x0101 * (at - 1) });
+            let both = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(both, places))
         }
         fn store_bf16(self, to: *mut bf16) {
             let bits = _mm256_castps_si256(self);
             let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
             let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
-            let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(QUIET as i32));
-            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(self, self));
-            let upper = _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, is_nan));
-            let packed = _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256::<1>(upper));
-            _mm_storeu_si128(to.cast(), packed)
+            // Each half of the vector gathers the upper bytes of its lanes.
+            let places = table!(__m256i, |at| 0x0302 + 0x0404 * (at % 4));
+            let packed = _mm256_permute4x64_epi64::<0b1000>(_mm256_shuffle_epi8(rounded, places));
+            _mm_storeu_si128(to.cast(), _mm256_castsi256_si128(packed))
         }
         fn load_f16(from: *const f16) -> Self { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
         fn store_f16(self, to: *mut f16) {
@@ -142,15 +171,17 @@ impl Vector for __m512 {
 impl Single for __m512 {
     methods! {
         fn load_bf16(from: *const bf16) -> Self {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
+            let halves = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
+            let places = table!(__m512i, |at| at / 2);
+            _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, places, halves))
         }
         fn store_bf16(self, to: *mut bf16) {
             let bits = _mm512_castps_si512(self);
-            let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
-            let rounded = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
-            let is_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self, self);
-            let chosen = _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(QUIET as i32));
-            _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(chosen)))
+            let is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(1 << 16));
+            let if_even = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
+            let rounded = _mm512_mask_add_epi32(if_even, is_odd, bits, _mm512_set1_epi32(0x8000));
+            let places = table!(__m512i, |at| 2 * at + 1);
+            _mm256_storeu_si256(to.cast(), _mm512_castsi512_si256(_mm512_permutexvar_epi16(places, rounded)))
         }
         fn load_f16(from: *const f16) -> Self { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
         fn store_f16(self, to: *mut f16) {

@@ -1,10 +1,13 @@
 //! Every set of instructions that this processor has, against sums in `f64`. Elements are small integers, so all
 //! sums are exact, and each result is the exact one rounded once.
 
+#[cfg(target_arch = "x86_64")]
+mod tiles;
+
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::plan::PLANNERS;
+use crate::plan::{PLANNERS, Planner};
 use crate::{Float, Matrix, Product};
 
 const TYPES: [[Float; 2]; 6] = [
@@ -15,6 +18,14 @@ const TYPES: [[Float; 2]; 6] = [
     [Float::Bf16, Float::Bf16],
     [Float::Bf16, Float::F32],
 ];
+
+fn planners() -> Vec<Planner> {
+    let simulated: &[Planner] = &[
+        #[cfg(target_arch = "x86_64")]
+        crate::bfloat::tiles_plan::<tiles::Simulated>,
+    ];
+    [PLANNERS, simulated].concat()
+}
 
 /// A batch of matrices with NaN in its gaps and on both sides.
 struct Operand {
@@ -90,7 +101,7 @@ fn check(random: &mut Rng, sizes @ [m, n, k]: [usize; 3], [input, output]: [Floa
     let ((_a, a), (_b, b), (_bias, bias)) = (a.stored(input), b.stored(input), bias.stored(output));
     let (expected, bias) = (expected.stored(output).0, has_bias.then_some(bias));
     let mut has_cut = false;
-    for (number, planner) in PLANNERS.iter().enumerate() {
+    for (number, planner) in planners().into_iter().enumerate() {
         let (found, c) = c.stored(output);
         let product = Product { sizes, batches, a, b, c, bias, input, output, alpha, beta };
         let Some(plan) = planner(&product, threads) else { continue };
@@ -128,6 +139,18 @@ fn products_of_several_blocks_and_parts_are_exact() {
 }
 
 #[test]
+fn narrow_bf16_products_are_exact_with_whole_and_partial_tiles() {
+    let mut random = Rng::with_seed(5);
+    for round in 0..200 {
+        let [long, k] =
+            [3..12, 8..40].map(|range| 32 * random.usize(range) + random.choice([0, 0, 1, 16, 30]).unwrap());
+        let few = random.usize(1..36);
+        let sizes = if random.bool() { [few, long, k] } else { [long, few, k] };
+        check(&mut random, sizes, TYPES[4 + round % 2]);
+    }
+}
+
+#[test]
 fn long_sums_are_shared_among_threads() {
     let mut random = Rng::with_seed(3);
     for sizes in [[1, 1, 90_001], [1, 100, 9000], [5, 7, 9001], [40, 3, 7000], [35, 21, 5003]] {
@@ -146,18 +169,45 @@ fn sums_of_any_bits_are_rounded_as_half_rounds_them() {
             (Float::Bf16, bf16::ONE.to_bits(), bf16::from_f32(value).to_bits()),
             (Float::F16, f16::ONE.to_bits(), f16::from_f32(value).to_bits()),
         ] {
-            for planner in PLANNERS {
-                let (ones, mut found) = ([one; 17], [0u16; 17]);
+            // A thin product's sums are rounded in memory, and a tile's in registers.
+            for (planner, rows) in planners().into_iter().flat_map(|planner| [(planner, 1), (planner, 17)]) {
+                let (ones, mut found) = ([one; 17 * 17], vec![0u16; 17 * rows]);
                 let row = |address| Matrix { address, row_step: 17, column_step: 1, batch_step: 0 };
                 let (a, c) =
                     (row(ones.as_ptr().expose_provenance()), row(found.as_mut_ptr().expose_provenance()));
-                let (sizes, input, output, alpha) = ([1, 17, 1], float, float, value.into());
+                let (sizes, input, output, alpha) = ([rows, 17, 1], float, float, value.into());
                 let product =
                     Product { sizes, batches: 1, a, b: a, c, bias: None, input, output, alpha, beta: 0.0 };
                 let Some(plan) = planner(&product, 1) else { continue };
                 // SAFETY: the operands are allocated, and the output is apart.
                 unsafe { plan.run(|_, count, work| (0..count).for_each(work)) };
-                assert_eq!(found, [expected; 17], "{float:?} of {:x}", value.to_bits());
+                // The processor's own rounding takes subnormal numbers for zero. Its planners serve only `bf16`.
+                let is_native = planner(&Product { input: Float::F16, ..product }, 1).is_none();
+                let expected =
+                    if is_native && rows > 1 && value.is_subnormal() { expected & 0x8000 } else { expected };
+                assert_eq!(found, vec![expected; 17 * rows], "{float:?} of {:x}", value.to_bits());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_nan_of_any_bits_stays_one_in_a_bf16_output() {
+    let (one, nan, wide_nan) = (bf16::ONE, bf16::from_bits(!0), f64::from_bits(!0));
+    for (factor, term, beta) in [(nan, one, 1.0), (one, nan, 1.0), (one, nan, 2.0), (one, one, wide_nan)] {
+        for sizes @ [m, n, _] in [[1, 17, 1], [17, 17, 3], [40, 40, 40]] {
+            for planner in planners() {
+                let (factors, mut found) = ([factor; 40 * 40], vec![term; m * n]);
+                let row = |address| Matrix { address, row_step: n, column_step: 1, batch_step: 0 };
+                let (a, c) =
+                    (row(factors.as_ptr().expose_provenance()), row(found.as_mut_ptr().expose_provenance()));
+                let (input, output) = (Float::Bf16, Float::Bf16);
+                let product =
+                    Product { sizes, batches: 1, a, b: a, c, bias: None, input, output, alpha: 1.0, beta };
+                let Some(plan) = planner(&product, 1) else { continue };
+                // SAFETY: the operands are allocated, and the output is apart.
+                unsafe { plan.run(|_, count, work| (0..count).for_each(work)) };
+                assert!(found.iter().all(|value| value.is_nan()), "{plan:#?}");
             }
         }
     }
