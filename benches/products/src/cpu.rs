@@ -2,6 +2,8 @@
 //!
 //! Each side calls without a graph, on all cores, and is timed by the host until its last product has finished.
 
+use std::time::{Duration, Instant};
+
 use anyaccel::{Device, bf16};
 
 use crate::median;
@@ -14,12 +16,15 @@ const MOST_RATIO: f64 = 1.5;
 const MOST_BF16_RATIO: f64 = 1.1;
 /// A turn takes about this many seconds.
 const TURN: f64 = 0.006;
+/// In each round, our two sides take turns for at least this long. A pair of turns is off by more than a tenth too
+/// often, even with `f32` on both sides, for the median of a few to settle a ratio near 1.
+const OUR_TURNS: Duration = Duration::from_millis(40);
 
 /// Ours in `f32`, ours in `bf16`, and PyTorch.
 struct Sides([Box<dyn Side>; 3]);
 
 impl Sides {
-    /// Our median seconds, and the medians of ours ÷ PyTorch's and of `bf16` ÷ `f32` within a round.
+    /// Our median seconds, and the medians of ours ÷ PyTorch's within a round and of `bf16` ÷ `f32` within a pair of turns.
     fn measure(&mut self, shape: &Shape, rounds: u16) -> Result<[f64; 3]> {
         let Self(sides) = self;
         sides[0].prepare(shape, 2)?;
@@ -28,16 +33,23 @@ impl Sides {
             side.prepare(shape, repeats)?;
             side.time()?;
         }
-        let mut rows = Vec::new();
-        for round in 0..usize::from(rounds) {
-            let mut times = [0.0; 3];
-            // A processor is faster after a rest, so the order changes.
-            for side in [[0, 1, 2], [1, 0, 2]][round % 2] {
-                times[side] = sides[side].time()?;
+        let (mut seconds, mut ratios, mut bf16_ratios) = (Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..rounds {
+            let (start, mut ours) = (Instant::now(), Vec::new());
+            while ours.is_empty() || start.elapsed() < OUR_TURNS {
+                let mut times = [0.0; 2];
+                // A processor is faster after a rest, so the order changes.
+                for side in [[0, 1], [1, 0]][bf16_ratios.len() % 2] {
+                    times[side] = sides[side].time()?;
+                }
+                ours.push(times[0]);
+                bf16_ratios.push(times[1] / times[0]);
             }
-            rows.push([times[0], times[0] / times[2], times[1] / times[0]]);
+            // PyTorch has one turn, so only our first counts against it.
+            seconds.push(ours[0]);
+            ratios.push(ours[0] / sides[2].time()?);
         }
-        Ok([0, 1, 2].map(|column| median(rows.iter().map(|row| row[column]).collect())))
+        Ok([seconds, ratios, bf16_ratios].map(median))
     }
 }
 
