@@ -1,8 +1,9 @@
 //! NVRTC, and hipRTC with the little of comgr that lists its targets.
 
 use std::ffi::{CStr, CString, c_char};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
+use std::{fs, io};
 
 use anyaccel_core::driver::{Source, standard_headers};
 
@@ -77,19 +78,34 @@ fn with_options(vendor: Vendor, source: &Source, options: &[String]) -> Result<S
     source
         .text
         .insert_str(0, &macros.map(|(name, value)| format!("#define {name} {value}\n")).collect::<String>());
-    // The emulator has the headers that the CUDA backend writes to a new folder, or gives in memory if it cannot. Either
-    // would defeat the cache.
-    let folders = options.iter().filter_map(|option| option.strip_prefix("-I"));
-    source
-        .headers
-        .retain(|(name, text)| name.contains('.') || !standard_headers().any(|ours| ours == (name, text)));
+    // The emulator has its own standard headers, so copies of ours are left out, in memory or in a folder. The cache's
+    // key then does not depend on where they were.
+    source.headers.retain(|(name, text)| name.contains('.') || !is_standard(name, text));
+    let folders = options.iter().filter_map(|option| option.strip_prefix("-I")).map(PathBuf::from);
     source.include_dirs =
-        folders.filter(|folder| !folder.contains("/anyaccel-headers-")).map(Into::into).collect();
+        folders.filter(|folder| !has_only_standard_headers(folder).unwrap_or(false)).collect();
     Ok(source)
 }
 
+fn is_standard(name: &str, text: &str) -> bool {
+    standard_headers().any(|ours| ours == (name, text))
+}
+
+fn has_only_standard_headers(folder: &Path) -> io::Result<bool> {
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        if !entry.file_type()?.is_file()
+            || !is_standard(&name.to_string_lossy(), &fs::read_to_string(entry.path())?)
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 /// Writes the files that were read where the options ask for them, each vendor in its own form.
-fn list(vendor: Vendor, options: &[String], headers: &[PathBuf]) -> std::io::Result<()> {
+fn list(vendor: Vendor, options: &[String], headers: &[PathBuf]) -> io::Result<()> {
     let files = headers.iter().map(|file| file.display().to_string());
     let (option, text) = if vendor == Vendor::Cuda {
         let files =
@@ -100,10 +116,7 @@ fn list(vendor: Vendor, options: &[String], headers: &[PathBuf]) -> std::io::Res
         let files: String = files.map(|file| format!(" \\\n  {}", file.replace(' ', "\\ "))).collect();
         ("-MF", format!("/tmp/comgr-0/output/program.cu.o: /tmp/comgr-0/input/program.cu{files}\n"))
     };
-    options
-        .iter()
-        .find_map(|given| given.strip_prefix(option))
-        .map_or(Ok(()), |path| std::fs::write(path, text))
+    options.iter().find_map(|given| given.strip_prefix(option)).map_or(Ok(()), |path| fs::write(path, text))
 }
 
 fn error_text(code: i32) -> *const c_char {
