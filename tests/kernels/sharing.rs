@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyaccel::{Buffer, DeviceManager, Grid, Kernel, Priority, Program, Stream};
 use anyaccel_attributes::compiler_test;
+use anyaccel_harness::eventually;
 
 use crate::cpu;
 
@@ -39,11 +40,7 @@ fn during_a_launch(word: &Buffer<u32>, stream: &Stream, other: impl FnOnce()) {
     let program = program.define("STAGE", format!("(unsigned*){:p}", stage.as_ptr()));
     let kernel = Kernel::from_source(&program, "set", stream.device()).unwrap();
     thread::scope(|scope| {
-        let await_the_launch = move || {
-            while stage.load(SeqCst) == 0 {
-                thread::yield_now();
-            }
-        };
+        let await_the_launch = move || eventually(|| stage.load(SeqCst) != 0);
         // First, since no thread can start while a constructor runs.
         let (started, has_started) = mpsc::channel();
         scope.spawn(move || {

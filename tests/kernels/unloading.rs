@@ -1,11 +1,11 @@
 //! Dropped programs.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 use anyaccel::{Buffer, Device, DeviceManager, Graph, Grid, Kernel, Priority, Program, Stream};
 use anyaccel_attributes::compiler_test;
-use anyaccel_harness::{Sim, Vendor};
+use anyaccel_harness::{Sim, Vendor, eventually};
 
 use crate::{cpu, word};
 
@@ -18,15 +18,6 @@ fn add(value: u32, out: &mut Buffer<u32>, stream: &Stream) -> anyaccel::Result<(
     let kernel = Kernel::from_source(&adding(value), "add", stream.device())?;
     // SAFETY: it writes one word.
     unsafe { kernel.launch(Grid::new([1], [1]), (out,), stream) }
-}
-
-#[track_caller]
-fn eventually(holds: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(60));
-        thread::sleep(Duration::from_millis(2));
-    }
 }
 
 #[compiler_test]

@@ -1,17 +1,13 @@
 //! The cache of pinned memory, and a driver that will not pin.
 
 use anyaccel::{Buffer, Device, Error, PinnedBuffer};
-use anyaccel_harness::Sim;
+use anyaccel_harness::{Sim, eventually};
 
 use crate::stats;
 use crate::support::{MIB, assigned, cpu};
 
 fn wait_until_pinned_is_at_most(bytes: usize, device: Device) {
-    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
-    while stats(device).pinned_bytes > bytes as u64 {
-        assert!(std::time::Instant::now() < deadline, "the excess was never freed");
-        std::thread::sleep(std::time::Duration::from_millis(1));
-    }
+    eventually(|| stats(device).pinned_bytes <= bytes as u64);
 }
 
 #[test]

@@ -40,9 +40,7 @@ fn our_threads_and_calls_leave_a_foreign_capture_whole() {
                 assert!(data.to_vec(&stream).unwrap().iter().all(|&sum| sum == 2.0));
                 stream.synchronize().unwrap();
                 assert!(stream.query().unwrap());
-                while !called.load(Ordering::SeqCst) {
-                    std::thread::yield_now();
-                }
+                eventually(|| called.load(Ordering::SeqCst));
                 drop(data);
                 device.empty_cache().unwrap();
             };
@@ -80,11 +78,7 @@ fn collectives_across_pages_are_captured() {
             });
             (0..2).for_each(|index| device(index).empty_cache().unwrap());
             // A communicator frees its own memory once its graphs are gone, and another thread may be destroying them.
-            let began = std::time::Instant::now();
-            while sim.live().allocations > 0 && began.elapsed() < PATIENCE {
-                std::thread::yield_now();
-            }
-            assert_eq!(sim.live().allocations, 0);
+            eventually(|| sim.live().allocations == 0);
         });
     }
 }

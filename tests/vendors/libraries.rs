@@ -90,9 +90,7 @@ fn a_communicator_outlives_the_thread_that_joined() {
             let is_joining = |task: fs::DirEntry| {
                 fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.trim() == "anyaccel-join")
             };
-            while fs::read_dir("/proc/self/task").unwrap().flatten().any(is_joining) {
-                std::thread::yield_now();
-            }
+            eventually(|| !fs::read_dir("/proc/self/task").unwrap().flatten().any(is_joining));
             if aborts {
                 ranks[0].abort();
             }

@@ -14,7 +14,7 @@ use anyaccel::{
     Buffer, Communicator, CommunicatorId, CommunicatorOptions, Device, DeviceManager, Error, Priority,
     Reduction, Result, Stream, Wait,
 };
-use anyaccel_harness::{Control, Sim};
+use anyaccel_harness::{Control, Sim, eventually};
 
 /// For scenarios that hang when they fail.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,9 +37,7 @@ fn beside<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() ->
 
 /// Waits until another thread has called a function whose name starts with one of `prefixes`.
 fn await_call(sim: &Control, prefixes: &[&str]) {
-    while prefixes.iter().all(|prefix| sim.count(prefix) == 0) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    eventually(|| prefixes.iter().any(|prefix| sim.count(prefix) > 0));
 }
 
 #[track_caller]

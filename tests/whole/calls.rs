@@ -1,7 +1,7 @@
 //! Which driver calls are made, and on which device.
 
 use anyaccel::{Buffer, DeviceManager, Graph, PinnedBuffer, Prefetcher, Priority, Wait};
-use anyaccel_harness::Sim;
+use anyaccel_harness::{Sim, eventually};
 
 use crate::support::{MIB, assigned, in_time, stream};
 use crate::trainer::Trainer;
@@ -107,9 +107,7 @@ fn small_downloads_that_wait_hold_up_no_other_and_each_gets_its_own_data() {
         sim.reset_calls();
         std::thread::scope(|scope| {
             (0..).zip(&held).for_each(|(value, stream)| _ = scope.spawn(move || download(value, stream)));
-            while sim.count("cuStreamSynchronize") < held.len() {
-                std::thread::yield_now();
-            }
+            eventually(|| sim.count("cuStreamSynchronize") >= held.len());
             download(99, &free);
             drop(gates);
         });

@@ -6,7 +6,7 @@ use anyaccel::{
     Buffer, Device, DeviceManager, Error, Graph, Grid, Kernel, PinnedBuffer, Prefetcher, Priority, Program,
     Result, Wait,
 };
-use anyaccel_harness::{Control, Sim};
+use anyaccel_harness::{Control, Sim, eventually};
 
 use crate::support::{MIB, assigned, stream};
 use crate::trainer::Trainer;
@@ -285,9 +285,7 @@ fn a_download_outlasts_a_driver_that_refuses_to_wait_for_it() {
         let gate = sim.hold(stream.raw().0);
         std::thread::scope(|scope| {
             let download = scope.spawn(|| buffer.download(target.write().unwrap(), &stream));
-            while sim.count("cuStreamSynchronize") < 50 && !download.is_finished() {
-                std::thread::yield_now();
-            }
+            eventually(|| sim.count("cuStreamSynchronize") >= 50 || download.is_finished());
             assert!(!download.is_finished(), "the memory was given back while the copy was held");
             drop(gate);
             download.join().unwrap().unwrap();

@@ -1,6 +1,7 @@
 //! The cache, its limit, and pinned memory.
 
 use anyaccel::{Buffer, DeviceManager, Error, Grid, Kernel, PinnedBuffer, Prefetcher, Program};
+use anyaccel_harness::eventually;
 
 use crate::support::{Gate, MIB, cpu, stream};
 
@@ -75,11 +76,7 @@ fn unused_pinned_memory_is_recycled_up_to_its_cap() {
     let address = pin().raw();
     assert_eq!(pin().raw(), address);
     drop((0..16).map(|_| pin()).collect::<Vec<_>>());
-    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
-    while device.memory_stats().unwrap().pinned_bytes > 4 * MIB as u64 {
-        assert!(std::time::Instant::now() < deadline, "the excess was never freed");
-        std::thread::yield_now();
-    }
+    eventually(|| device.memory_stats().unwrap().pinned_bytes <= 4 * MIB as u64);
 }
 
 #[test]

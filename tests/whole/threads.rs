@@ -6,6 +6,7 @@ use std::task::{Context, Waker};
 use std::time::Instant;
 
 use anyaccel::{Buffer, Error, Graph, Group, Request, Wait};
+use anyaccel_harness::eventually;
 
 use crate::support::{GLIMPSE, Gate, MIB, PATIENCE, cpu, in_time, stream};
 
@@ -102,9 +103,7 @@ fn copy_beside_a_replay(target: &mut Buffer<u8>, source: &Buffer<u8>, mut graph:
     std::thread::scope(|scope| {
         scope.spawn(|| target.copy_from(source, &held).unwrap());
         // The first piece has been read, and its upload waits for the gate.
-        while device.memory_stats().unwrap().staging_bytes == 0 {
-            std::thread::yield_now();
-        }
+        eventually(|| device.memory_stats().unwrap().staging_bytes > 0);
         scope.spawn(|| replayed.store(graph.replay(None).is_ok(), Ordering::Relaxed));
         std::thread::sleep(GLIMPSE);
         drop(gate);

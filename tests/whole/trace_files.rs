@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use anyaccel::{Buffer, Device, Settings};
-use anyaccel_harness::Sim;
+use anyaccel_harness::{Sim, eventually};
 use serde_json::Value;
 
 use crate::support::{assigned, cpu, join, stream};
@@ -102,9 +102,7 @@ fn a_child_forked_after_the_start_traces_its_own_backend_apart() {
         let own = threads();
         work("before");
         // A child may start threads only if its parent had none of anyaccel's: they share the table of waiting threads.
-        while threads() > own {
-            std::thread::sleep(std::time::Duration::from_millis(20));
-        }
+        eventually(|| threads() <= own);
         join(fork(|| work_on(cpu(|settings| *settings = Settings::from_env().unwrap())[0], "child")));
         work("after");
     };
@@ -116,9 +114,7 @@ fn a_forked_child_keeps_the_trace_of_a_parent_that_has_ended() {
     let program = || {
         let parent = std::process::id();
         fork(|| {
-            while std::os::unix::process::parent_id() == parent {
-                std::thread::sleep(std::time::Duration::from_millis(5));
-            }
+            eventually(|| std::os::unix::process::parent_id() != parent);
             work("orphan");
         });
         work("parent");

@@ -3,9 +3,8 @@
 use std::io::{BufRead, BufReader, Lines, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use anyaccel_harness::Sim;
+use anyaccel_harness::{Sim, eventually};
 
 use crate::{Outcome, assert_says, command, outcome_of, run};
 
@@ -142,11 +141,7 @@ fn nothing_that_the_ranks_started_is_left() {
     let (mut child, _lines, ids) = start("", "sleep 600 & echo $$ $!; wait");
     child.kill().unwrap();
     assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL));
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while ids.iter().any(is_running) {
-        assert!(Instant::now() < deadline, "some of {ids:?} outlived the command");
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    eventually(|| !ids.iter().any(is_running));
 }
 
 #[test]

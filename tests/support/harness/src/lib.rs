@@ -14,8 +14,10 @@ mod control;
 mod files;
 mod hccl;
 mod sim;
+mod wait;
 
 pub use control::{Control, Gate, Live};
 pub use files::has_compiler;
 pub use hccl::HcclRank;
 pub use sim::{Driver, Peer, Sim, Vendor};
+pub use wait::eventually;

@@ -1,6 +1,6 @@
 use std::thread;
 
-use anyaccel_harness::{Control, Sim};
+use anyaccel_harness::{Control, Sim, eventually};
 
 use crate::calls::{assert_holds, call, make, ok, open, upload};
 
@@ -132,9 +132,7 @@ fn a_non_blocking_join_is_in_progress_until_all_ranks_have_called() {
         let first = join(0);
         assert_eq!(asynchronous_error(sim, first), 7);
         join(1);
-        while asynchronous_error(sim, first) == 7 {
-            thread::yield_now();
-        }
+        eventually(|| asynchronous_error(sim, first) != 7);
         assert_eq!(asynchronous_error(sim, first), 0);
     });
 }
