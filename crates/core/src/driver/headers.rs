@@ -93,11 +93,11 @@ const IN_PLACE_OF_THE_TOOLKIT: [&[Header]; 4] = [
             "__match_any_sync" "__match_all_sync" "__syncwarp" "__activemask" "__trap" "__nanosleep"
             "__popc" "__popcll" "__ffs" "__ffsll" "__umul24" "__funnelshift_lc" "__funnelshift_rc" "__mul64hi" "__sad"
             "__usad" "__hadd" "__rhadd" "__uhadd" "__urhadd" "__saturatef" "__frsqrt_rn"
-            "__dadd_rn" "__dsub_rn" "__dmul_rn" "__ddiv_rn" "expm1" "expm1f" "log1p" "log1pf" "int64_t" "uint64_t"
+            "__dadd_rn" "__dsub_rn" "__dmul_rn" "__ddiv_rn" "expm1" "expm1f" "log1p" "log1pf" "ilogb" "ilogbf"
             "half" "half2" "__half" "__half2" "__half_raw" "__half2_raw" "__float2half" "__double2half" "__short_as_half"
             "__ushort_as_half" "__float2half2_rn" "__floats2half2_rn" "__float22half2_rn" "make_half2"
             "__float2bfloat16" "__double2bfloat16" "__short_as_bfloat16" "__ushort_as_bfloat16" "__float2bfloat162_rn"
-            "__floats2bfloat162_rn" "__float22bfloat162_rn" "uchar" "ullong"
+            "__floats2bfloat162_rn" "__float22bfloat162_rn" "uchar" "ullong" "int64_t" "uint64_t"
         ] [""]
         ["atomic"] ["Add" "Sub" "Exch" "Min" "Max" "And" "Or" "Xor" "Inc" "Dec" "CAS"]
         ["__reduce_"] ["add_sync" "min_sync" "max_sync" "and_sync" "or_sync" "xor_sync"]

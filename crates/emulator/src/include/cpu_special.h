@@ -85,7 +85,10 @@ ANYACCEL_BOTH(norm4d, ANYACCEL_XYZW, __builtin_hypot(__builtin_hypot(Wide(x), y)
 ANYACCEL_BOTH(rnorm3d, ANYACCEL_XYZ, 1 / norm3d(Wide(x), Wide(y), Wide(z)))
 ANYACCEL_BOTH(rnorm4d, ANYACCEL_XYZW, 1 / norm4d(Wide(x), Wide(y), Wide(z), Wide(w)))
 ANYACCEL_BOTH(scalbn, ANYACCEL_XN, __builtin_scalbn(Wide(x), n)) ANYACCEL_BOTH(remquo, ANYACCEL_XYN, __builtin_remquo(Wide(x), y, n))
-ANYACCEL_WHOLE(ilogb, int) ANYACCEL_WHOLE(lrint, long) ANYACCEL_WHOLE(lround, long) ANYACCEL_WHOLE(llrint, long long) ANYACCEL_WHOLE(llround, long long)
+// C leaves it to the library what 0 and a NaN give.
+ANYACCEL_ONE(ilogb, int, double, ANYACCEL_X, __builtin_fabs(x) > 0 ? __builtin_ilogb(Wide(x)) : -__INT_MAX__ - 1)
+ANYACCEL_ONE(ilogbf, int, float, ANYACCEL_X, ilogb(Wide(x)))
+ANYACCEL_WHOLE(lrint, long) ANYACCEL_WHOLE(lround, long) ANYACCEL_WHOLE(llrint, long long) ANYACCEL_WHOLE(llround, long long)
 #undef ANYACCEL_UNARY
 #undef ANYACCEL_XYN
 #undef ANYACCEL_XN

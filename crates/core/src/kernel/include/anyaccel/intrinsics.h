@@ -128,6 +128,9 @@ template <class Expected, class Next> __device__ inline unsigned short atomicCAS
     template <class Number> __device__ inline double name(Number x) { return (double)x == 0 ? (double)x : __ocml_##name##_f64(x); }
 ANYACCEL_EACH(expm1) ANYACCEL_EACH(log1p)
 #undef ANYACCEL_EACH
+// hipRTC's give the greatest `int` for a NaN.
+__device__ inline int ilogbf(float x) { return __builtin_fabsf(x) > 0 ? __ocml_ilogb_f32(x) : -__INT_MAX__ - 1; }
+template <class Number> __device__ inline int ilogb(Number x) { return __builtin_fabs(x) > 0 ? __ocml_ilogb_f64(x) : -__INT_MAX__ - 1; }
 // hipRTC would compare a signed and an unsigned number as doubles.
 #define ANYACCEL_EACH(Result, X, Y) \
     template <class = void> __device__ inline Result min(X x, Y y) { Result a = x, b = y; return a < b ? a : b; } \
