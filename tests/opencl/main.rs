@@ -73,6 +73,16 @@ fn threads_that_part_ways_give_the_cpus_results_in_blocks_of_any_shape() {
 
 #[test]
 #[ignore = "needs an OpenCL device and clang"]
+fn clangs_own_operations_are_right_at_the_edges_of_any_width() {
+    let text = include_str!("widths.cu");
+    let kernel = Kernel::from_source(&Program::source(text), "widths", device()).unwrap();
+    let failures = words(&kernel, Grid::new([8], [8]), text.lines().count(), 0).unwrap();
+    let failed: Vec<_> = failures.into_iter().zip(text.lines()).filter(|(bits, _)| *bits != 0).collect();
+    assert!(failed.is_empty(), "these fail, each at this width: {failed:#?}");
+}
+
+#[test]
+#[ignore = "needs an OpenCL device and clang"]
 fn a_failed_assertion_stops_its_thread_and_is_a_fault_even_while_a_stream_is_held() {
     let text = "extern \"C\" __global__ void checked(unsigned* out, unsigned len) {
         assert(threadIdx.x < len);

@@ -98,6 +98,84 @@ CASES integers(Bits* failures) {
     SAME(max(in(LLONG_MAX - 1), in(1ULL)), LLONG_MAX - 1) SAME(min(in(~0ULL), in(~1ULL)), ~1ULL) SAME(abs(in(-INT_MAX)), INT_MAX)
 }
 
+// Plain C++ in which an optimizer sees one operation, and which it then hands on as that.
+#define IDIOM __device__ __forceinline__
+template <class Signed, class Unsigned> struct Idioms {
+    static constexpr int width = 8 * sizeof(Signed);
+    static constexpr Unsigned all = Unsigned(-1), top = all / 2 + 1;
+    static constexpr Signed most = all / 2, least = -most - 1;
+
+    static IDIOM Unsigned magnitude(Signed x) { return x < 0 ? 0 - (Unsigned)x : (Unsigned)x; }
+    static IDIOM Unsigned rotate_left(Unsigned x, Unsigned by) { return x << (by & (width - 1)) | x >> (-by & (width - 1)); }
+    static IDIOM Unsigned rotate_right(Unsigned x, Unsigned by) { return x >> (by & (width - 1)) | x << (-by & (width - 1)); }
+    static IDIOM Unsigned shift_in(Unsigned x, Unsigned low, Unsigned by) { return by ? x << by | low >> (width - by) : x; }
+    static IDIOM Unsigned swap_bytes(Unsigned x) {
+        Unsigned swapped = 0;
+#pragma unroll
+        for (int at = 0; at < width; at += 8) swapped |= (x >> at & 255) << (width - 8 - at);
+        return swapped;
+    }
+    static IDIOM Unsigned add_clamped(Unsigned x, Unsigned y) { return Unsigned(x + y) < x ? all : x + y; }
+    static IDIOM Unsigned sub_clamped(Unsigned x, Unsigned y) { return x > y ? x - y : 0; }
+    static IDIOM Unsigned add_carry_back(Unsigned x, Unsigned y) { return Unsigned(x + y) + (Unsigned(x + y) < x); }
+    static IDIOM bool product_overflows(Unsigned x, Unsigned y) { return y != 0 && x > all / y; }
+    static IDIOM int order(Signed x, Signed y) { return (x > y) - (x < y); }
+    static IDIOM float minus_one_if_less(Signed x, Signed y) { return -(x < y); }
+
+    static CASES check(Bits* failures) {
+        SAME(magnitude(in(least)) >> (width - 1), 1) SAME((float)magnitude(in(least)), top) SAME(magnitude(in<Signed>(-1)), 1)
+        SAME(rotate_left(in<Unsigned>(top + 2), in<Unsigned>(1)), 5) SAME(rotate_left(in<Unsigned>(6), in<Unsigned>(width)), 6)
+        SAME(rotate_right(in<Unsigned>(5), in<Unsigned>(1)), top + 2) SAME(rotate_right(in<Unsigned>(6), in<Unsigned>(0)), 6)
+        SAME(shift_in(in<Unsigned>(2), in(all), in<Unsigned>(0)), 2) SAME(shift_in(in<Unsigned>(2), in(all), in<Unsigned>(2)), 11)
+        SAME(swap_bytes(in<Unsigned>(0x80)), top) SAME(swap_bytes(in(top)), 0x80)
+        SAME(add_clamped(in(top), in(top)), all) SAME(sub_clamped(in<Unsigned>(1), in(top)), 0) SAME(add_carry_back(in(all), in(top)), top)
+        SAME(product_overflows(in(top), in<Unsigned>(2)), true) SAME(product_overflows(in(all), in<Unsigned>(1)), false)
+        SAME(order(in(least), in(most)), -1) SAME(order(in(most), in(least)), 1) SAME(order(in(least), in(least)), 0)
+        SAME(minus_one_if_less(in(least), in(most)), -1) SAME(minus_one_if_less(in(most), in(least)), 0)
+    }
+};
+
+IDIOM int clamp_to_int(long long x) { return x < INT_MIN ? INT_MIN : x > INT_MAX ? INT_MAX : x; }
+IDIOM unsigned reverse_four_bits(unsigned x) { return (x & 1) << 3 | (x & 2) << 1 | (x & 4) >> 1 | (x & 8) >> 3; }
+IDIOM Bits swap_six_bytes(Bits x) {
+    return (x & 255) << 40 | (x >> 8 & 255) << 32 | (x >> 16 & 255) << 24 | (x >> 24 & 255) << 16 | (x >> 32 & 255) << 8 | (x >> 40 & 255);
+}
+IDIOM Bits high_product(Bits x, Bits y) {
+    Bits x_low = x & UINT_MAX, x_high = x >> 32, y_low = y & UINT_MAX, y_high = y >> 32;
+    Bits first = x_high * y_low + (x_low * y_low >> 32), second = x_low * y_high + (first & UINT_MAX);
+    return x_high * y_high + (first >> 32) + (second >> 32);
+}
+// Writes three bytes of `word` over those from `at` on.
+IDIOM unsigned with_three_bytes(unsigned word, int at) {
+    unsigned char bytes[8] = {1, 2, 3, 4, 5, 6, 7, 8};
+    memcpy(bytes + at, &word, 3);
+    memcpy(&word, bytes + at + 1, 3);
+    return word;
+}
+// Moves bytes to where they overlap themselves.
+IDIOM int sum_moved_up(int by) {
+    unsigned char bytes[160], moved[150];
+    for (int i = 0; i < 160; ++i) bytes[i] = i;
+    memcpy(moved, bytes, sizeof moved);
+    memcpy(bytes + by, moved, sizeof moved);
+    int sum = 0;
+    for (int byte : bytes) sum += byte;
+    return sum;
+}
+
+CASES idioms(Bits* failures) {
+    Idioms<signed char, unsigned char>::check(failures);
+    Idioms<short, unsigned short>::check(failures);
+    Idioms<int, unsigned>::check(failures);
+    Idioms<long long, unsigned long long>::check(failures);
+    SAME(clamp_to_int((long long)in(INT_MAX) + in(1)), INT_MAX) SAME(clamp_to_int((long long)in(INT_MIN) + in(-1)), INT_MIN)
+    SAME(clamp_to_int((long long)in(0) - in(INT_MIN)), INT_MAX) SAME(clamp_to_int((long long)in(-1) - in(INT_MIN)), INT_MAX)
+    SAME(reverse_four_bits(in(0xf3u)), 12) SAME(swap_six_bytes(in(0x0807060504030201ULL)), 0x010203040506)
+    SAME(high_product(in(~0ULL), in(~0ULL)), ~1ULL)
+    SAME(with_three_bytes(in(0xaabbccddu), in(1)), 0xaa05bbccu)
+    LIBRARY(sum_moved_up(in(3)), 159 * 160 / 2 - 3 * 150)
+}
+
 CASES rounded_one_way(Bits* failures) {
     SAME(__fadd_ru(F(1), F(0x1p-100)), 1 + 0x1p-23) SAME(__fadd_rz(F(1), F(-0x1p-100)), 1 - 0x1p-24) SAME(__fadd_rd(F(1), F(0x1p-100)), 1)
     SAME(__fsub_rd(F(1), F(1)), -0.0) SAME(__fsub_rz(F(1), F(1)), 0) SAME(__fadd_rd(F(0), F(0)), 0) SAME(__fadd_ru(F(INF), F(1)), INF)
@@ -137,6 +215,8 @@ CASES packed(Bits* failures) {
 
 // For a float and for a double.
 #define R(value) in<Real>(value)
+template <class Real> __device__ __forceinline__ Real fraction(Real x) { int power; return frexp(x, &power); }
+template <class Real> __device__ __forceinline__ int exponent(Real x) { int power; return frexp(x, &power), power; }
 template <class Real> CASES maths(Bits* failures) {
     SAME(fmax(R(NAN), R(-1)), -1) SAME(fmin(R(1), R(NAN)), 1) SAME(fmax(R(NAN), R(NAN)), NAN)
     SAME(max(R(1), R(NAN)), 1) SAME(max(R(NAN), R(1)), 1) SAME(min(R(1), R(NAN)), 1) SAME(min(R(NAN), R(1)), 1)
@@ -165,6 +245,9 @@ template <class Real> CASES maths(Bits* failures) {
     LIBRARY(fabs(sinpi(R(1001))), 0) LIBRARY(sinpi(R(-2.5)), -1) LIBRARY(cospi(R(3)), -1) LIBRARY(cospi(R(INF)), NAN) LIBRARY(rcbrt(R(-0.0)), -INF)
     LIBRARY(erfinv(R(-1)), -INF) LIBRARY(erfinv(R(2)), NAN) LIBRARY(erfcinv(R(0)), INF) LIBRARY(erfcx(R(INF)), 0) LIBRARY(normcdfinv(R(0)), -INF)
     LIBRARY(logb(R(0.3)), -2) LIBRARY(ilogb(R(9)), 3) LIBRARY(scalbn(R(3), in(2)), 12) LIBRARY(llround(R(-2.5)), -3) LIBRARY(llrint(R(2.5)), 2)
+    LIBRARY(ilogb(R(0)), INT_MIN) LIBRARY(ilogb(R(NAN)), INT_MIN) LIBRARY(ilogb(R(-INF)), INT_MAX)
+    LIBRARY(fraction(R(-12)), -0.75) LIBRARY(fraction(R(-0.0)), -0.0) LIBRARY(fraction(R(INF)), INF) LIBRARY(fraction(R(0x1p-149)), 0.5)
+    LIBRARY(exponent(R(-12)), 4) LIBRARY(exponent(R(0)), 0) LIBRARY(exponent(R(0x1p-149)), -148)
 }
 
 // For both 16-bit floats, whose last place at 1 is `ulp`.
@@ -244,6 +327,7 @@ extern "C" __global__ void values(Bits* failures) {
     rounded_once(failures);
     rounded_one_way(failures);
     integers(failures);
+    idioms(failures);
     packed(failures);
     maths<float>(failures);
     maths<double>(failures);

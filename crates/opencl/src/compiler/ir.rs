@@ -82,11 +82,6 @@ pub(super) fn prepare(ir: &str) -> Unit {
     unit
 }
 
-/// After optimizing, which can make new ones, turns the intrinsics that the backend lacks into calls of the C library.
-pub(super) fn lower(ir: &str) -> String {
-    ir.replace("@llvm.ldexp.f32.i32", "@ldexpf").replace("@llvm.ldexp.f64.i32", "@ldexp")
-}
-
 /// The name at the start of `text`.
 fn word(text: &str) -> &str {
     let end = text.find(|c: char| !c.is_ascii_alphanumeric() && !"_.$".contains(c));

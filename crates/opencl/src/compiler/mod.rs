@@ -1,9 +1,10 @@
 //! CUDA C++ to SPIR-V, through a clang on `PATH`.
 //!
-//! Clang compiles the source to LLVM IR, `ir` edits that, clang optimizes it and writes SPIR-V, and
-//! [`spirv::finish`](crate::spirv::finish) adds what OpenCL has no words for.
+//! Clang compiles the source to LLVM IR, `ir` edits that, clang optimizes it, `lower` edits it again, clang writes
+//! SPIR-V, and [`spirv::finish`](crate::spirv::finish) adds what OpenCL has no words for.
 
 mod ir;
+mod lower;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -31,13 +32,20 @@ const FRONT_END: &str = "-x hip --offload=spirv64 --offload-device-only --no-def
     -nostdinc -Iinclude -DANYACCEL_OPENCL=1 -std=c++17 -w -fdeclspec -fno-exceptions -fno-rtti -fno-strict-aliasing \
     -fno-threadsafe-statics -fno-math-errno -ffp-contract=on -fno-discard-value-names -fno-color-diagnostics -O2 \
     -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers -MD -MF unit.d -S -emit-llvm source.cu";
-/// A closed form for a loop's result would need integers of 33 or 65 bits.
-const OPTIMIZER: &str =
-    "-cc1 -triple spirv64v1.3 -O2 -mllvm -replexitval=never -w -emit-llvm -x ir edited.ll";
-const BACK_END: &str = "-cc1 -triple spirv64v1.3 -O2 -disable-llvm-passes -w -emit-obj -x ir lowered.ll";
+/// A closed form for a loop's result would need an integer of 65 bits, and the pass that is left out makes one of 128 from
+/// a long multiplication.
+const OPTIMIZER: &str = "-cc1 -triple spirv64v1.3 -O2 -mllvm -replexitval=never \
+    -mllvm -opt-disable=aggressive-instcombine -mllvm -opt-bisect-verbose=false -w -emit-llvm -x ir edited.ll";
+/// CodeGenPrepare would bring back intrinsics that `lower` has expanded.
+const BACK_END: &str =
+    "-cc1 -triple spirv64v1.3 -O2 -disable-llvm-passes -mllvm -disable-cgp -w -emit-obj -x ir lowered.ll";
 /// A change to these changes what is compiled.
-const PASSES: [&str; 6] = [
+const PASSES: [&str; 10] = [
     include_str!("ir.rs"),
+    include_str!("lower/instruction.rs"),
+    include_str!("lower/intrinsics.rs"),
+    include_str!("lower/mod.rs"),
+    include_str!("lower/widths.rs"),
     include_str!("../spirv/divergence.rs"),
     include_str!("../spirv/editor.rs"),
     include_str!("../spirv/finish.rs"),
@@ -150,7 +158,7 @@ impl SpirvCompiler {
         let unit = ir::prepare(&String::from_utf8_lossy(&ir?));
         fs::write(folder.join("edited.ll"), &unit.text)?;
         let optimized = self.clang.run(folder, OPTIMIZER, &[], "optimized.ll")?;
-        fs::write(folder.join("lowered.ll"), ir::lower(&String::from_utf8_lossy(&optimized)))?;
+        fs::write(folder.join("lowered.ll"), lower::lower(&String::from_utf8_lossy(&optimized)))?;
         let spirv = self.clang.run(folder, BACK_END, &[], "unit.spv")?;
 
         let mut compiled = Compiled::default();

@@ -133,6 +133,11 @@ inline void* memset(void* to, int byte, size_t bytes) { return __builtin_memset(
 #define __builtin_llrint __builtin_lrint
 #define __builtin_llround __builtin_lround
 #define __builtin_scalbn __builtin_ldexp
+// Clang crashes on its own `frexp` if the exponent is not used.
+#define __builtin_frexpf(x, power) \
+    __builtin_ldexpf(x, -(*power = x != 0 && __builtin_isfinite(x) ? __builtin_ilogbf(x) + 1 : 0))
+#define __builtin_frexp(x, power) \
+    __builtin_ldexp(x, -(*power = x != 0 && __builtin_isfinite(x) ? __builtin_ilogb(x) + 1 : 0))
 #include <anyaccel/cpu_maths.h>
 #include <anyaccel/cpu_special.h>
 #include <anyaccel/opencl_atomics.h>
