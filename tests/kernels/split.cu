@@ -122,6 +122,50 @@ __global__ void leaves_loops(unsigned* out) {
     }
 }
 
+// The block skips these loops' tests while its least and greatest counters agree, and lets each row run ahead.
+__global__ void counts_to_common_bounds(unsigned* out) {
+    START
+    for (int at = threadIdx.x; at < 1200 + blockIdx.x; at += 32) note(out, at + threadIdx.y);
+    for (size_t at = own() * 37 % 50; at <= 149 + blockIdx.x; at += 50) note(out, at);
+    for (int at = own(), end = 900, step = 1; at < end; at += step, end -= 9, ++step) note(out, at + 3 * end + 5 * step);
+    for (int at = threadIdx.x, rounds = 0; at < 500; at += 32) {
+        rounds += 2;
+        note(out, at * rounds);
+    }
+    int at = threadIdx.x;
+    at += 100;
+    for (; at < 300.5f; at += 64) note(out, at);
+    note(out, at);
+}
+
+struct Hole {};
+__device__ bool operator<(int at, Hole) { return at < 200 && at != 44; }
+
+// In these, what holds for the least and the greatest counter need not hold for those between.
+__global__ void counts_out_of_order(unsigned* out) {
+    START
+    for (unsigned char at = own() % 200; at < 250; at += 7) note(out, at);
+    for (int at = own() % 9 - 3; at < 100u; at += 7) note(out, at);
+    for (int at = own() % 9 - 9; at < 0xfffffffbu; at += 1) note(out, at);
+    for (int at = own(); at < 300 && blockIdx.x != 1; at += 32) note(out, at);
+    for (int at = own() % 9; at < Hole(); at += 20) note(out, at);
+}
+
+// A prefetch must not work out an address that no thread does.
+__global__ void walks_through_arrays(unsigned* out) {
+    START
+    __shared__ uint2 table[1024];
+    uint2* pairs = table;
+    for (int at = own(); at < 1024; at += threads()) pairs[at] = make_uint2(at, blockIdx.x);
+    __syncthreads();
+    int zero = gridDim.y - 1;
+    for (int at = threadIdx.x; at < 1000; at += 64) {
+        uint2 pair = pairs[at];
+        unsigned guarded = zero ? pairs[at / zero].x : 1;
+        note(out, pair.x + pair.y + guarded + pairs[999 - at].x + (zero && pairs[at % zero].y));
+    }
+}
+
 __global__ void votes_and_shuffles(unsigned* out) {
     START
     if (own() % 7 == 3) return;

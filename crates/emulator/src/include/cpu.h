@@ -122,16 +122,21 @@ template <class Value> static __thread PerThread<Value> offered;
 template <class Value> alignas(Value) static __thread char total[sizeof(Value)];
 
 // Combines the values of a warp by the tree that a GPU's shuffles make, and overwrites them.
+template <int Step, class Value, class Op> inline void combine_halves(Value* values, Op op) {
+#pragma GCC unroll 1
+    for (int at = 0; at < Step; ++at) values[at] = op(values[at], values[at + Step]);
+    if constexpr (Step > 1) combine_halves<Step / 2>(values, op);
+}
 template <class Value, class Op> inline Value combine_lanes(Value* values, int lanes, Op op) {
+    // With a constant step, each level of the tree is one vector instruction.
+    if (lanes == warpSize) return combine_halves<warpSize / 2>(values, op), values[0];
     for (int step = warpSize / 2; step > 0; step /= 2)
         for (int at = 0; at < step && at + step < lanes; ++at) values[at] = op(values[at], values[at + step]);
     return values[0];
 }
 
 template <class Value, class Op> inline Value combine_warps(Value* values, int threads, Op op) {
-    auto of_warp = [&](int first) {
-        return threads - first < warpSize ? combine_lanes(values + first, threads - first, op) : combine_lanes(values + first, warpSize, op);
-    };
+    auto of_warp = [&](int first) { return combine_lanes(values + first, threads - first < warpSize ? threads - first : warpSize, op); };
     Value all = of_warp(0);
     for (int first = warpSize; first < threads; first += warpSize) all = op(all, of_warp(first));
     return all;

@@ -22,9 +22,15 @@ constexpr Record<sizeof...(Parameter)> describe(void (*)(Parameter...), unsigned
 }
 
 template <class Parameter> inline Parameter next_argument(const void* const*& arguments) {
-    alignas(Parameter) char bytes[sizeof(Parameter)];
-    __builtin_memcpy(bytes, *arguments++, sizeof bytes);
-    return *(Parameter*)bytes;
+    if constexpr (is_pointer<Parameter>) {
+        // GCC would copy its bytes as an integer, and then not know that it cannot point to the threads' variables.
+        struct __attribute__((packed)) Unaligned { Parameter pointer; };
+        return ((const Unaligned*)*arguments++)->pointer;
+    } else {
+        alignas(Parameter) char bytes[sizeof(Parameter)];
+        __builtin_memcpy(bytes, *arguments++, sizeof bytes);
+        return *(Parameter*)bytes;
+    }
 }
 
 // Runs threads until one has paused. The masks change no value: they show the compiler that a thread's usual

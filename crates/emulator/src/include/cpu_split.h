@@ -43,6 +43,16 @@ struct Runs {
     const Run* end() const { return last; }
 };
 
+// If a run has used the neighbouring elements from `first` to `last`, asks for those that later rounds or blocks are
+// likely to use. A round has so many instructions that the processor would not look far enough ahead.
+template <class Element> inline void prefetch_after(Run run, Element* first, Element* last) {
+    constexpr size_t ahead = 8 << 10, line = 64;
+    size_t start = (size_t)first, bytes = (run.end - run.begin) * sizeof(Element);
+    if (sizeof(Element) > line || (size_t)last + sizeof(Element) != start + bytes) return;
+#pragma GCC unroll 1
+    for (size_t at = line; at <= bytes; at += line) __builtin_prefetch((const void*)(start + ahead + at));
+}
+
 // The compiler knows the ranges of these when a kernel starts, and forgets them for the built-in variables at any call.
 struct Position {
     const unsigned index = blockIdx.x, width = blockDim.x;
@@ -58,17 +68,50 @@ struct Threads {
     Word of_warp(int first) const { return words[first / 64] >> first % 64 & ~0ULL >> (64 - warpSize); }
 };
 
+// The least and the greatest start of a strided counter. All threads add the same offset to theirs, so those two can
+// often answer for the rest.
+template <class Counter> struct Span {
+    static constexpr Counter largest = ~0ULL >> (64 - 8 * sizeof(Counter) + (Counter(-1) < 0));
+    Counter least = largest, most = ~largest;
+
+    void add(Counter start) { least = start < least ? start : least, most = start > most ? start : most; }
+
+    // Whether every counter is sure to be below `bound`, or if `is_inclusive`, not above it.
+    template <class Bound> bool is_within(Counter offset, Bound bound, bool is_inclusive) const {
+        Counter first, last;
+        if constexpr (!is_number<Bound>) return false;
+        else return is_in_order(offset, first, last) && (is_inclusive ? last <= bound : last < bound);
+    }
+
+    // Whether none is.
+    template <class Bound> bool is_past(Counter offset, Bound bound, bool is_inclusive) const {
+        Counter first, last;
+        if constexpr (!is_number<Bound>) return false;
+        else return is_in_order(offset, first, last) && (is_inclusive ? first > bound : first >= bound);
+    }
+
+  private:
+    // Any other type may have a comparison of its own.
+    template <class Type> static constexpr bool is_number = !__is_class(Type) && !__is_union(Type) && !__is_enum(Type);
+
+    // A counter that wraps is out of order, and so is a negative one beside an unsigned bound.
+    bool is_in_order(Counter offset, Counter& first, Counter& last) const {
+        return !__builtin_add_overflow(least, offset, &first) && !__builtin_add_overflow(most, offset, &last) && first >= 0;
+    }
+};
+
 template <class Type> struct Copies;
 
+// Its functions that are not inlined are compiled once for the program, not at each loop and meeting of each kernel.
 struct Block {
     const int threads = blockDim.x * blockDim.y * blockDim.z;
     // What is left of a fiber's stack for the threads' variables.
-    size_t stack = 384 << 10;
+    ptrdiff_t stack = 384 << 10;
     Threads alive;
     // What each active thread made of the last condition.
     alignas(64) int flags[1024];
 
-    Block() {
+    __attribute__((noinline)) Block() {
         runs_block = true;
         for (int word = 0; word < 16; ++word) {
             int rest = threads - 64 * word;
@@ -76,28 +119,31 @@ struct Block {
         }
         alive.count = threads, alive.version = ++versions;
     }
+    // Said again where the compiler sees it, which removes the entry's loops over threads.
+    ~Block() { runs_block = true; }
 
-    Runs runs(const Threads& set) {
-        if (set.version != listed.version) list(set, threads, blockDim.x, blockDim.y);
+    __attribute__((noinline)) Runs runs(const Threads& set) {
+        Listing& listed = set.count == threads ? whole : part;
+        if (set.version != listed.version) list(listed, set, threads, blockDim.x, blockDim.y);
         return {listed.runs, listed.runs + listed.count};
     }
 
-    // The `count` threads of `set` that have set their flags.
-    Threads flagged(const Threads& set, int count) {
-        Threads found = set;
-        found.count = count;
-        if (count != 0 && count != set.count) keep_flagged(found, flags, threads);
-        return found;
+    Runs runs(const Run& alone) { return {&alone, &alone + 1}; }
+
+    // Keeps the `count` threads of `set` that have set their flags.
+    void narrow(Threads& set, int count) {
+        if (count != 0 && count != set.count) keep_flagged(set, flags, threads);
+        set.count = count;
     }
 
-    void remove(Threads& set, const Threads& part) {
+    __attribute__((noinline)) void remove(Threads& set, const Threads& part) {
         if (part.count == 0) return;
         for (int word = 0; word < 16; ++word) set.words[word] &= ~part.words[word];
         set.count -= part.count, set.version = ++versions;
     }
 
     // The bytes of the stack for each thread's copy of a variable, or 1 if they must come from the heap.
-    size_t room(size_t size) const { return bytes(size) <= stack ? bytes(size) : 1; }
+    size_t room(size_t size) const { return (ptrdiff_t)bytes(size) <= stack ? bytes(size) : 1; }
     size_t bytes(size_t size) const { return size * ((threads + warpSize - 1) & -warpSize) + 128; }
 
     void barrier(const Threads& active) {
@@ -114,25 +160,13 @@ struct Block {
 
     // Lanes of the mask that are elsewhere must return before they reach a barrier.
     void meet(const Threads& active, detail::Mask mask) {
-        if (active.count == alive.count) return;
-        if (stuck == 0) missed = {};
-        for (int first = 0; first < threads; first += warpSize) {
-            Word present = active.of_warp(first), absent = alive.of_warp(first) & mask.lanes & ~present;
-            for (int half = 0; mask.by_halves && half < warpSize; half += 32)
-                if ((unsigned)(present >> half) == 0) absent &= ~(0xffffffffULL << half);
-            if (present != 0 && absent != 0) missed.words[first / 64] |= absent << first % 64, stuck += __builtin_popcountll(present);
-        }
+        if (active.count != alive.count) note_missed(active, mask);
     }
 
     // A lane that is not there offers zeros.
     template <class Value> void exchange(const Threads& active, detail::Mask mask, Copies<Value>& offered) {
         meet(active, mask);
-        if (active.count == threads && threads % warpSize == 0) return;
-        for (int first = 0; first < threads; first += warpSize) {
-            Word present = active.of_warp(first);
-            for (Word absent = present == 0 ? 0 : ~present & ~0ULL >> (64 - warpSize); absent != 0; absent &= absent - 1)
-                __builtin_memset((void*)&offered[first + __builtin_ctzll(absent)], 0, sizeof(Value));
-        }
+        if (active.count != threads || threads % warpSize != 0) clear_absent<sizeof(Value)>(active, threads, (char*)&offered[0]);
     }
 
     // Replaces each lane's vote by its warp's ballot.
@@ -153,7 +187,7 @@ struct Block {
             if (present == 0) continue;
             int lanes = threads - first < warpSize ? threads - first : warpSize;
             if (present != ~0ULL >> (64 - lanes)) fail_at(first + __builtin_ctzll(present), incomplete_warp);
-            Value total = combine_warps(&values[first], lanes, op);
+            Value total = combine_lanes(&values[first], lanes, op);
             for (int lane = 0; lane < warpSize; ++lane) copy_to(values[first + lane], total);
         }
     }
@@ -170,12 +204,12 @@ struct Block {
     int stuck = 0;
     Word versions = 0;
 
-    // The runs of the set that was last asked for.
-    struct {
+    // The runs of the whole block, and of the part of it that was last asked for.
+    struct Listing {
         Word version = 0;
         int count;
         Run runs[1024];
-    } listed;
+    } whole, part;
 
     [[noreturn]] static void fail_at(int thread, const char* message) {
         shared->pause(trap, thread, 0, (Word)message, 0);
@@ -189,6 +223,24 @@ struct Block {
             const char* format = "a deadlock: %d threads wait for their block, 0 for the grid and %d for lanes of their warp";
             __builtin_snprintf(message, sizeof message, format, active.count > stuck ? active.count - stuck : 1, stuck);
             fail_at(-1, message);
+        }
+    }
+
+    __attribute__((noinline)) void note_missed(const Threads& active, detail::Mask mask) {
+        if (stuck == 0) missed = {};
+        for (int first = 0; first < threads; first += warpSize) {
+            Word present = active.of_warp(first), absent = alive.of_warp(first) & mask.lanes & ~present;
+            for (int half = 0; mask.by_halves && half < warpSize; half += 32)
+                if ((unsigned)(present >> half) == 0) absent &= ~(0xffffffffULL << half);
+            if (present != 0 && absent != 0) missed.words[first / 64] |= absent << first % 64, stuck += __builtin_popcountll(present);
+        }
+    }
+
+    template <size_t Size> __attribute__((noinline)) static void clear_absent(const Threads& active, int threads, char* values) {
+        for (int first = 0; first < threads; first += warpSize) {
+            Word present = active.of_warp(first);
+            for (Word absent = present == 0 ? 0 : ~present & ~0ULL >> (64 - warpSize); absent != 0; absent &= absent - 1)
+                __builtin_memset(values + Size * (first + __builtin_ctzll(absent)), 0, Size);
         }
     }
 
@@ -209,7 +261,7 @@ struct Block {
         return threads;
     }
 
-    __attribute__((noinline)) void list(const Threads& set, int threads, int width, int height) {
+    __attribute__((noinline)) static void list(Listing& listed, const Threads& set, int threads, int width, int height) {
         int count = 0, row = 0, y = 0, z = 0;
         for (int at = next(set, 0, threads, 0); at < threads; at = next(set, at, threads, 0)) {
             for (int end = set.count == threads ? threads : next(set, at, threads, ~0ULL); at < end;) {
@@ -224,6 +276,12 @@ struct Block {
     }
 };
 
+__attribute__((noinline, cold, malloc)) static char* allocate(size_t bytes) {
+    char* start = (char*)__builtin_malloc(bytes);
+    if (!start) fail("no memory for the threads' variables");
+    return start;
+}
+
 // Each thread's copy of a variable. Both the stack and the heap show the compiler that nothing else points there.
 template <class Type> struct Copies {
     typedef typename Plain<Type>::type Stored;
@@ -232,15 +290,14 @@ template <class Type> struct Copies {
     static constexpr bool has_constructor = !__is_trivially_constructible(Type);
 
     Copies(Block& block, char* room, size_t bytes) : block(block), bytes(bytes) {
-        block.stack -= bytes > 1 ? bytes : 0;
-        start = bytes > 1 ? room : (char*)__builtin_malloc(block.bytes(size));
-        if (!start) fail("no memory for the threads' variables");
+        block.stack -= bytes;
+        start = bytes > 1 ? room : allocate(block.bytes(size));
         first = (Stored*)(start + (-(size_t)start & 63));
     }
     Copies(const Copies&) = delete;
     ~Copies() {
-        if (bytes > 1) block.stack += bytes;
-        else __builtin_free(start);
+        block.stack += bytes;
+        if (__builtin_expect(bytes == 1, false)) __builtin_free(start);
     }
 
     Type& operator[](int thread) { return first[thread]; }

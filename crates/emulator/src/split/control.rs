@@ -7,10 +7,13 @@
 use std::collections::HashMap;
 
 use super::analysis::{Analysis, Level};
-use super::loops::is_strided;
+use super::loops::{is_strided, upper_bound};
 use super::region::{Facts, Kind, Layout, Writer};
 use super::tokens::{Place, Search, Token};
-use super::tree::{Attempt, Branch, Jump, Loop, Meeting, Role, Statement, require};
+use super::tree::{Attempt, Branch, Form, Jump, Loop, Meeting, Role, Statement, require};
+
+/// Where the rows of a block share their memory, it must still be in the cache when the next row comes to it.
+const MOST_ROUNDS_AHEAD: usize = 32;
 
 /// What some threads may have skipped.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -33,6 +36,12 @@ struct Set {
     has_skipped_warp_meeting: bool,
 }
 
+/// Tests of a loop's condition that ask no thread. Neither holds if the threads part, or if that is not known.
+struct Span {
+    all_go_on: String,
+    all_stop: String,
+}
+
 struct Control<'a> {
     writer: Writer<'a>,
     sets: Vec<Set>,
@@ -43,6 +52,7 @@ struct Control<'a> {
     skipped: Skipped,
     /// How many meetings of warps and of the block have been written.
     meetings: [usize; 2],
+    uniform_writes: usize,
     gains: bool,
 }
 
@@ -58,6 +68,7 @@ pub(super) fn write(analysis: &Analysis<'_>, body: &[Statement<'_>], wants_pragm
             depths: HashMap::new(),
             skipped: Skipped::default(),
             meetings: [0; 2],
+            uniform_writes: 0,
             gains: false,
         };
         control.writer.text += "{ ::anyaccel::cpu::Position anyaccel_position; ::anyaccel::cpu::Block anyaccel_block; const int anyaccel_thread = 0;";
@@ -177,6 +188,11 @@ impl Control<'_> {
             Statement::Declaration(number) => {
                 self.depths.insert(*number, self.depth);
                 self.writer.declare(*number)?;
+                if matches!(self.writer.kind(*number), Kind::Local | Kind::Stored)
+                    && self.writer.variable(*number).role == Role::Value
+                {
+                    self.writer.prefetch_for(&self.writer.variable(*number).initializer);
+                }
             }
             Statement::Common(tokens, place) => {
                 let is_common = |number| {
@@ -189,7 +205,9 @@ impl Control<'_> {
                 )?;
                 self.writer.text += &format!("{}{};", place.marker(), self.writer.print(tokens, false));
             }
-            Statement::Expression(tokens, place) => self.expression(tokens, *place),
+            Statement::Expression(tokens, place) => {
+                self.expression(tokens, *place);
+            }
             Statement::Block(body) if should_split => self.scope(body)?,
             Statement::If(branch) if should_split || self.is_range_check(branch) => self.branch(branch)?,
             Statement::Loop(repeated) if should_split => self.repeat(repeated, statement, must_split)?,
@@ -210,14 +228,19 @@ impl Control<'_> {
         Ok(())
     }
 
-    fn expression(&mut self, tokens: &[Token<'_>], place: Place<'_>) {
+    /// Gives the variable that it writes, if the block does that once for all threads.
+    fn expression(&mut self, tokens: &[Token<'_>], place: Place<'_>) -> Option<usize> {
         match self.writer.uniform_write(tokens) {
             Some(number) if self.depths.get(&number) == Some(&self.depth) => {
-                self.writer.write_uniform(number, tokens)
+                self.writer.write_uniform(number, tokens);
+                self.uniform_writes += 1;
+                Some(number)
             }
             _ => {
                 let text = format!("{}{};", place.marker(), self.writer.for_thread(tokens));
                 self.writer.add_to_region(&text);
+                self.writer.prefetch_for(tokens);
+                None
             }
         }
     }
@@ -226,9 +249,11 @@ impl Control<'_> {
     fn is_range_check(&self, branch: &Branch<'_>) -> bool {
         let condition = &branch.condition[..];
         let level = self.writer.level(condition);
+        // After a meeting, one thread often stores the result.
+        let picks_first = self.meetings != [0; 2] && condition.ends_with(&["==", "0"].map(Token::Text));
         !branch.is_constexpr
             && level == Level::Indexed
-            && condition.has(&["<", "<=", ">", ">="])
+            && (picks_first || condition.has(&["<", "<=", ">", ">="]))
             && !condition.has(&["%", "&", "^"])
     }
 
@@ -259,7 +284,7 @@ impl Control<'_> {
         require(!branch.is_constexpr, "a constant condition that is not known to be one")?;
         let (count, active) = (self.test(&branch.condition, branch.place), self.writer.active.clone());
         let (taken, others) = (format!("{count}_taken"), format!("{count}_others"));
-        self.emit(&format!("auto {taken} = anyaccel_block.flagged({active}, {count});"));
+        self.emit(&format!("auto {taken} = {active}; anyaccel_block.narrow({taken}, {count});"));
         let has_else = !branch.otherwise.is_empty();
         if has_else {
             self.emit(&format!("auto {others} = {active}; anyaccel_block.remove({others}, {taken});"));
@@ -313,20 +338,16 @@ impl Control<'_> {
     }
 
     fn round(&mut self, repeated: &Loop<'_>, level: Level) -> Attempt {
-        let test = |control: &mut Self| {
-            let active = control.writer.active.clone();
-            if level <= Level::Loaded {
-                let condition = control.writer.uniform(&repeated.condition);
-                control.emit(&format!("{}if (!({condition})) break;", repeated.place.marker()));
-            } else {
-                let count = control.test(&repeated.condition, repeated.place);
-                control.emit(&format!("if ({count} == 0) break; if ({count} < {active}.count) {active} = anyaccel_block.flagged({active}, {count});"));
-            }
-        };
+        let span = self.measure_counter(repeated);
         self.emit("for (;;) {");
-        if repeated.tests_first {
-            test(self);
+        if let Some(span) = &span {
+            self.emit(&format!("if (!{}) {{ if ({}) break;", span.all_go_on, span.all_stop));
+            self.leave_loop_unless(repeated, level);
+            self.emit("}");
+        } else if repeated.tests_first {
+            self.leave_loop_unless(repeated, level);
         }
+        let (start, before) = (self.writer.text.len(), (self.sets_made, self.meetings, self.uniform_writes));
         if repeated.body.iter().any(|statement| statement.leaves_by(Jump::Continue)) {
             let (target, threads) = ((repeated.number, Jump::Continue), self.writer.active.clone());
             self.with_set(&threads, Some(target), |control| control.scope(&repeated.body))?;
@@ -334,14 +355,78 @@ impl Control<'_> {
         } else {
             self.scope(&repeated.body)?;
         }
+        // Whether the body does nothing for the block, so that some threads can be rounds ahead of the others.
+        let mut is_separable = before == (self.sets_made, self.meetings, self.uniform_writes)
+            && !repeated.body.iter().any(Statement::can_leave);
+        let mut counters = Vec::new();
         for step in &repeated.steps {
-            self.expression(step, repeated.place);
+            if let Some(counter) = self.expression(step, repeated.place) {
+                is_separable &= self.writer.can_repeat_write(counter, step);
+                counters.push(counter);
+            }
         }
         if !repeated.tests_first {
-            test(self);
+            self.leave_loop_unless(repeated, level);
+        }
+        if let Some(span) = span.filter(|_| is_separable) {
+            self.run_by_run(start, &counters, &span);
         }
         self.emit("}");
         Ok(())
+    }
+
+    /// Takes the threads for which a loop's condition is false out of its set, and ends it if none is left.
+    fn leave_loop_unless(&mut self, repeated: &Loop<'_>, level: Level) {
+        if level <= Level::Loaded {
+            let condition = self.writer.uniform(&repeated.condition);
+            self.emit(&format!("{}if (!({condition})) break;", repeated.place.marker()));
+        } else {
+            let (count, active) = (self.test(&repeated.condition, repeated.place), &self.writer.active);
+            self.emit(&format!("if ({count} == 0) break; anyaccel_block.narrow({active}, {count});"));
+        }
+    }
+
+    /// Has the block find the least and the greatest start of a strided counter that runs up to a common bound.
+    fn measure_counter(&mut self, repeated: &Loop<'_>) -> Option<Span> {
+        let (counter, is_inclusive, bound) = upper_bound(repeated)?;
+        if self.writer.kind(counter) != Kind::Strided
+            || self.writer.variable(counter).form != Form::Integer
+            || self.writer.level(bound) != Level::Uniform
+        {
+            return None;
+        }
+        let (span, offset) = (format!("{}_span", self.writer.active), self.writer.uniform_part(counter));
+        self.emit(&format!(
+            "::anyaccel::cpu::Span<anyaccel_type_{counter}> {span}; {{ const int {offset} = 0;"
+        ));
+        let start = self.writer.for_thread(&[Token::Variable(counter)]);
+        self.writer.add_to_region(&format!("{span}.add({start});"));
+        self.emit("}");
+        let arguments = format!("{offset}, ({}), {is_inclusive}", self.writer.uniform(bound));
+        Some(Span {
+            all_go_on: format!("{span}.is_within({arguments})"),
+            all_stop: format!("{span}.is_past({arguments})"),
+        })
+    }
+
+    /// Makes the round that was written from `start` on into several, which each run of threads takes by itself. So
+    /// a row of the block reads its memory in order, and what depends only on the row is worked out once. Every run
+    /// starts from the same `counters`, and so takes as many rounds.
+    fn run_by_run(&mut self, start: usize, counters: &[usize], span: &Span) {
+        self.writer.flush();
+        let (round, active) = (self.writer.text.split_off(start), &self.writer.active);
+        let (mut save, mut restore) = (String::new(), String::new());
+        for (at, &counter) in counters.iter().enumerate() {
+            let counter = self.writer.uniform_part(counter);
+            save += &format!("const auto anyaccel_saved_{at} = {counter};");
+            restore += &format!("{counter} = anyaccel_saved_{at};");
+        }
+        self.emit(&format!(
+            "{save} for (::anyaccel::cpu::Run anyaccel_alone : anyaccel_block.runs({active})) {{ \
+             const auto& {active} = anyaccel_alone; {restore} int anyaccel_rounds = 0; \
+             do {{ {round} }} while (++anyaccel_rounds < {MOST_ROUNDS_AHEAD} && {}); }}",
+            span.all_go_on
+        ));
     }
 
     /// Takes the active threads out of every set up to the one that the jump ends.

@@ -4,6 +4,12 @@ use super::outline::{Function, Outline, statement_end};
 use super::tokens::{Search, Token};
 use super::tree::{Loop, Statement};
 
+/// The operators that end the right side of a comparison.
+const COMPARISON_OR_LOOSER: &[&str] = &[
+    "<", ">", "<=", ">=", "==", "!=", "&", "^", "|", "&&", "||", "?", ",", "not_eq", "bitand", "xor",
+    "bitor", "and", "or",
+];
+
 /// GCC unrolls a short loop only after it has tried to vectorize the loop over threads around it. This pragma
 /// makes it do so before. `None` unless the loop counts by ones to a constant.
 pub(super) fn unrolling(
@@ -48,4 +54,15 @@ pub(super) fn is_strided(repeated: &Loop<'_>, is_variable: &dyn Fn(Token<'_>) ->
         let has_product = |statement: &Statement<'_>| matches!(statement, Statement::Expression(tokens, _) if scales(tokens));
         step.at(1).is_any(&["+=", "-="]) || repeated.body.iter().any(|statement| statement.any(&has_product))
     })
+}
+
+/// The parts of a first test that is `counter < bound`, or with `true`, `counter <= bound`.
+pub(super) fn upper_bound<'a>(repeated: &'a Loop<'a>) -> Option<(usize, bool, &'a [Token<'a>])> {
+    let [Token::Variable(counter), Token::Text(comparison @ ("<" | "<=")), bound @ ..] =
+        &repeated.condition[..]
+    else {
+        return None;
+    };
+    let is_whole = bound.find_outer(0, COMPARISON_OR_LOOSER).is_none();
+    (repeated.tests_first && is_whole).then_some((*counter, *comparison == "<=", bound))
 }

@@ -8,7 +8,7 @@
 //! - `outline` finds the program's functions, and which of them pause.
 //! - `parse` and `meetings` make a `tree` of a kernel's statements, with those functions written out in it.
 //! - `control` and `region` write the new body, on what `analysis` and `loops` tell, for `include/cpu_split.h`.
-//! - `storage` chooses how each variable is kept between the loops over threads.
+//! - `storage` chooses how each variable is kept between the loops over threads, and `prefetch` what is loaded early.
 
 mod analysis;
 mod control;
@@ -16,6 +16,7 @@ mod loops;
 mod meetings;
 mod outline;
 mod parse;
+mod prefetch;
 mod region;
 mod storage;
 mod tokens;
@@ -30,7 +31,7 @@ use tokens::Unit;
 use tree::{Attempt, require};
 
 /// This module's own source, since a change to it changes what is compiled.
-pub(crate) const SOURCE: [&str; 11] = [
+pub(crate) const SOURCE: [&str; 12] = [
     include_str!("analysis.rs"),
     include_str!("control.rs"),
     include_str!("loops.rs"),
@@ -38,6 +39,7 @@ pub(crate) const SOURCE: [&str; 11] = [
     include_str!("mod.rs"),
     include_str!("outline.rs"),
     include_str!("parse.rs"),
+    include_str!("prefetch.rs"),
     include_str!("region.rs"),
     include_str!("storage.rs"),
     include_str!("tokens.rs"),

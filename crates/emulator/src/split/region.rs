@@ -60,6 +60,8 @@ pub(super) struct Writer<'a> {
     pub region: String,
     pub bound: HashSet<usize>,
     has_static: bool,
+    /// Code for after each run of that loop, which asks for the memory that it will need later.
+    pub prefetches: Vec<String>,
     /// The variables that were declared outside any thread's own statement, and those of them that are in scope.
     pub kinds: HashMap<usize, Kind>,
     pub open: Vec<usize>,
@@ -69,8 +71,20 @@ pub(super) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub fn new(analysis: &'a Analysis<'a>, facts: Facts, wants_pragmas: bool) -> Self {
-        let (text, region, bound, has_static, kinds, open, active) = Default::default();
-        Self { analysis, facts, wants_pragmas, text, region, bound, has_static, kinds, open, active }
+        let (text, region, bound, has_static, prefetches, kinds, open, active) = Default::default();
+        Self {
+            analysis,
+            facts,
+            wants_pragmas,
+            text,
+            region,
+            bound,
+            has_static,
+            prefetches,
+            kinds,
+            open,
+            active,
+        }
     }
 
     pub fn variable(&self, number: usize) -> &'a Variable<'a> {
@@ -91,11 +105,11 @@ impl<'a> Writer<'a> {
 
     /// Ends the loop over threads that has been gathered.
     pub fn flush(&mut self) {
-        let region = mem::take(&mut self.region);
+        let (region, prefetches) = (mem::take(&mut self.region), mem::take(&mut self.prefetches).concat());
         let threads = format!(
             "for (::anyaccel::cpu::Run anyaccel_run : anyaccel_block.runs({})) {{ anyaccel_position.enter(anyaccel_run); \
              for (int anyaccel_x = anyaccel_run.begin & 1023; anyaccel_x < (anyaccel_run.end & 2047); ++anyaccel_x) {{ \
-             const int anyaccel_thread = anyaccel_run.row + anyaccel_x; ::threadIdx.x = anyaccel_x; {region} }} }}\n",
+             const int anyaccel_thread = anyaccel_run.row + anyaccel_x; ::threadIdx.x = anyaccel_x; {region} }} {prefetches} }}\n",
             self.active
         );
         // An unsigned counter can wrap, so its accesses are not known to be adjacent unless its offset is seen to be small.

@@ -199,6 +199,20 @@ impl Writer<'_> {
             .then_some(number)
     }
 
+    /// What the block changes in a write to a variable.
+    pub fn uniform_part(&self, number: usize) -> String {
+        match self.kind(number) {
+            Kind::Uniform => self.name(number),
+            _ => format!("anyaccel_offset_{number}"),
+        }
+    }
+
+    /// Whether a write that `uniform_write` found can be undone, and gives the same when it is done again.
+    pub fn can_repeat_write(&self, number: usize, tokens: &[Token<'_>]) -> bool {
+        matches!(self.variable(number).form, Form::Integer | Form::Number | Form::Pointer)
+            && self.level(&tokens[2..]) == Level::Uniform
+    }
+
     /// Does for the block the write that `uniform_write` found.
     pub fn write_uniform(&mut self, number: usize, tokens: &[Token<'_>]) {
         self.flush();
@@ -214,10 +228,9 @@ impl Writer<'_> {
                 };
             }
         }
-        let mut target = self.name(number);
+        let target = self.uniform_part(number);
         if self.kind(number) != Kind::Uniform {
             self.facts.strided.insert(number);
-            target = format!("anyaccel_offset_{number}");
         }
         let text = match tokens {
             [Token::Variable(_), rest @ ..] => format!("{target} {};", self.uniform(rest)),
