@@ -1,5 +1,7 @@
 //! On the CPU, a kernel that is split at its barriers gives what it gives on fibers. Most kernels are in `split.cu`.
 
+use std::collections::HashSet;
+
 use anyaccel::{Device, Grid, Program};
 use anyaccel_attributes::compiler_test;
 use fastrand::Rng;
@@ -55,6 +57,39 @@ fn a_program_whose_split_form_does_not_compile_runs_on_fibers() {
         prelude()
     );
     assert!(!compare(&source, "hides_a_write", cpu(|_| ())));
+}
+
+#[compiler_test]
+fn a_large_program_is_compiled_in_parts_unless_it_has_a_variable() {
+    // Each loop over threads repeats this name, which makes the split source long and leaves it quick to compile.
+    let long = "n".repeat(30_000);
+    let mut source = format!("#define thread {long}\n__device__ void helper() {{}}\n");
+    let names = ["a", "b", "c", "d", "e", "f", "g", "h"];
+    for (number, name) in names.iter().enumerate() {
+        source += &format!(
+            "__global__ void {name}(unsigned* out) {{
+                unsigned thread = threadIdx.x;
+                out[0] = __syncthreads_count(thread < {number});
+                out[1] = __syncthreads_count(thread < 9) + COUNT;
+                if (thread == 0) out[2] = (size_t)helper >> 12, out[3] = anyaccel::cpu::runs_block;
+            }}\n"
+        );
+    }
+    let device = cpu(|_| ());
+    for has_variable in [false, true] {
+        let start = match has_variable {
+            false => "#define COUNT 0",
+            true => "static __device__ unsigned count;\n#define COUNT atomicAdd(&count, 1)",
+        };
+        let (program, mut places) = (Program::source(&format!("{start}\n{source}")), HashSet::new());
+        for (number, name) in (0..).zip(names) {
+            let found = words(&program, name, Grid::new([1], [16]), 4, device).unwrap();
+            let counted = if has_variable { 16 * number + 15 } else { 0 };
+            assert_eq!([found[0], found[1], found[3]], [number, 9 + counted, 1], "{name}");
+            places.insert(found[2]);
+        }
+        assert_eq!(places.len() == 1, has_variable, "{places:?}");
+    }
 }
 
 fn prelude() -> &'static str {

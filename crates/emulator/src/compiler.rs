@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Component, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs, io};
@@ -14,6 +14,7 @@ use anyaccel_core::driver::{
 use tempfile::TempDir;
 
 use crate::module::Image;
+use crate::parts::{self, Part};
 use crate::translate::{entry, translate};
 use crate::{SHARED_BYTES, fiber, sanitize, split, static_shared};
 
@@ -56,7 +57,7 @@ const LINK: &[&str] = if cfg!(target_os = "linux") {
 };
 const NATIVE: &str = if cfg!(target_arch = "x86_64") { "-march=native" } else { "-mcpu=native" };
 /// The translation's own source, since a change to it changes what is compiled.
-const TRANSLATION: &str = include_str!("translate.rs");
+const TRANSLATION: &str = concat!(include_str!("translate.rs"), include_str!("parts.rs"));
 
 /// GCC or Clang, set up for one size of warp.
 pub struct HostCompiler {
@@ -65,6 +66,15 @@ pub struct HostCompiler {
     lanes: u32,
     /// The macros that it defines, which tell its version and the processor's features.
     macros: String,
+}
+
+/// A compiled part of a program, which has not been linked.
+struct Unit {
+    /// Where it is, as `unit.o`.
+    folder: PathBuf,
+    object: Vec<u8>,
+    /// The symbols of the whole program's plain kernels.
+    found: Vec<String>,
 }
 
 impl HostCompiler {
@@ -118,12 +128,31 @@ impl HostCompiler {
     /// Runs the compiler in `folder`, and gives the `product` that it has made there. The system stops it once a file
     /// is too long, and its messages go to a file too. Source that it refuses is an error of the kind `InvalidData`.
     fn run(&self, folder: &Path, arguments: &[impl AsRef<OsStr>], product: &str) -> io::Result<Vec<u8>> {
+        self.run_and_read(folder, arguments, product, None)
+    }
+
+    /// The same, where `reader` gets each line of its standard output, which then has no limit.
+    fn run_and_read(
+        &self,
+        folder: &Path,
+        arguments: &[impl AsRef<OsStr>],
+        product: &str,
+        reader: Option<&mut dyn FnMut(&str)>,
+    ) -> io::Result<Vec<u8>> {
         let limit = format!("ulimit -c 0; ulimit -f {} 2>/dev/null; exec \"$@\"", MOST_OUTPUT / 512);
         let mut command = Command::new("/bin/sh");
         command.args(["-c", &limit, "sh"]).arg(&self.command[0]).current_dir(folder).env("TMPDIR", folder);
         let messages = File::create(folder.join("log"))?;
-        command.stdout(messages.try_clone()?).stderr(messages);
-        let status = self.set_up(&mut command).args(arguments).args(["-o", product]).status()?;
+        let output = if reader.is_some() { Stdio::piped() } else { messages.try_clone()?.into() };
+        command.stdout(output).stderr(messages);
+        let mut child = self.set_up(&mut command).args(arguments).args(["-o", product]).spawn()?;
+        let mut reading = Ok(());
+        if let Some((reader, output)) = reader.zip(child.stdout.take()) {
+            let mut lines = BufReader::new(output).split(b'\n');
+            reading = lines.try_for_each(|line| line.map(|line| reader(&String::from_utf8_lossy(&line))));
+        }
+        let status = child.wait()?;
+        reading?;
         if status.success() {
             return fs::read(folder.join(product));
         }
@@ -146,31 +175,25 @@ impl HostCompiler {
     /// The flag that prevents it also keeps other loops from being vectorized. So versions before 15 first report what
     /// they tried, and get the flag only if they tried that.
     fn compile_unit(&self, folder: &Path, flags: &[String]) -> io::Result<Vec<u8>> {
-        let with = |flag: &str| self.run(folder, &[flags, &[flag.into()]].concat(), "unit.o");
+        let with = |flag: &str| [flags, &[flag.into()]].concat();
         let version =
             self.macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ ")?.parse().ok());
         if self.macros.contains("__clang__") || version >= Some(15) {
             return self.run(folder, flags, "unit.o");
         }
-        // With nothing to vectorize, it writes no report.
-        fs::write(folder.join("report"), "")?;
-        let object = with("-fdump-tree-vect-note=report");
-        let report = fs::read(folder.join("report"))?;
-        let is_masked_group = |line: &str| line.contains(".MASK_LOAD") && line.contains("\tstmt 1 ");
-        if report.len() >= MOST_OUTPUT || String::from_utf8_lossy(&report).lines().any(is_masked_group) {
-            return with("-fno-tree-loop-if-convert");
+        // The report can have tens of megabytes for one kernel.
+        let mut has_tried = false;
+        let mut reader = |line: &str| has_tried |= line.contains(".MASK_LOAD") && line.contains("\tstmt 1 ");
+        let object =
+            self.run_and_read(folder, &with("-fdump-tree-vect-note=stdout"), "unit.o", Some(&mut reader));
+        if has_tried {
+            return self.run(folder, &with("-fno-tree-loop-if-convert"), "unit.o");
         }
         object
     }
 
-    /// Makes `unit.o` of the source with `prefix` before it. Gives that, and the symbols of its plain kernels.
-    fn object(
-        &self,
-        folder: &Path,
-        source: &Source,
-        prefix: &str,
-        flag: &str,
-    ) -> io::Result<(Vec<u8>, Vec<String>)> {
+    /// The source with `prefix` before it, preprocessed.
+    fn preprocess(&self, folder: &Path, source: &Source, prefix: &str) -> io::Result<String> {
         // Names may use the program's macros, so their entries are preprocessed with it.
         let entries: String =
             source.names.iter().enumerate().map(|(number, name)| entry(number, name, None)).collect();
@@ -184,44 +207,75 @@ impl HostCompiler {
         preprocess.push(format!("-DANYACCEL_SHARED_BYTES={SHARED_BYTES}").into());
         preprocess.extend(source.sanitize.then(|| "-DANYACCEL_SANITIZE=1".into()));
         preprocess.extend(source.include_dirs.iter().flat_map(|include| ["-I".into(), include.into()]));
-        let text = self.run(folder, &preprocess, "source.ii")?;
-        let text = String::from_utf8_lossy(&text);
-        let compile = |text: &str| {
-            let (unit, found) = translate(text, source.names.len());
-            fs::write(folder.join("unit.ii"), unit)?;
-            Ok((self.compile_unit(folder, &sanitize::compile_flags(source, folder, flag)?)?, found))
-        };
-        // If the split source is refused, the source as it was written either works or gives the right messages.
-        let is_gcc = !self.macros.contains("__clang__");
-        let faster = if flag == "-O0" || source.sanitize { None } else { split::split(&text, is_gcc) };
-        match faster.map(|faster| compile(&faster)) {
-            Some(Ok(compiled)) => Ok(compiled),
-            _ => compile(&text),
-        }
+        Ok(String::from_utf8_lossy(&self.run(folder, &preprocess, "source.ii")?).into_owned())
+    }
+
+    /// Compiles a part of preprocessed `text`.
+    fn object(&self, folder: &Path, source: &Source, text: &str, part: Part, flag: &str) -> io::Result<Unit> {
+        let (unit, found) = translate(text, source.names.len(), part);
+        fs::write(folder.join("unit.ii"), unit)?;
+        let object = self.compile_unit(folder, &sanitize::compile_flags(source, folder, flag)?)?;
+        Ok(Unit { folder: folder.into(), object, found })
+    }
+
+    /// Whether the program has variables, or may have.
+    fn has_variables(&self, folder: &Path, source: &Source) -> bool {
+        let text = self.preprocess(folder, source, CONSTANTS_APART);
+        let plain = text.and_then(|text| self.object(folder, source, &text, Part::WHOLE, "-O0"));
+        plain.ok().and_then(|unit| has_variables(&unit.object)).unwrap_or(true)
     }
 
     fn build(&self, source: &Source) -> io::Result<Compiled> {
         let scratch = scratch()?;
         let folder = scratch.path();
         write_headers(folder, source, &HEADERS)?;
-        let (object, found) =
-            self.object(folder, source, "", if source.line_info { "-g1" } else { "-g0" })?;
-        static_shared::check(&object, &[&source.names[..], &found].concat())
-            .map_err(|log| io::Error::new(io::ErrorKind::InvalidData, log))?;
-        let hooks = sanitize::link_flags(source, folder)?;
-        let strip = (!source.line_info).then_some("-s");
-        let object = self.run(folder, &[&["unit.o"], strip.as_slice(), hooks, LINK].concat(), "unit.so")?;
-
+        let text = self.preprocess(folder, source, "")?;
         let mut compiled = Compiled::default();
-        compiled.symbols = (0..source.names.len()).map(|number| format!("anyaccel_entry_{number}")).collect();
         compiled.headers = headers_on_disk(folder);
-        if !source.names.is_empty() {
-            let plain = self.object(folder, source, CONSTANTS_APART, "-O0");
-            compiled.has_variables =
-                plain.ok().and_then(|(object, _)| has_variables(&object)).unwrap_or(true);
+
+        let is_gcc = !self.macros.contains("__clang__");
+        let split = |part| if source.sanitize { None } else { split::split(&text, is_gcc, part) };
+        let compile = |folder: &Path, part, faster: Option<String>| {
+            let object =
+                |text| self.object(folder, source, text, part, if source.line_info { "-g1" } else { "-g0" });
+            // If the split source is refused, the source as it was written either works or gives the right messages.
+            match faster.as_deref().map(object) {
+                Some(Ok(unit)) => Ok(unit),
+                _ => object(&text),
+            }
+        };
+        let faster = split(Part::WHOLE);
+        let count = parts::count(faster.as_ref().map_or(0, |faster| faster.len().saturating_sub(text.len())));
+        // Each part would have its own copy of a variable, and of a kernel that was asked for by name.
+        let units = if count > 1 && source.names.is_empty() && !self.has_variables(folder, source) {
+            parts::build_all(count, |part| {
+                let folder = folder.join(part.number.to_string());
+                fs::create_dir(&folder)?;
+                compile(&folder, part, split(part))
+            })?
+        } else {
+            vec![compile(folder, Part::WHOLE, faster)?]
+        };
+
+        let objects: Vec<&[u8]> = units.iter().map(|unit| &unit.object[..]).collect();
+        let found = &units[0].found;
+        static_shared::check(&objects, &[&source.names[..], found].concat())
+            .map_err(|log| io::Error::new(io::ErrorKind::InvalidData, log))?;
+        let (strip, mut libraries) = ((!source.line_info).then_some("-s"), Vec::new());
+        for Unit { folder, .. } in &units {
+            let hooks = sanitize::link_flags(source, folder)?;
+            libraries.push(self.run(
+                folder,
+                &[&["unit.o"], strip.as_slice(), hooks, LINK].concat(),
+                "unit.so",
+            )?);
         }
-        compiled.kernels = [&compiled.symbols[..], &found].concat();
-        let image: Image<'_> = (self.lanes, compiled.kernels.clone(), &object);
+
+        compiled.symbols = (0..source.names.len()).map(|number| format!("anyaccel_entry_{number}")).collect();
+        compiled.has_variables = !source.names.is_empty() && self.has_variables(folder, source);
+        compiled.kernels = [&compiled.symbols[..], found].concat();
+        let image: Image<'_> =
+            (self.lanes, compiled.kernels.clone(), libraries.iter().map(Vec::as_slice).collect());
         compiled.image = postcard::to_stdvec(&image).map_err(io::Error::other)?;
         Ok(compiled)
     }

@@ -2,7 +2,7 @@
 //! of anyaccel's CPU backend, and may change in any release.
 //!
 //! - `compiler` preprocesses the source with the headers in `include`, has `translate` rewrite the little that
-//!   macros cannot, and builds a shared object.
+//!   macros cannot, and builds a shared object. A large program becomes several, by `parts`.
 //! - `split` first turns each kernel that it can into loops over a block's threads, which need no pause.
 //! - `module` reads that object's kernels without loading it, and loads it for the first launch.
 //! - `grid` shares a launch's blocks among the cores. A block stays on one core, so its shared memory is
@@ -18,6 +18,7 @@ mod dynamic_shared;
 mod fiber;
 mod grid;
 mod module;
+mod parts;
 mod sanitize;
 mod split;
 mod static_shared;

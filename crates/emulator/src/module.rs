@@ -17,8 +17,8 @@ use crate::sanitize::{Instrumented, Sanitizer};
 /// Starts each `Record` of `include/cpu_entry.h`.
 const MARK: &[u8; 16] = b"\x7fanyaccel-entry\0";
 
-/// What [`HostCompiler`](crate::HostCompiler) makes: the warp's size, each entry's symbol, and a shared object.
-pub(crate) type Image<'a> = (u32, Vec<String>, &'a [u8]);
+/// What [`HostCompiler`](crate::HostCompiler) makes: the warp's size, each entry's symbol, and shared objects.
+pub(crate) type Image<'a> = (u32, Vec<String>, Vec<&'a [u8]>);
 
 /// None of its code is loaded before the first launch, since loading runs its constructors.
 struct Module {
@@ -54,18 +54,23 @@ pub struct Parameter {
 impl Kernel {
     /// The kernels of an image, or `None` if it was not compiled for the CPU.
     pub fn read_all(image: &[u8]) -> Option<Vec<Self>> {
-        let (lanes, symbols, object): Image<'_> = postcard::from_bytes(image).ok()?;
-        let module = Arc::new(Module {
-            lanes,
-            object: object.into(),
-            library: OnceLock::new(),
-            instrumented: OnceLock::new(),
-        });
-        let marks = object.windows(MARK.len()).enumerate().filter(|(_, bytes)| bytes == MARK);
-        let records: Vec<_> = marks.map(|(at, _)| &object[at + MARK.len()..]).collect();
+        let (lanes, symbols, objects): Image<'_> = postcard::from_bytes(image).ok()?;
+        let mut records = Vec::new();
+        for object in objects {
+            let module = Arc::new(Module {
+                lanes,
+                object: object.into(),
+                library: OnceLock::new(),
+                instrumented: OnceLock::new(),
+            });
+            let marks = object.windows(MARK.len()).enumerate().filter(|(_, bytes)| bytes == MARK);
+            records.extend(marks.map(|(at, _)| (module.clone(), &object[at + MARK.len()..])));
+        }
         let mut kernels = Vec::new();
         for (number, symbol) in (0u32..).zip(symbols) {
-            let record = records.iter().find_map(|record| record.strip_prefix(&number.to_ne_bytes()))?;
+            let (module, record) = records
+                .iter()
+                .find_map(|(module, record)| Some((module, record.strip_prefix(&number.to_ne_bytes())?)))?;
             let mut words = record.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word));
             let (most_threads, mut parameters) = (words.next()?.min(1024), Vec::new());
             for _ in 0..words.next()? {

@@ -24,11 +24,14 @@ pub(crate) const NOT_SHARED: [&str; 9] = [
     "anyaccel_anchor",
 ];
 
-/// `kernels` has the name for each entry of `object`.
-pub(crate) fn check(object: &[u8], kernels: &[String]) -> Result<(), String> {
+/// `kernels` has the name for each entry of the `objects`.
+pub(crate) fn check(objects: &[&[u8]], kernels: &[String]) -> Result<(), String> {
     // A compiler that was told to optimize when it links makes a format of its own.
-    let Ok(file) = File::parse(object) else { return Ok(()) };
-    let bytes = file.sections().fold(0, |sum: u64, section| sum.saturating_add(shared_bytes(&section)));
+    let files: Vec<_> = objects.iter().filter_map(|&object| File::parse(object).ok()).collect();
+    let bytes = files
+        .iter()
+        .flat_map(|file| file.sections())
+        .fold(0, |sum: u64, section| sum.saturating_add(shared_bytes(&section)));
     if bytes > MOST_FOR_PROGRAM {
         let (size, most) = (bytes >> 20, MOST_FOR_PROGRAM >> 20);
         return Err(format!(
@@ -40,9 +43,10 @@ pub(crate) fn check(object: &[u8], kernels: &[String]) -> Result<(), String> {
         return Ok(());
     }
     for (number, kernel) in kernels.iter().enumerate() {
+        let symbol = format!("anyaccel_entry_{number}");
         let entry =
-            file.symbol_by_name(&format!("anyaccel_entry_{number}")).and_then(|entry| entry.section_index());
-        let bytes = entry.map_or(0, |entry| reached_from(&file, entry));
+            files.iter().find_map(|file| Some((file, file.symbol_by_name(&symbol)?.section_index()?)));
+        let bytes = entry.map_or(0, |(file, entry)| reached_from(file, entry));
         if bytes > MOST_FOR_KERNEL {
             return Err(format!(
                 "kernel {kernel:?} has {bytes} bytes of static shared memory, and the limit is {MOST_FOR_KERNEL}, as on \

@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use anyaccel_core::driver::{first_token, is_word};
 
+use crate::parts::Part;
+
 /// What `__launch_bounds__` has become.
 const BOUNDS: &str = "__anyaccel_bounds__";
 
@@ -42,7 +44,8 @@ struct Translation<'a> {
 }
 
 /// Gives plain C++ with an entry for each kernel that its name alone picks out, numbered from `first`, and their symbols.
-pub(crate) fn translate(text: &str, first: usize) -> (String, Vec<String>) {
+/// Only those of `part` get their entries.
+pub(crate) fn translate(text: &str, first: usize, part: Part) -> (String, Vec<String>) {
     let tokens = tokens(text);
     let output = tokens.iter().map(|&token| token.into()).collect();
     let (scopes, kernels, templates, arrays) = Default::default();
@@ -64,7 +67,9 @@ pub(crate) fn translate(text: &str, first: usize) -> (String, Vec<String>) {
             .filter(|k| (k.name, &k.namespaces) == (kernel.name, &kernel.namespaces));
         if overloads.count() == 1 && !translation.templates.contains(kernel.name) {
             unit.extend(kernel.namespaces.iter().map(|name| format!("namespace {name} {{ ")));
-            unit += &entry(first + symbols.len(), kernel.name, kernel.bounds);
+            if part.has(kernel.name) {
+                unit += &entry(first + symbols.len(), kernel.name, kernel.bounds);
+            }
             unit += &"}".repeat(kernel.namespaces.len());
             symbols.push(kernel.symbol());
         }

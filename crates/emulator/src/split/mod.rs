@@ -24,6 +24,7 @@ mod tree;
 
 use std::collections::BTreeMap;
 
+use crate::parts::Part;
 use analysis::Analysis;
 use outline::{Function, Outline};
 use parse::Parser;
@@ -46,13 +47,14 @@ pub(crate) const SOURCE: [&str; 12] = [
     include_str!("tree.rs"),
 ];
 
-/// Gives the preprocessed `text` with every kernel split that can be, or `None` if nothing changes.
-pub(crate) fn split(text: &str, is_for_gcc: bool) -> Option<String> {
+/// Gives the preprocessed `text` with every kernel of `part` split that can be, or `None` if nothing changes.
+pub(crate) fn split(text: &str, is_for_gcc: bool, part: Part) -> Option<String> {
     let unit = Unit::new(text);
     let outline = Outline::new(&unit);
     let (mut edits, mut signatures) = (Vec::new(), BTreeMap::new());
     for function in outline.functions.iter().filter(|function| !function.is_ours) {
-        match function.is_kernel().then(|| split_kernel(&unit, &outline, function, is_for_gcc)) {
+        let is_wanted = function.is_kernel() && part.has(function.name);
+        match is_wanted.then(|| split_kernel(&unit, &outline, function, is_for_gcc)) {
             Some(Ok((body, used))) => {
                 edits.push((function.body.clone(), body));
                 signatures.extend(used);
