@@ -63,8 +63,12 @@ inline Parts parts(float x) {
     return {(float)((int)bits >> 23) - (is_subnormal ? 23.0f : 0), bit_cast<float>((bits & 0x7fffff) + root_of_half) - 1};
 }
 
-// What to add to a logarithm from `parts`: 0, unless `x` is no positive number.
-inline float log_of_special(float x) { return x > 0 ? (x < infinity ? 0 : infinity) : x == 0 ? -infinity : not_a_number; }
+// What to add to a logarithm from `parts`: 0, unless `x` is no positive number. Then it is infinity, with a minus
+// for 0, or NaN for a negative `x` or a NaN. In bits, because GCC 13 would make branches of the choices.
+inline float log_of_special(float x) {
+    unsigned bits = bit_cast<unsigned>(x), is_zero = bits << 1 == 0, is_nan = (bits > 0x7f800000) & ~is_zero;
+    return bit_cast<float>((0x7f800000 | is_zero << 31 | is_nan << 22) & -(unsigned)(bits - 1 >= 0x7f7fffff));
+}
 
 inline float log(float x) {
     Parts split = parts(x);
