@@ -112,8 +112,14 @@ class Pocl:
         return seconds
 
 
+def cpu_time() -> float:
+    # Until another thread sleeps, the system counts its time only at each tick.
+    time.sleep(0.002)
+    return time.process_time()
+
+
 def least_time(work: Callable[[], object], case: dict[str, Any]) -> float:
-    now = time.process_time if case["cpu_time"] else time.perf_counter
+    now = cpu_time if case["cpu_time"] else time.perf_counter
     times = []
     for _ in range(case["rounds"] + 1):
         start = now()
