@@ -64,7 +64,7 @@ impl Event {
             Record::Never => {}
             // The waiter stays idle, so its next brief work can run at once.
             Record::Queued { queue, jobs, .. } if matches!(queue.has_run(jobs), Ok(true)) => {}
-            Record::Queued { queue, jobs, .. } => waiter.run(move || queue.wait_for(jobs))?,
+            Record::Queued { queue, jobs, .. } => waiter.follow(queue, jobs)?,
             Record::Captured(recording) => waiter.capture().join(recording),
         }
         Ok(())

@@ -22,11 +22,7 @@ unsafe impl HostReplay for CpuDevice {
     }
 
     unsafe fn replay(&self, graph: &Arc<[Work]>, stream: RawStream) -> DriverResult {
-        let graph = graph.clone();
         // SAFETY: the stream is ours, and the graph's memory is kept until this has run.
-        unsafe {
-            let queue = Queue::from_raw(stream);
-            queue.run(move || graph.iter().try_for_each(|work| work.run(queue)))
-        }
+        unsafe { Queue::from_raw(stream).replay(graph.clone()) }
     }
 }

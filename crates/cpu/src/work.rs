@@ -46,6 +46,14 @@ impl Work {
         }
     }
 
+    pub(crate) fn is_users_code(&self) -> bool {
+        match self {
+            #[cfg(feature = "kernels")]
+            Self::Kernel(_) | Self::Source(_) => true,
+            _ => false,
+        }
+    }
+
     /// # Safety
     /// It must run at its place in `queue`, with its memory still allocated.
     pub(crate) unsafe fn run(&self, queue: &Queue) -> DriverResult {
