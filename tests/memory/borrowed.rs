@@ -1,5 +1,7 @@
 //! Handing adopted memory back to its owner.
 
+use std::sync::Arc;
+
 use anyaccel::{Buffer, Communicator, DeviceManager, Error, Graph, Reduction};
 use anyaccel_harness::Sim;
 
@@ -55,6 +57,27 @@ fn the_owners_stream_waits_for_reads_and_writes_and_the_host_does_not() {
         drop(gate);
         owners.synchronize().unwrap();
     }
+}
+
+#[test]
+fn an_owner_is_dropped_before_the_work_has_run_only_if_all_was_handed_back_in_order() {
+    let device = cpu(|_| ())[0];
+    let (owners, ours) = (stream(device), stream(device));
+    let memory = Buffer::<u32>::zeroed(4, &owners).unwrap();
+    let gate = Gate::close(&ours);
+    for (in_order, last_part, is_dropped) in [(true, 4, true), (true, 2, false), (false, 4, false)] {
+        let owner = Arc::new(());
+        // SAFETY: `memory` outlives all work, and its uses are on one stream.
+        let mut buffer = unsafe { Buffer::<u32>::adopt(memory.raw(), 4, owner.clone(), &owners) }.unwrap();
+        buffer.fill(1, &ours).unwrap();
+        let part = buffer.split(&[4 - last_part, last_part]).unwrap().remove(1);
+        // SAFETY: as above.
+        if in_order { unsafe { part.hand_back_in_order(&owners) } } else { part.hand_back(&owners) }.unwrap();
+        assert_eq!(Arc::strong_count(&owner) == 1, is_dropped);
+        assert!(!owners.query().unwrap());
+    }
+    drop(gate);
+    assert_eq!(memory.to_vec(&owners).unwrap(), [1; 4]);
 }
 
 #[test]

@@ -44,6 +44,10 @@ impl<T: Number> Buffer<T> {
             source.check().and_then(|()| source.wait()).and_then(|()| source.confirm())?;
         }
         let all = &[Access::Write(&self.allocation, extent)];
+        if device.0 == CPU {
+            // The host blocks anyway, and this spares the stream a wait.
+            all[0].dependencies().waits.iter().try_for_each(|at| at.wait())?;
+        }
         stream.submit(Work::Uncaptured("DLPack export"), all, |_| Ok(()))?;
         if device.0 == CPU {
             stream.synchronize()?;

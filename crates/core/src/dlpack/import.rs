@@ -1,6 +1,8 @@
 //! Taking another library's tensor as a buffer.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,6 +13,9 @@ use crate::memory::{Buffer, Returned};
 use crate::process::{Table, Worker, fork};
 use crate::stream::Stream;
 use crate::{Error, Result};
+
+/// How long the deleters' thread lets more tensors gather. Waking it for each would take as long as importing one.
+const GATHER: Duration = Duration::from_micros(200);
 
 impl<T: Number> Buffer<T> {
     /// Takes another library's tensor, with no copy. It must hold aligned elements of `T` on the stream's device.
@@ -53,10 +58,17 @@ fn check_fit<T: Number>(tensor: &DlpackTensor, stream: &Stream) -> Result<()> {
 
 /// A deleter may wait for a thread that is itself waiting for a callback, so it does not run among those.
 fn delete_apart(tensor: DlpackTensor) {
-    static BY_GENERATION: Table<Worker> = Table::new();
-    let deleters = BY_GENERATION.get_or_init(fork::watch(), || Worker::new("anyaccel-dlpack"));
+    static BY_GENERATION: Table<(Worker, AtomicBool)> = Table::new();
+    let (deleters, is_gathering) =
+        BY_GENERATION.get_or_init(fork::watch(), || (Worker::new("anyaccel-dlpack"), AtomicBool::new(false)));
     let tensor = std::mem::ManuallyDrop::new(tensor);
     if let Err(error) = deleters.run(move || drop(std::mem::ManuallyDrop::into_inner(tensor))) {
         tracing::error!("the memory of a DLPack tensor is leaked: {error}");
+    } else if !is_gathering.swap(true, Ordering::Relaxed) {
+        // If this fails, later tensors are only deleted sooner.
+        let _ = deleters.run(|| {
+            std::thread::sleep(GATHER);
+            is_gathering.store(false, Ordering::Relaxed);
+        });
     }
 }

@@ -1,5 +1,7 @@
 //! Ending the use of memory that its owner has lent for a while.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use super::{Buffer, View};
@@ -27,10 +29,29 @@ impl<T: Pod> Buffer<T> {
     /// that its contents come from, and poisoned contents are an error. So is a buffer that a live graph uses, as a
     /// replay could follow. The stream waits even then.
     pub fn hand_back(self, stream: &Stream) -> Result<()> {
+        self.order_before(stream)
+    }
+
+    /// As [`hand_back`](Self::hand_back), but if that succeeds, the owner of a whole buffer is dropped at once. That
+    /// spares an event, and a thread's waiting for it.
+    ///
+    /// # Safety
+    /// The buffer must be an adopted one. Without its owner, its memory must stay valid for the work that is on `stream`
+    /// when this returns, as it does with an allocator that frees in the order of that stream.
+    pub unsafe fn hand_back_in_order(mut self, stream: &Stream) -> Result<()> {
+        self.order_before(stream)?;
+        let is_whole = View::from(&self).extent() == self.allocation.extent;
+        if let Some(allocation) = Arc::get_mut(&mut self.allocation).filter(|_| is_whole) {
+            allocation.forget_uses();
+        }
+        Ok(())
+    }
+
+    fn order_before(&self, stream: &Stream) -> Result<()> {
         self.device().own("the stream", stream.device())?;
         capture::refuse(Allocation::BORROWED)?;
         stream.open().check()?;
-        let extent = View::from(&self).extent();
+        let extent = View::from(self).extent();
         // It follows reads too, and is not refused for poison.
         let all = Access::Replace(&self.allocation, extent);
         let (uses, sources) = (all.dependencies().waits, self.allocation.sources(extent));

@@ -98,8 +98,8 @@ impl<T: Pod> Buffer<T> {
     /// ```
     ///
     /// # Safety
-    /// `address` must be `len` initialized elements on the stream's device, valid until `owner` is dropped.
-    /// Until then, other code may use them only in ways that are ordered with this buffer's work.
+    /// `address` must be `len` elements on the stream's device, valid until `owner` is dropped, and initialized before
+    /// anything reads them. Other code may use them only in ways that are ordered with this buffer's work.
     pub unsafe fn adopt(
         address: u64,
         len: usize,
@@ -207,7 +207,11 @@ struct Adopted<O>(Mutex<ManuallyDrop<Option<O>>>);
 
 impl<O: Send + 'static> Owner for Adopted<O> {
     fn release(&mut self, uses: &[Use]) {
-        crate::wait::drop_after(uses, self.0.get_mut().take());
+        let owner = self.0.get_mut().take().filter(|_| std::mem::needs_drop::<O>());
+        // Leaving it to another thread takes microseconds.
+        if owner.is_some() && !uses.iter().all(|at| matches!(at.is_done(), Ok(true))) {
+            crate::wait::drop_after(uses, owner);
+        }
     }
 }
 

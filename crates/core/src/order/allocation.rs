@@ -144,6 +144,11 @@ impl Allocation {
         self.update(extent, |span| keep_latest(&mut span.reads, at));
     }
 
+    /// Has the owner take the memory back as if all work on it had run.
+    pub(crate) fn forget_uses(&mut self) {
+        self.state.get_mut().history = History::new(self.extent, None);
+    }
+
     /// Says that it lies among the temporaries of graphs, and who may use it.
     pub(crate) fn put_in_scratch(&self, users: Users) {
         let mut state = self.lock();
