@@ -2,10 +2,12 @@
 //!
 //! A copy or a transposition by `with_buffers` is timed beside candle's own, and a collective on a tensor beside the
 //! same on buffers with a wait. The sides take turns, and each turn ends when its work has run. Start it with any
-//! number of ranks. A number among its arguments is the seed of the sizes.
+//! number of ranks. A number among its arguments is the seed of the sizes. With an argument such as `small:Copy`, it
+//! repeats our side of that row until it is stopped, for a profiler.
 //!
-//! On the CPU a new tensor is a zeroed `Vec`, where a new buffer comes from a cache. One core zeroes a vector of a few
-//! megabytes, and the system the fresh pages of a larger one. That is most of what a collective on one rank adds.
+//! On the CPU a new tensor is a `Vec`, where a new buffer comes from a cache. The system zeroes the fresh pages of a
+//! large one, which is most of what a large collective adds. On CUDA, candle's pool gives freed memory back to the
+//! system at each wait, and maps it again. A small collective also uploads, gathers and downloads the ranks' shapes.
 
 use std::time::Instant;
 
@@ -20,7 +22,9 @@ const PAIRS: usize = 9;
 struct Bench<'a> {
     world: &'a Communicator,
     calls: usize,
-    size: String,
+    size: &'static str,
+    shape: String,
+    profiled: Option<&'a str>,
 }
 
 impl Bench<'_> {
@@ -32,6 +36,14 @@ impl Bench<'_> {
     }
 
     fn row(&self, work: &str, ours: &mut dyn FnMut() -> Result, peer: &mut dyn FnMut() -> Result) -> Result {
+        if let Some(profiled) = self.profiled {
+            if profiled != format!("{}:{work}", self.size) {
+                return Ok(());
+            }
+            loop {
+                self.turn(ours)?;
+            }
+        }
         let mut pairs = Vec::new();
         for index in 0..=PAIRS {
             pairs.push(if index % 2 == 0 {
@@ -45,7 +57,7 @@ impl Bench<'_> {
         pairs[1..].sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
         let (ours, peer) = pairs[1 + PAIRS / 2];
         if self.world.rank().get() == 0 {
-            println!("| {work} | {} | {ours:.1} µs | {peer:.1} µs | {:.2} |", self.size, ours / peer);
+            println!("| {work} | {} | {ours:.1} µs | {peer:.1} µs | {:.2} |", self.shape, ours / peer);
         }
         Ok(())
     }
@@ -104,12 +116,22 @@ fn main() -> Result {
         println!("| Work | Shape of f32 | Through anyaccel-candle | Peer | Ratio |\n|---|---|---|---|---|");
     }
     let mut random = fastrand::Rng::with_seed(seed.into());
-    for (sides, calls) in [(32..90, 200), (400..1400, 8), (4000..5000, 1)] {
+    let profiled = std::env::args().skip(1).find(|argument| argument.contains(':'));
+    for (size, sides, calls) in [("small", 32..90, 200), ("odd", 400..1400, 20), ("large", 4000..5000, 1)] {
         let [rows, columns] = [(); 2].map(|()| random.usize(sides.clone()) | 1);
         let rows = rows.next_multiple_of(world.size() as usize);
+        if profiled.as_ref().is_some_and(|row| !row.starts_with(size)) {
+            continue;
+        }
         let x = Tensor::arange(0f32, columns as f32, &device)?;
         let x = x.broadcast_add(&Tensor::rand(0f32, 1.0, (rows, 1), &device)?)?;
-        let bench = Bench { world: &world, calls, size: format!("{rows} × {columns}") };
+        let bench = Bench {
+            world: &world,
+            calls,
+            size,
+            shape: format!("{rows} × {columns}"),
+            profiled: profiled.as_deref(),
+        };
         bench.copies(&x)?;
         bench.collectives(&x)?;
     }

@@ -9,7 +9,7 @@ use candle_core::{
 };
 
 use crate::buffers::{Input, Output, array, compute};
-use crate::storage;
+use crate::storage::{self, Contents};
 
 /// Of one operation of candle's.
 const MOST_INPUTS: usize = 3;
@@ -82,7 +82,7 @@ pub(crate) fn without_backward(new: Storage, dims: &[usize], inputs: &[&Tensor])
 
 /// A tensor with no elements that counts as computed from `inputs`, of which there is at least one.
 pub(crate) fn empty_from(inputs: &[&Tensor], dtype: DType) -> Result<Tensor> {
-    without_backward(storage::zeros(&[0], dtype, inputs[0].device())?, &[0], inputs)
+    without_backward(storage::new(&[0], dtype, inputs[0].device(), Contents::Zeros)?, &[0], inputs)
 }
 
 type Gradients = [Option<Tensor>; MOST_INPUTS];

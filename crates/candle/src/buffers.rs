@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyaccel::{Buffer, DeviceManager, Pod, Priority, Stream, View, ViewMut};
 use candle_core::{DType, Result, Storage, StorageRef, Tensor, WithDType, bail};
 
+use crate::OrCandle;
 use crate::backward::without_backward;
 use crate::device::Pair;
-use crate::{OrCandle, storage};
+use crate::storage::{self, Contents};
 
 /// A tensor's elements in row-major order, to read.
 #[derive(Debug, Clone, Copy)]
@@ -91,6 +92,21 @@ pub(crate) fn compute(
     outputs: &[(&[usize], DType)],
     work: impl FnOnce(Vec<Input<'_>>, Vec<Output<'_>>) -> anyaccel::Result<()>,
 ) -> Result<Vec<Storage>> {
+    // SAFETY: the outputs are zeros.
+    unsafe { compute_into(Contents::Zeros, device, inputs, outputs, work) }
+}
+
+/// As [`compute`], with outputs that start as `contents`.
+///
+/// # Safety
+/// If they are unwritten, `work` reads no element before it has written it, and succeeds only if it writes all.
+pub(crate) unsafe fn compute_into(
+    contents: Contents,
+    device: anyaccel::Device,
+    inputs: &[&Tensor],
+    outputs: &[(&[usize], DType)],
+    work: impl FnOnce(Vec<Input<'_>>, Vec<Output<'_>>) -> anyaccel::Result<()>,
+) -> Result<Vec<Storage>> {
     let pair = Pair::of_ours(device)?;
     let is_cpu = pair.candle.is_cpu();
     // Threads that are ranks on one CPU would wait for each other in a shared stream.
@@ -99,7 +115,7 @@ pub(crate) fn compute(
 
     let inputs = inputs.iter().map(|input| pair.own(input).and_then(|()| input.detach().contiguous()));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let new = outputs.iter().map(|&(dims, dtype)| storage::zeros(dims, dtype, &pair.candle));
+    let new = outputs.iter().map(|&(dims, dtype)| storage::new(dims, dtype, &pair.candle, contents));
     let mut new = new.collect::<Result<Vec<_>>>()?;
     let locks = Locks::of(&inputs);
 
@@ -124,10 +140,12 @@ pub(crate) fn compute(
     let outcome = catch_unwind(AssertUnwindSafe(|| stream.scope(|| work(read.collect(), written.collect()))));
     let mut ordered = Ok(());
     for buffer in buffers {
-        ordered = ordered.and(buffer.hand_back(&stream));
+        // SAFETY: on CUDA candle frees in the order of this stream. On the CPU `owner` outlasts the stream's work.
+        ordered = ordered.and(unsafe { buffer.hand_back_in_order(&stream) });
     }
     if is_cpu {
-        ordered = ordered.and(stream.synchronize());
+        // After a fault, nobody can tell whether the work has stopped.
+        ordered = ordered.and(stream.synchronize().inspect_err(|_| std::mem::forget(owner.clone())));
     }
     // This tells candle's other streams.
     let told = locks.held.iter().try_for_each(|lock| storage::read(lock).map(drop));
@@ -135,7 +153,11 @@ pub(crate) fn compute(
     outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(ordered).or_candle().and(told)?;
 
     let (_, mut new) = std::mem::take(&mut *owner.lock().unwrap_or_else(PoisonError::into_inner));
-    new.iter_mut().try_for_each(|new| storage::write(new).map(drop))?;
+    for (new, (dims, _)) in new.iter_mut().zip(outputs) {
+        // SAFETY: they were zeros, or the work has succeeded, and on the CPU it has run.
+        unsafe { storage::assume_written(new, dims.iter().product()) }?;
+        storage::write(new)?;
+    }
     Ok(new)
 }
 

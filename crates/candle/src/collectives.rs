@@ -7,9 +7,9 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Result, Shape, Tensor, Var, bail};
 
 use crate::backward::{empty_from, without_backward};
-use crate::buffers::{array, compute};
+use crate::buffers::{Input, Output, array, compute_into};
 use crate::device_for;
-use crate::storage::{Element, by_dtype};
+use crate::storage::{Contents, Element, by_dtype};
 
 /// The operations of a [`Communicator`], as methods of a tensor on [its device](crate::device_for).
 ///
@@ -239,19 +239,20 @@ fn run<T: Element>(
     // A label travels with each tensor: the hash of its shape, and whether it depends on a variable.
     let mut shape = siphasher::sip::SipHasher13::new();
     (call.shared(input.dims(), dims), dim).hash(&mut shape);
-    let label = [shape.finish(), u64::from(!input.sorted_nodes().is_empty())];
+    let label = [shape.finish(), u64::from(input.track_op() && !input.sorted_nodes().is_empty())];
     let peers = if matches!(call, Call::Pair { .. }) { 1 } else { world.size() as usize };
-    let mut labels = label.repeat(peers);
+    // This rank's, and a place for each peer's.
+    let mut labels = label.repeat(1 + peers);
 
-    let [output] = array(compute(world.device(), &[input], &[(dims, T::DTYPE)], |inputs, outputs| {
+    let exchange = |inputs: Vec<Input<'_>>, outputs: Vec<Output<'_>>| {
         let ([input], [output]) = (array(inputs), array(outputs));
         let (input, mut output) = (input.view::<T>()?, output.view_mut::<T>()?);
+        let mut uploaded = Buffer::from_slice(&labels, world.stream())?;
+        let [own, mut theirs] = uploaded.slices_mut([0..label.len(), label.len()..labels.len()])?;
         // These work in place, and other tensors may share the input's storage.
         if matches!(call, Call::AllReduce(_) | Call::Reduce(..) | Call::Broadcast(_)) && !input.is_empty() {
             output.copy_from(input, None)?;
         }
-        let own = Buffer::from_slice(&label, world.device())?;
-        let mut theirs = Buffer::from_slice(&labels, world.device())?;
         let end = world.group(|group| {
             match call {
                 Call::AllReduce(reduction) => group.all_reduce(output, reduction)?,
@@ -277,16 +278,25 @@ fn run<T: Element>(
             }
             group.all_gather(&own, &mut theirs)
         });
-        end?.wait()?;
-        theirs.download(&mut labels, None)
-    })?);
+        let end = end?;
+        // Queued right behind the collective, it shares the host's wait.
+        let downloaded = theirs.download(&mut labels[label.len()..], world.stream());
+        end.wait().and(downloaded)?;
+        // Only ranks that agree on the shape are sure to fill each other's outputs.
+        if labels.chunks(label.len()).any(|theirs| theirs[0] != label[0]) {
+            let message =
+                "the ranks differ in the shape of their tensors, or in `dim`; make the same call on each";
+            return Err(anyaccel::Error::invalid(message));
+        }
+        Ok(())
+    };
+    // SAFETY: each call writes all of its output. One that reads it starts from a copy of the input, of the same shape.
+    let output =
+        unsafe { compute_into(Contents::Unwritten, world.device(), &[input], &[(dims, T::DTYPE)], exchange) };
+    let [output] = array(output?);
 
-    let (labels, _) = labels.as_chunks::<2>();
-    if labels.iter().any(|[shape, _]| *shape != label[0]) {
-        bail!("the ranks differ in the shape of their tensors, or in `dim`; make the same call on each")
-    }
     // Another rank's variables would silently miss their gradients, so a variable of no elements stands for them.
-    let has_variables = labels.iter().any(|[_, is_tracked]| *is_tracked != 0);
+    let has_variables = labels.chunks(label.len()).any(|theirs| theirs[1] != 0);
     let stand_in = has_variables.then(|| Var::zeros(0, DType::F32, input.device())).transpose()?;
     let inputs = Vec::from_iter([input].into_iter().chain(stand_in.as_deref()));
     without_backward(output, dims, &inputs)

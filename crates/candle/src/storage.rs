@@ -44,41 +44,69 @@ macro_rules! of_each_variant {
     };
 }
 
+/// What new storage holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Contents {
+    Zeros,
+    /// On the CPU its vector stays empty, with room for the elements, until [`assume_written`].
+    Unwritten,
+}
+
 /// New storage for a tensor of these dimensions.
-pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Storage> {
+pub(crate) fn new(dims: &[usize], dtype: DType, device: &Device, contents: Contents) -> Result<Storage> {
     // candle multiplies them unchecked, from either end.
     let bytes = dims.iter().try_fold(dtype.size_in_bytes(), |bytes, &len| bytes.checked_mul(len.max(1)));
     if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
         bail!("a tensor of shape {dims:?} is too large")
     }
     let shape = Shape::from(dims);
-    Ok(match device {
-        Device::Cpu => Storage::Cpu(by_dtype!(dtype, zeros_on_host(&shape), bail!("{NO_SUCH_BUFFERS}"))?),
-        _ => Storage::Cuda(device.as_cuda_device()?.zeros_impl(&shape, dtype)?),
+    Ok(match (device, contents) {
+        (Device::Cpu, _) => {
+            Storage::Cpu(by_dtype!(dtype, on_host(&shape, contents), bail!("{NO_SUCH_BUFFERS}"))?)
+        }
+        (_, Contents::Zeros) => Storage::Cuda(device.as_cuda_device()?.zeros_impl(&shape, dtype)?),
+        (_, Contents::Unwritten) => {
+            // SAFETY: the host has no reference to a GPU's memory, and any bits are an element.
+            Storage::Cuda(unsafe { device.as_cuda_device()?.alloc_uninit(&shape, dtype) }?)
+        }
     })
 }
 
 /// candle's own way ends the process when there is no room.
-fn zeros_on_host<T: Element>(shape: &Shape) -> Result<CpuStorage> {
-    match bytemuck::try_zeroed_vec::<T>(shape.elem_count()) {
-        Ok(zeros) => {
-            #[cfg(target_os = "linux")]
-            prefer_huge_pages(bytemuck::cast_slice(&zeros));
-            Ok(T::to_cpu_storage_owned(zeros))
-        }
-        Err(()) => bail!("a tensor of shape {shape:?} is too large for the host's memory"),
+fn on_host<T: Element>(shape: &Shape, contents: Contents) -> Result<CpuStorage> {
+    let (len, mut vector) = (shape.elem_count(), Vec::<T>::new());
+    let has_room = match contents {
+        Contents::Zeros => bytemuck::try_zeroed_vec(len).map(|zeros| vector = zeros).is_ok(),
+        Contents::Unwritten => vector.try_reserve_exact(len).is_ok(),
+    };
+    if !has_room {
+        bail!("a tensor of shape {shape:?} is too large for the host's memory")
     }
+    #[cfg(target_os = "linux")]
+    prefer_huge_pages(&mut vector);
+    Ok(T::to_cpu_storage_owned(vector))
+}
+
+/// # Safety
+/// It was made with `len` elements, and all have been written.
+pub(crate) unsafe fn assume_written(storage: &mut Storage, len: usize) -> Result<()> {
+    if let Storage::Cpu(storage) = storage {
+        // SAFETY: passed on to the caller.
+        of_each_variant!(storage, CpuStorage, |vector| unsafe { vector.set_len(len) });
+    }
+    Ok(())
 }
 
 /// Faulting in small pages takes several times as long as the copy or the collective that writes them.
 #[cfg(target_os = "linux")]
-fn prefer_huge_pages(memory: &[u8]) {
+fn prefer_huge_pages<T>(vector: &mut Vec<T>) {
     const HUGE_PAGE: usize = 2 << 20;
-    let aligned = memory.get(memory.as_ptr().align_offset(HUGE_PAGE)..).unwrap_or_default();
-    let bytes = aligned.len() / HUGE_PAGE * HUGE_PAGE;
+    let start = vector.as_mut_ptr().cast::<u8>();
+    let skipped = start.align_offset(HUGE_PAGE);
+    let bytes = (vector.capacity() * size_of::<T>()).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if bytes > 0 {
-        // SAFETY: the range is within the slice, and the advice changes no contents. If it is refused, small pages serve.
-        unsafe { libc::madvise(aligned.as_ptr().cast_mut().cast(), bytes, libc::MADV_HUGEPAGE) };
+        // SAFETY: the range is within the vector, and the advice changes no contents. If it is refused, small pages serve.
+        unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
     }
 }
 
