@@ -3,6 +3,7 @@
 use anyaccel::{Buffer, Device, DeviceManager, Priority, Requirements, Stream};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule, PyTuple};
 
@@ -120,10 +121,10 @@ impl Array {
 #[pyo3(signature = (producer, /))]
 pub fn from_dlpack(producer: &Bound<'_, PyAny>) -> PyResult<Array> {
     let py = producer.py();
-    if !producer.hasattr("__dlpack__")? {
+    if !producer.hasattr(intern!(py, "__dlpack__"))? {
         return Err(PyTypeError::new_err(format!("{} has no `__dlpack__`", producer.get_type().name()?)));
     }
-    let name = match producer.call_method0("__dlpack_device__")?.extract::<(i32, i32)>()? {
+    let name = match producer.call_method0(intern!(py, "__dlpack_device__"))?.extract::<(i32, i32)>()? {
         // Ordinary memory, and that which CUDA or ROCm has pinned.
         (1 | 3 | 11, _) => "cpu".into(),
         (2, index) => format!("cuda:{index}"),
@@ -136,9 +137,9 @@ pub fn from_dlpack(producer: &Bound<'_, PyAny>) -> PyResult<Array> {
         .detach(|| our_stream(anyaccel::select_device(Some(&name), Requirements::NONE)?))
         .map_err(refuse)?;
 
-    let options = [("stream", stream.to_dlpack().map_err(refuse)?)].into_py_dict(py)?;
-    options.set_item("max_version", (1, 0))?;
-    let capsule = producer.call_method("__dlpack__", (), Some(&options)).or_else(|error| {
+    let options = [(intern!(py, "stream"), stream.to_dlpack().map_err(refuse)?)].into_py_dict(py)?;
+    options.set_item(intern!(py, "max_version"), (1, 0))?;
+    let capsule = producer.call_method(intern!(py, "__dlpack__"), (), Some(&options)).or_else(|error| {
         if !error.is_instance_of::<PyTypeError>(py) {
             return Err(error);
         }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use anyaccel::{Batch, Buffer, PinnedBuffer, Prefetcher, Requirements, Stream};
+use anyaccel::{Batch, Buffer, DeviceManager, PinnedBuffer, Prefetcher, Requirements, Stream};
 use memmap2::Mmap;
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyIndexError, PyValueError};
@@ -18,6 +18,9 @@ use crate::error::raise;
 
 const SLOT_BYTES: usize = 2 << 20;
 const MOST_WORKERS: usize = 64;
+
+/// Counting them reads several files.
+static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 /// A file of raw elements, seen as batches of one shape. What is left after the last whole batch is not used.
 ///
@@ -82,8 +85,7 @@ impl Dataset {
         if let Some(index) = order.iter().find(|&&index| index >= len) {
             return Err(PyIndexError::new_err(format!("there is no batch {index} among {len}")));
         }
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers = workers.unwrap_or((self.0.batch_bytes >> 22).min(cores * 3 / 4).clamp(1, 12));
+        let workers = workers.unwrap_or((self.0.batch_bytes >> 22).min(*CORES * 3 / 4).clamp(1, 12));
         if !(1..=MOST_WORKERS).contains(&workers) {
             return Err(PyValueError::new_err(format!(
                 "workers must be from 1 to {MOST_WORKERS}, not {workers}"
@@ -116,15 +118,18 @@ struct Mapped {
 impl Batch for Mapped {
     type OnDevice = Array;
 
-    /// `Buffer::from_slice` would do, but the link would rest between batches. Here no worker waits for another.
+    /// On a GPU too `Buffer::from_slice` would do, but the link would rest between batches. Here no worker waits for another.
     fn upload(self, stream: &Stream) -> anyaccel::Result<Array> {
         let Source { file, dtype, shape, batch_bytes } = &*self.source;
+        let batch = &file[self.index * batch_bytes..][..*batch_bytes];
+        if stream.device().manager().name() == "cpu" {
+            return Ok(Array::new(Buffer::from_slice(batch, stream)?, dtype, shape.clone()));
+        }
         let (mut bytes, mut slots) = (Buffer::new(*batch_bytes, stream)?, self.slots.lock());
         while slots.len() < 2 {
             slots.push_back(PinnedBuffer::new(SLOT_BYTES.min(*batch_bytes), stream.device())?);
         }
-        let pieces = file[self.index * batch_bytes..][..*batch_bytes].chunks(SLOT_BYTES);
-        for (start, piece) in (0..).step_by(SLOT_BYTES).zip(pieces) {
+        for (start, piece) in (0..).step_by(SLOT_BYTES).zip(batch.chunks(SLOT_BYTES)) {
             // Decoding or augmenting would go here.
             slots[0].write()?[..piece.len()].copy_from_slice(piece);
             bytes

@@ -168,7 +168,7 @@ class Loading(unittest.TestCase):
         expected = torch.arange(60).reshape(10, 2, 3)[order]
         self.assertEqual(torch.stack(tensors).tolist(), expected.tolist())
 
-    def test_workers_keep_the_order_of_batches_that_take_several_slots(self) -> None:
+    def test_workers_keep_the_order_of_large_batches(self) -> None:
         data = np.arange(15_000_000, dtype=np.int32).reshape(3, -1)
         path, order = self.path.with_name("large"), [2, 0, 1, 1, 0]
         data.tofile(path)
