@@ -33,7 +33,7 @@ same_loss() {
 
 # Its arguments start the program.
 averaging() {
-    "$@" "$programs/burn_averaging" | tee averaging &&
+    "$@" "$programs/burn_averaging" $RANDOM | tee averaging &&
         awk '/^added/ { added = $2; found = 1 } END { exit !(found && added <= 2) }' averaging
 }
 

@@ -9,12 +9,15 @@
 //!
 //! Processes that share a card take turns of about 2 ms on it, and a second rank adds about two such turns. So the target is
 //! for ranks with a card each, or for one rank.
+//!
+//! On the CPU the gradients are copied into a bucket and out of it, and the copy out goes to fresh pages. For large ones,
+//! those two copies take about twice as long as the all-reduce.
 
 use std::time::Instant;
 
 use anyaccel::{Buffer, Error, Reduction, Result, Wait};
 use anyaccel_burn::{DataParallel, assigned_device};
-use burn::nn::{Linear, LinearConfig};
+use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 
@@ -22,12 +25,12 @@ const LAYERS: usize = 100;
 /// A layer's gradient is 1 MiB.
 const WIDTH: usize = 512;
 const WARM_UP: usize = 4;
-const ROUNDS: usize = 61;
+const ROUNDS: usize = 41;
 
 fn quartiles(mut values: Vec<f64>) -> String {
     values.sort_by(f64::total_cmp);
     let [low, median, high] = [1, 2, 3].map(|quarter| values[values.len() * quarter / 4]);
-    format!("{median:.2} ms (quartiles {low:.2} and {high:.2})")
+    format!("{median:.3} (quartiles {low:.3} and {high:.3})")
 }
 
 fn main() -> Result<()> {
@@ -41,7 +44,9 @@ fn main() -> Result<()> {
 
 fn measure(layers: usize, width: usize) -> Result<()> {
     let device = assigned_device()?.autodiff();
-    let layer = LinearConfig::new(width, width).with_bias(false);
+    // Random weights would shrink the values to subnormal ones, which a CPU is slow with.
+    let weights = Initializer::Constant { value: 1.0 / width as f64 };
+    let layer = LinearConfig::new(width, width).with_bias(false).with_initializer(weights);
     let mut model: Vec<Linear> = (0..layers).map(|_| layer.init(&device)).collect();
     let parallel = DataParallel::join(&mut model, &device)?;
     let world = parallel.communicator();
@@ -76,10 +81,14 @@ fn measure(layers: usize, width: usize) -> Result<()> {
     let slowest = slowest.to_vec(world.stream())?;
     if world.rank().get() == 0 {
         let of = |figure: fn(&[f64]) -> f64| quartiles(slowest.chunks(2).map(figure).collect());
-        println!("{layers} layers of {width} × {width}: {parallel:?}");
+        println!("{layers} layers of {width} × {width}, in ms: {parallel:?}");
         println!("bare {}", of(|pair| pair[0]));
         println!("burn {}", of(|pair| pair[1]));
         println!("added {}", of(|pair| pair[1] - pair[0]));
+        // One rank's bare all-reduce does nothing.
+        if world.size() > 1 {
+            println!("ratio {}", of(|pair| pair[1] / pair[0]));
+        }
     }
     Ok(())
 }

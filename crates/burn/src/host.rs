@@ -5,7 +5,7 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, read_sync};
 use burn::tensor::{Device, TensorData};
 
-use crate::bucket::Bucket;
+use crate::bucket::{ALIGNMENT, Bucket};
 
 /// Packs the buckets, has `start` queue collectives on them, and gives each slot's tensor once those have ended.
 pub(crate) fn reduce(
@@ -28,12 +28,15 @@ pub(crate) fn reduce(
 }
 
 fn pack(bucket: &Bucket<'_>, stream: &Stream) -> Result<Buffer<u8>> {
-    let mut buffer = Buffer::zeroed(bucket.bytes, stream)?;
+    let mut buffer = Buffer::new(bucket.bytes, stream)?;
     for slot in &bucket.slots {
+        let mut written = slot.range.start;
         if let Some(gradient) = &slot.gradient {
             let data = read_sync(Dispatch::float_into_data(gradient.clone())).map_err(Error::host)?;
             buffer.slice_mut(slot.range.clone())?.upload(data.as_bytes(), stream)?;
+            written = slot.range.end;
         }
+        buffer.slice_mut(written..slot.range.end.next_multiple_of(ALIGNMENT))?.fill(0, stream)?;
     }
     Ok(buffer)
 }

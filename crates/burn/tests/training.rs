@@ -183,11 +183,14 @@ fn ranks_average_every_type_in_many_buckets() {
 #[test]
 fn ranks_average_gradients_of_many_pieces() {
     on_two_ranks(|rank, world, device| {
-        let mut model = Vec::from_iter([16_384, 50_003, 16_385].map(|len| weight(0, [1, len], device)));
+        let shapes = [[1, 16_384], [1, 50_003], [1, 16_385], [3, 20_001], [301, 197], [999, 36]];
+        let mut model = Vec::from_iter(shapes.map(|shape| weight(0, shape, device)));
         let parallel = DataParallel::new(&mut model, device, world, BUCKET)?;
         let mut gradients = gradients_of(rank, &model);
         parallel.average(&mut gradients)?;
-        assert!(model.iter().all(|weight| found(&gradients, weight) == Some(from(1, weight.dims()[1]))));
+        for weight in &model {
+            assert!(found(&gradients, weight) == Some(from(1, weight.shape().num_elements())));
+        }
         Ok(())
     });
 }

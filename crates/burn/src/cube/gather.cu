@@ -2,14 +2,24 @@ struct alignas(16) Wide {
     unsigned long long low, high;
 };
 
-// Each block copies one piece into the bucket. A piece is its address, its offset in the bucket, and its bytes.
+struct Piece {
+    unsigned long long address, offset, rows, row_bytes, pitch;
+};
+
+template <class T>
+__device__ void copy(const Piece& piece, unsigned char* bucket) {
+    T* to = (T*)(bucket + piece.offset);
+    unsigned width = (unsigned)piece.row_bytes / sizeof(T);
+    for (unsigned i = threadIdx.x; i < (unsigned)piece.rows * width; i += blockDim.x) {
+        to[i] = ((const T*)(piece.address + i / width * piece.pitch))[i % width];
+    }
+}
+
+// Each block copies one piece's rows to its offset in the bucket, with no gaps between them.
 extern "C" __global__ void gather(const unsigned long long* pieces, unsigned char* bucket) {
-    const unsigned long long* piece = pieces + 3ull * blockIdx.x;
-    const unsigned char* from = (const unsigned char*)piece[0];
-    unsigned char* to = bucket + piece[1];
-    unsigned bytes = (unsigned)piece[2];
-    bool is_aligned = (piece[0] | (unsigned long long)to) % sizeof(Wide) == 0;
-    unsigned wides = is_aligned ? bytes / sizeof(Wide) : 0;
-    for (unsigned i = threadIdx.x; i < wides; i += blockDim.x) ((Wide*)to)[i] = ((const Wide*)from)[i];
-    for (unsigned i = wides * sizeof(Wide) + threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
+    Piece piece = ((const Piece*)pieces)[blockIdx.x];
+    unsigned long long bits = piece.address | (unsigned long long)(bucket + piece.offset) | piece.row_bytes | piece.pitch;
+    if (bits % sizeof(Wide) == 0) copy<Wide>(piece, bucket);
+    else if (bits % 4 == 0) copy<unsigned>(piece, bucket);
+    else copy<unsigned char>(piece, bucket);
 }

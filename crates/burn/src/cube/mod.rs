@@ -19,7 +19,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl_runtime::runtime::Runtime;
 
 use self::fusion::OverCube;
-use self::gather::Gather;
+use self::gather::{Gather, Part, Rows};
 use crate::bucket::{ALIGNMENT, Bucket};
 
 /// A GPU as cubecl sees it.
@@ -76,10 +76,10 @@ impl Gpu {
 
         // Each address is a question to cubecl's thread, so ask them all from there.
         let pin_all = || -> Result<_> {
-            // Rows may be padded, transposed or repeated.
-            let gradients = Vec::from_iter(gradients.into_iter().map(into_contiguous));
+            let gradients = Vec::from_iter(gradients.into_iter().map(|gradient| self.in_rows(gradient)));
             let handles = Vec::from_iter(buckets.iter().map(|bucket| self.client.empty(bucket.bytes)));
-            let sources = gradients.into_iter().map(|gradient| self.pin(gradient.handle));
+            let sources =
+                gradients.into_iter().map(|(gradient, rows)| Ok((self.pin(gradient.handle)?, rows)));
             let targets = handles.into_iter().map(|handle| Ok((self.pin(handle.clone())?, handle)));
             let pinned = (sources.collect::<Result<Vec<_>>>()?, targets.collect::<Result<Vec<_>>>()?);
             // Pinning made this stream wait for a gradient's own. It may also still use a bucket's recycled memory.
@@ -91,9 +91,14 @@ impl Gpu {
         let (mut sources, mut packed) = (sources.into_iter(), Packed::default());
         for (bucket, (target, handle)) in buckets.iter().zip(targets) {
             let (mut parts, mut guards) = (Vec::new(), Vec::new());
-            for (slot, source) in bucket.slots.iter().filter(|slot| slot.gradient.is_some()).zip(&mut sources)
+            for (slot, (source, rows)) in
+                bucket.slots.iter().filter(|slot| slot.gradient.is_some()).zip(&mut sources)
             {
-                parts.push((source.address_of(slot.range.len())?, slot.range.clone()));
+                if rows.count * rows.bytes != slot.range.len() {
+                    return Err(Error::host("a gradient has another size in cubecl than in burn"));
+                }
+                let address = source.address_of((rows.count - 1) * rows.pitch + rows.bytes)?;
+                parts.push(Part { address, rows, range: slot.range.clone() });
                 guards.push(source.guard);
             }
             let address = target.address_of(bucket.bytes)?;
@@ -108,6 +113,22 @@ impl Gpu {
             packed.handles.push(handle);
         }
         Ok(packed)
+    }
+
+    /// A tensor that is not empty, as rows that `gather` takes. Any other layout costs a launch for a copy.
+    fn in_rows(&self, tensor: CubeTensor) -> (CubeTensor, Rows) {
+        let (shape, strides, size) = (tensor.meta.shape(), tensor.meta.strides(), tensor.dtype.size());
+        let elements = shape.num_elements();
+        if let [.., pitch, 1] = strides[..]
+            && self.gather.takes_rows()
+            && !tensor.meta.is_tiled()
+            && !tensor.is_contiguous()
+            && (1..strides.len() - 1).all(|axis| strides[axis - 1] == shape[axis] * strides[axis])
+        {
+            let width = shape[strides.len() - 1];
+            return (tensor, Rows { count: elements / width, bytes: width * size, pitch: pitch * size });
+        }
+        (into_contiguous(tensor), Rows { count: 1, bytes: elements * size, pitch: 0 })
     }
 
     /// Each slot's part of its bucket's memory, as a tensor. It queues no work, and burn must not be given any for
