@@ -8,16 +8,19 @@ use std::slice::Chunks;
 use crate::element::{Element, is_sum};
 use crate::kernel::{CELLS_PER_PREFETCH, Cells, Kernel, Rows, Sum, Tile};
 use crate::output::{Terms, finish};
-use crate::pack::{Block, pack_left, pack_left_across, pack_right};
+use crate::pack::{Block, pack_cells, pack_right};
 use crate::product::Product;
 use crate::scratch::Scratch;
 use crate::split::{Costs, Part, pieces};
-use crate::vector::{Scalar, Vector};
+use crate::vector::{LINE, Scalar, Vector};
 
 /// The cells along `k` in a block, if there are that many. Each block reads and writes all of the part's sums.
 const DEPTHS: Range<usize> = 192..512;
 /// With the width of a block, it limits the sums that a thread keeps.
 const MOST_ROWS: usize = 1536;
+/// More rows than these repay packing `b`.
+const MOST_ROWS_IN_PLACE: usize = 256;
+const PAGE: usize = 4096;
 
 /// The cells of a block. The next one is prefetched beside it, and processors with few registers have small caches.
 fn block_cells<K: Kernel>() -> usize {
@@ -45,6 +48,26 @@ fn reads_in_place<K: Kernel>(product: &Product, part: &Part) -> bool {
     }
 }
 
+/// Whether a kernel is about as fast on `b` as on a packed block. Only with vectors as wide as a line does it prefetch
+/// its panel. Rows that are a page apart can fall into one set of the cache.
+fn can_read_right_in_place<K: Kernel>(Product { b, .. }: &Product) -> bool {
+    let is_near = b.column_step == 1 && b.row_step < PAGE / size_of::<K::Input>();
+    is_near && is_sum::<K::Vector, K::Input>() && size_of::<K::Vector>() == LINE
+}
+
+/// How many of a part's first columns a kernel reads where they lie.
+fn columns_in_place<K: Kernel>(product: &Product, part: &Part) -> usize {
+    let columns = part.columns.len();
+    if !can_read_right_in_place::<K>(product) || part.rows.len() > MOST_ROWS_IN_PLACE {
+        0
+    } else if columns.is_multiple_of(K::Vector::LANES) {
+        columns
+    } else {
+        // A kernel would read beyond the last panel's end.
+        columns / K::COLUMNS * K::COLUMNS
+    }
+}
+
 /// The rows and the elements along `k` that a kernel reads at once.
 fn grain<K: Kernel>() -> [usize; 2] {
     if K::IS_RIGID { [K::Vector::LANES, K::Vector::LANES * K::CELL] } else { [1, K::CELL] }
@@ -64,7 +87,12 @@ pub(crate) fn costs<K: Kernel>(product: &Product) -> Costs {
         most_columns: block_cells::<K>() / product.sizes[2].div_ceil(K::CELL).clamp(32, DEPTHS.start),
         multiplication: 1.0 / K::SPEED as f64,
         left: bytes * if product.a.column_step == 1 && is_sum::<K::Vector, K::Input>() { 0.06 } else { 0.15 },
-        right: bytes * if product.b.column_step == 1 { 0.15 } else { 0.2 },
+        right: bytes
+            * match product.b.column_step {
+                1 if can_read_right_in_place::<K>(product) => 0.08,
+                1 => 0.15,
+                _ => 0.2,
+            },
         step: 0.0,
     }
 }
@@ -117,13 +145,17 @@ pub(crate) unsafe fn compute<K: Kernel>(product: &Product, part: &Part, kept: Op
         None => Sums::Own(own),
     };
 
-    let (work, mut lines) = (Work::<K> { product, part, left, right, sums }, Vec::new());
+    let packed = part.columns.start + columns_in_place::<K>(product, part)..part.columns.end;
+    let (work, mut lines) =
+        (Work::<K> { product, part, left, right, first_packed: packed.start, sums }, Vec::new());
     // SAFETY: passed on to the caller, and the scratch has room for a block, a group and the sums.
     unsafe {
         K::prepared(|| {
             let size = depth * K::CELL;
             for depth in pieces(&whole, size).chain(pieces(&(whole.end..part.depth.end), size)) {
-                pack_right::<K>(Block::new(&product.b, part.batch, &depth, &part.columns), right);
+                if !packed.is_empty() {
+                    pack_right::<K>(Block::new(&product.b, part.batch, &depth, &packed), right);
+                }
                 for rows in pieces(&part.rows, group_rows::<K>()) {
                     work.multiply_group(&rows, &depth, &mut lines);
                 }
@@ -145,6 +177,8 @@ struct Work<'a, K: Kernel> {
     /// The packed group of `a`, and the panels of the packed block of `b`.
     left: Rows<Sum<K>>,
     right: Rows<Sum<K>>,
+    /// The columns of `b` before this one are read where they lie.
+    first_packed: usize,
     sums: Sums<Sum<K>>,
 }
 
@@ -160,7 +194,7 @@ impl<K: Kernel> Work<'_, K> {
         unsafe {
             let left = self.left_cells(rows, depth);
             for strip in pieces(rows, K::ROWS) {
-                let left = Cells { rows: left.rows.at(strip.start - rows.start, 0), ..left };
+                let left = left.at(strip.start - rows.start, 0);
                 let strip = Part { rows: strip, depth: depth.clone(), ..part.clone() };
                 match self.sums {
                     Sums::Direct if product.output == product.input => {
@@ -185,16 +219,8 @@ impl<K: Kernel> Work<'_, K> {
             return Cells::new(start, a.row_step, a.column_step.wrapping_mul(K::CELL));
         }
         let block = Block::new(a, part.batch, rows, depth);
-        // SAFETY: passed on to the caller. A group is whole vectors high, so it takes the same room either way.
-        unsafe {
-            if a.column_step != 1 && !K::IS_RIGID && is_narrow::<K>(part) {
-                pack_left_across::<K>(block, Rows { step: group_rows::<K>(), ..left });
-                Cells::new(left.start, 1, group_rows::<K>())
-            } else {
-                pack_left::<K>(block, left);
-                Cells::new(left.start, left.step, 1)
-            }
-        }
+        // SAFETY: passed on to the caller. A group is whole vectors high.
+        unsafe { pack_cells::<K>(block, left, K::IS_RIGID || !is_narrow::<K>(part)) }
     }
 
     /// `U` is the output's type.
@@ -266,14 +292,13 @@ impl<K: Kernel> Work<'_, K> {
         sums: Rows<U>,
         ahead: &mut Chunks<*const u8>,
     ) {
-        let panels = self.right.at((piece.columns.start - self.part.columns.start) / K::COLUMNS, 0);
         for columns in pieces(&(0..piece.columns.len()), K::COLUMNS) {
             let tile = Tile {
                 rows: piece.rows.len(),
                 columns: columns.len(),
                 depth: piece.depth.len().div_ceil(K::CELL),
                 a,
-                b: panels.address(columns.start / K::COLUMNS, 0),
+                b: self.panel(piece.depth.start, piece.columns.start + columns.start),
                 scale,
                 terms: terms.map(|terms| terms.at(0, columns.start)),
                 sums: sums.at(0, columns.start),
@@ -281,6 +306,16 @@ impl<K: Kernel> Work<'_, K> {
             };
             // SAFETY: passed on to the caller.
             unsafe { K::multiply(&tile) }
+        }
+    }
+
+    /// The panel of `b` that starts at a column, in the block that starts at a row.
+    #[inline(always)]
+    fn panel(&self, row: usize, column: usize) -> Rows<Sum<K>> {
+        let b = &self.product.b;
+        match column.checked_sub(self.first_packed) {
+            Some(column) => Rows { start: self.right.address(column / K::COLUMNS, 0), step: K::COLUMNS },
+            None => Rows { start: b.at(self.part.batch, row, column), step: b.row_step },
         }
     }
 

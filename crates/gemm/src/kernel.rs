@@ -86,6 +86,18 @@ pub(crate) struct Cells {
 }
 
 impl Cells {
+    #[inline(always)]
+    pub fn at(&self, row: usize, cell: usize) -> Self {
+        Self { rows: self.rows.at(row, cell.wrapping_mul(self.step)), step: self.step }
+    }
+
+    /// A cell in every lane.
+    #[inline(always)]
+    pub unsafe fn splat<V: Vector>(&self, row: usize, cell: usize) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::splat(self.at(row, cell).rows.start.cast::<V::Scalar>().read_unaligned()) }
+    }
+
     /// The steps count elements of type `T`.
     pub fn new<T>(start: *mut T, row_step: usize, cell_step: usize) -> Self {
         Self { rows: Rows { start, step: row_step }.bytes(), step: cell_step.wrapping_mul(size_of::<T>()) }
@@ -99,8 +111,8 @@ pub(crate) struct Tile<'a, T, U> {
     /// In cells.
     pub depth: usize,
     pub a: Cells,
-    /// A panel: `depth` rows of the kernel's `COLUMNS` cells.
-    pub b: *const T,
+    /// A panel: `depth` rows of cells, in whole vectors.
+    pub b: Rows<T>,
     pub scale: T,
     pub terms: Option<Rows<U>>,
     pub sums: Rows<U>,
@@ -198,7 +210,7 @@ unsafe fn sized<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize, 
         I::enabled(
             #[inline(always)]
             || {
-                let Tile { columns, depth, a, b, scale, terms, sums: out, ahead, .. } = *tile;
+                let Tile { columns, depth, mut a, mut b, scale, terms, sums: out, ahead, .. } = *tile;
                 let mut sums = [[V::zero(); VECTORS]; ROWS];
                 let rounds = depth / UNROLLED;
                 for round in 0..rounds {
@@ -208,13 +220,13 @@ unsafe fn sized<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize, 
                             prefetch(line);
                         }
                     }
-                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, a, b, UNROLLED * round);
-                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, a, b, UNROLLED * round + 1);
-                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, a, b, UNROLLED * round + 2);
-                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, a, b, UNROLLED * round + 3);
+                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, &mut a, &mut b);
+                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, &mut a, &mut b);
+                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, &mut a, &mut b);
+                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, &mut a, &mut b);
                 }
-                for cell in UNROLLED * rounds..depth {
-                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, a, b, cell);
+                for _ in UNROLLED * rounds..depth {
+                    add_cell::<V, I, ROWS, VECTORS>(&mut sums, &mut a, &mut b);
                 }
                 // A constant lets the compiler drop the masks.
                 match columns - (VECTORS - 1) * V::LANES {
@@ -261,29 +273,29 @@ unsafe fn write<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize, 
     }
 }
 
+/// Moves `a` and `b` on to their next cells.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "the indices also give addresses")]
 unsafe fn add_cell<V: Vector, I: Instruction<V>, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
-    a: Cells,
-    b: *const V::Scalar,
-    cell: usize,
+    a: &mut Cells,
+    b: &mut Rows<V::Scalar>,
 ) {
     // SAFETY: passed on to the caller.
     unsafe {
-        let b = b.add(cell * panel_width::<V>());
         if size_of::<V>() == LINE {
             // Four lines for each cell are more than the processor fetches in time by itself.
             for vector in 0..VECTORS {
-                prefetch_near(b.wrapping_add((16 + vector) * V::LANES));
+                prefetch_near(b.address(4, vector * V::LANES));
             }
         }
-        let b = b.cast::<[V; VECTORS]>().read();
+        let cells = b.start.cast::<[V; VECTORS]>().read_unaligned();
         for row in 0..ROWS {
-            let a = V::splat(a.rows.address(row, cell * a.step).cast::<V::Scalar>().read_unaligned());
+            let a = a.splat(row, 0);
             for vector in 0..VECTORS {
-                sums[row][vector] = I::apply(a, b[vector], sums[row][vector]);
+                sums[row][vector] = I::apply(a, cells[vector], sums[row][vector]);
             }
         }
+        (*a, *b) = (a.at(0, 1), b.at(1, 0));
     }
 }

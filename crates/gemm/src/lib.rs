@@ -3,8 +3,8 @@
 //!
 //! - `vector` has the few instructions that are needed of each processor. All else is written once above them.
 //! - `split` cuts a product into parts, which threads compute without waiting for each other.
-//! - `blocked` computes a part from blocks that `pack` lays out for a `kernel`. 16-bit elements are converted there,
-//!   a block at a time, unless `bfloat` can multiply them as they are.
+//! - `blocked` computes a part from blocks that `pack` lays out for a `kernel`, where that pays. 16-bit elements are
+//!   converted there, a block at a time, unless `bfloat` can multiply them as they are.
 //! - `thin` computes a part with few rows, and reads the large factor once, where it lies.
 //! - `output` scales the sums, adds the bias and rounds, where a kernel cannot do that in its registers.
 //!

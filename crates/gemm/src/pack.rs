@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use crate::kernel::{Kernel, Rows, Sum};
+use crate::kernel::{Cells, Kernel, Rows, Sum};
 use crate::product::Matrix;
 use crate::vector::{LINE, MOST_LANES, Vector, prefetch, transpose};
 
 /// How far ahead a plain copy prefetches. The processor does not see that one short run follows another.
 const RUNS_AHEAD: usize = 8;
+/// A block with no more cells stays in the first cache, in whichever order it is copied.
+const SMALL_CELLS: usize = 4096;
 
 /// A block of a matrix as it is stored: runs of elements that follow each other.
 #[derive(Clone, Copy)]
@@ -76,10 +78,31 @@ pub(crate) unsafe fn pack_left<K: Kernel>(block: Block<K::Input>, to: Rows<Sum<K
     }
 }
 
-/// Like `pack_left` for a transposed block, which stays so: each row of `to` gets one cell of every row of `a`.
-pub(crate) unsafe fn pack_left_across<K: Kernel>(block: Block<K::Input>, to: Rows<Sum<K>>) {
+/// Like `pack_left`, in the same room, but in the layout that is quickest to make. A transposed block stays so, unless
+/// the caller `wants_rows`.
+pub(crate) unsafe fn pack_cells<K: Kernel>(
+    block: Block<K::Input>,
+    to: Rows<Sum<K>>,
+    wants_rows: bool,
+) -> Cells {
+    let is_turned = block.is_transposed && wants_rows;
     // SAFETY: passed on to the caller.
-    unsafe { copy::<K, false>(block, move |cell, row| to.address(cell, row)) }
+    unsafe {
+        if K::CELL == 1 && block.step == block.length && !is_turned {
+            // Runs without gaps are converted as one, in whole vectors however short they are.
+            let all = Block { runs: 1, length: block.runs * block.length, ..block };
+            copy::<K, true>(all, move |_, index| to.address(0, index));
+            let (row_step, cell_step) = if block.is_transposed { (1, block.step) } else { (block.step, 1) };
+            Cells::new(to.start, row_step, cell_step)
+        } else if block.is_transposed && !is_turned {
+            let to = Rows { step: block.length.next_multiple_of(K::Vector::LANES), ..to };
+            copy::<K, false>(block, move |cell, row| to.address(cell, row));
+            Cells::new(to.start, 1, to.step)
+        } else {
+            pack_left::<K>(block, to);
+            Cells::new(to.start, to.step, 1)
+        }
+    }
 }
 
 /// Lays out a block of `b` as panels, each in a row of `to`, which has room for a depth of whole vectors.
@@ -100,7 +123,7 @@ fn cells<K: Kernel, const ALONG: bool>(block: &Block<K::Input>) -> (usize, usize
     }
 }
 
-/// The vector that starts at a cell, with zeros beyond the block. It prefetches the one that is `ahead` runs further.
+/// The vector that starts at a cell, with zeros beyond the block. It prefetches `ahead` runs further, unless that is 0.
 #[inline(always)]
 unsafe fn load<K: Kernel, const ALONG: bool>(
     block: &Block<K::Input>,
@@ -116,11 +139,13 @@ unsafe fn load<K: Kernel, const ALONG: bool>(
         }
         let (from, count) = (block.at(run, index), block.length - index);
         let later = from.wrapping_add(ahead.wrapping_mul(block.step));
-        prefetch(later);
+        if ahead > 0 {
+            prefetch(later);
+        }
         if ALONG {
             return K::load_along(from, count);
         }
-        if K::CELL > 1 {
+        if ahead > 0 && K::CELL > 1 {
             prefetch(later.wrapping_add(block.step));
         }
         K::load_across(from, (run + 1 < block.runs).then_some(from.wrapping_add(block.step)), count)
@@ -131,8 +156,6 @@ unsafe fn copy<K: Kernel, const ALONG: bool>(
     block: Block<K::Input>,
     place: impl Fn(usize, usize) -> *mut Sum<K>,
 ) {
-    let (runs, length) = cells::<K, ALONG>(&block);
-    let runs = if K::IS_RIGID && !ALONG { runs.next_multiple_of(K::Vector::LANES) } else { runs };
     // SAFETY: passed on to the caller.
     unsafe {
         K::Vector::enabled(
@@ -140,7 +163,18 @@ unsafe fn copy<K: Kernel, const ALONG: bool>(
             move || {
                 // Copies of its own stay in registers, where stores cannot change them.
                 let (block, place) = (block, place);
+                let (runs, length) = cells::<K, ALONG>(&block);
+                let runs = if K::IS_RIGID && !ALONG { runs.next_multiple_of(K::Vector::LANES) } else { runs };
                 let (lanes, cell) = (K::Vector::LANES, if ALONG { K::CELL } else { 1 });
+                if length <= runs * lanes && runs * length <= SMALL_CELLS {
+                    // Starting a loop for each short run would take longer than copying it.
+                    for index in (0..length).step_by(lanes) {
+                        for run in 0..runs {
+                            load::<K, ALONG>(&block, run, index, 0).store(place(run, index));
+                        }
+                    }
+                    return;
+                }
                 let whole = block.length / (lanes * cell) * lanes;
                 for run in 0..runs {
                     for vector in 0..whole / lanes {

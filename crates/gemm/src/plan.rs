@@ -136,7 +136,7 @@ unsafe fn run<V: Vector<Scalar: Element<V>>, T: Element<V>>(
     // SAFETY: passed on to the caller. Each part has its own place in the scratch, and then in the output.
     unsafe {
         each_part(split, &|part, term| compute(product, part, Some(terms(part, term))));
-        each_part(&split.for_adding(), &|part, _| {
+        each_part(&split.for_adding(product.batches), &|part, _| {
             finish::<V, T>(product, part, Terms { first: terms(part, 0), count, step });
         });
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::product::Product;
+use crate::vector::MOST_LANES;
 
 /// With less work than this many cycles, another thread costs more than it saves.
 const LEAST_CYCLES: f64 = 4000.0;
@@ -15,6 +16,8 @@ const MOST_TERMS: usize = 1 << 20;
 /// What it costs to add up the terms of a cut `k`, in cycles: once, and for each sum of a part.
 const SECOND_PASS: f64 = 10_000.0;
 const EACH_TERM: f64 = 8.0;
+/// One thread adds up this many vectors of terms sooner than others can join it.
+const MOST_ADDED_ALONE: usize = 1024;
 /// The share of a part by which some thread will be late. With small parts, the others make up for that.
 const LATENESS: f64 = 0.25;
 
@@ -115,12 +118,14 @@ impl Split {
         [0, 1].map(|axis| self.sizes[axis].next_multiple_of(self.units[axis]))
     }
 
-    /// The same threads, for adding up the terms of a cut `k`.
-    pub fn for_adding(self) -> Self {
+    /// The split for adding up the terms of a cut `k`.
+    pub fn for_adding(self, batches: usize) -> Self {
         let [m, n, _] = self.sizes;
-        let columns = self.threads.min(n.div_ceil(self.units[1]));
+        let vectors = batches * self.counts[2] * m * n.div_ceil(MOST_LANES);
+        let threads = if vectors <= MOST_ADDED_ALONE { 1 } else { self.threads };
+        let columns = threads.min(n.div_ceil(self.units[1]));
         let units = [1, self.units[1], self.units[2]];
-        Self { counts: [(self.threads / columns).min(m), columns, 1], units, ..self }
+        Self { threads, counts: [(threads / columns).min(m), columns, 1], units, ..self }
     }
 
     /// The parts of one matrix of the batch.

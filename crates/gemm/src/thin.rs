@@ -1,8 +1,9 @@
 //! A part with few rows. Reading `b` takes most of the time, so it is read once, in the order in which it is stored.
 
-use crate::kernel::{Instruction, Kernel, Rows, Sum};
+use crate::element::is_sum;
+use crate::kernel::{Cells, Instruction, Kernel, Rows, Sum};
 use crate::output::{Terms, finish};
-use crate::pack::{Block, pack_left};
+use crate::pack::{Block, pack_cells, pack_left};
 use crate::product::Product;
 use crate::scratch::Scratch;
 use crate::split::{Costs, Part, pieces};
@@ -23,9 +24,13 @@ pub(crate) fn has_whole_columns(product: &Product) -> bool {
 
 /// Whether this is the faster way for a product.
 pub(crate) fn suits(product: &Product) -> bool {
-    let [m, _, k] = product.sizes;
-    // A dot product must be long enough to pay for adding up its lanes.
-    if has_whole_columns(product) { m <= 16 && k >= 8 * m } else { m <= 12 }
+    let [m, n, k] = product.sizes;
+    if has_whole_columns(product) {
+        // A dot product must be long enough to pay for adding up its lanes.
+        return m <= 16 && k >= 8 * m;
+    }
+    // A tile that is one vector wide has too few sums to keep the processor busy.
+    m <= 12 || m <= 16 && n <= MOST_LANES && k >= 256
 }
 
 pub(crate) fn costs<K: Kernel>(product: &Product) -> Costs {
@@ -57,10 +62,13 @@ pub(crate) unsafe fn compute<K: Kernel, I: Instruction<K::Vector>>(
     kept: Option<Rows<Sum<K>>>,
 ) {
     let (m, width) = (part.rows.len(), part.columns.len().next_multiple_of(K::Vector::LANES));
-    let depth = (REUSED_BYTES / size_of::<Sum<K>>() / m)
+    let height = m.next_multiple_of(K::Vector::LANES);
+    // A transposed `a` is packed in whole vectors of rows.
+    let packed_rows = if product.a.column_step == 1 || has_whole_columns(product) { m } else { height };
+    let depth = (REUSED_BYTES / size_of::<Sum<K>>() / packed_rows)
         .min(part.depth.len().div_ceil(K::CELL))
         .next_multiple_of(MOST_LANES);
-    let left_len = m.next_multiple_of(K::Vector::LANES) * depth;
+    let left_len = height * depth;
     let scratch = Scratch::<Sum<K>>::new(left_len + m * width);
     let left = Rows { start: scratch.start, step: depth };
     let sums = kept.unwrap_or(Rows { start: scratch.start.wrapping_add(left_len), step: width });
@@ -70,14 +78,21 @@ pub(crate) unsafe fn compute<K: Kernel, I: Instruction<K::Vector>>(
             sums.address(row, 0).write_bytes(0, width);
         }
         for range in pieces(&part.depth, depth * K::CELL) {
-            pack_left::<K>(Block::new(&product.a, part.batch, &part.rows, &range), left);
+            let block = Block::new(&product.a, part.batch, &part.rows, &range);
             let start = product.b.at::<K::Input>(part.batch, range.start, part.columns.start);
             let sizes = [m, part.columns.len(), range.len()];
             if has_whole_columns(product) {
+                pack_left::<K>(block, left);
                 add_columns::<K, I>(sizes, left, Rows { start, step: product.b.column_step }, sums);
-            } else {
-                add_rows::<K, I>(sizes, left, Rows { start, step: product.b.row_step }, sums);
+                continue;
             }
+            let a = if is_sum::<K::Vector, K::Input>() {
+                let start = product.a.at::<K::Input>(part.batch, part.rows.start, range.start);
+                Cells::new(start, product.a.row_step, product.a.column_step)
+            } else {
+                pack_cells::<K>(block, left, false)
+            };
+            add_rows::<K, I>(sizes, a, Rows { start, step: product.b.row_step }, sums);
         }
         if kept.is_none() {
             finish::<K::Vector, K::Input>(product, part, Terms::one(sums));
@@ -88,7 +103,7 @@ pub(crate) unsafe fn compute<K: Kernel, I: Instruction<K::Vector>>(
 /// Adds multiples of the rows of `b` to the sums.
 unsafe fn add_rows<K: Kernel, I: Instruction<K::Vector>>(
     [m, n, k]: [usize; 3],
-    a: Rows<Sum<K>>,
+    a: Cells,
     b: Rows<K::Input>,
     sums: Rows<Sum<K>>,
 ) {
@@ -117,7 +132,7 @@ unsafe fn add_rows<K: Kernel, I: Instruction<K::Vector>>(
 #[inline(always)]
 unsafe fn add_some_rows<K: Kernel, I: Instruction<K::Vector>, const COUNT: usize>(
     [m, n, k]: [usize; 3],
-    a: Rows<Sum<K>>,
+    a: Cells,
     b: Rows<K::Input>,
     sums: Rows<Sum<K>>,
 ) -> usize {
@@ -147,7 +162,7 @@ unsafe fn add_some_rows<K: Kernel, I: Instruction<K::Vector>, const COUNT: usize
 #[allow(clippy::needless_range_loop, reason = "the indices also give addresses")]
 unsafe fn add_patch<K: Kernel, I: Instruction<K::Vector>, const COUNT: usize, const VECTORS: usize>(
     [m, lanes, k]: [usize; 3],
-    a: Rows<Sum<K>>,
+    a: Cells,
     b: Rows<K::Input>,
     sums: Rows<Sum<K>>,
 ) {
@@ -165,7 +180,7 @@ unsafe fn add_patch<K: Kernel, I: Instruction<K::Vector>, const COUNT: usize, co
             let place = sums.address(row, 0).cast::<[K::Vector; VECTORS]>();
             let mut sums = place.read();
             for index in 0..COUNT {
-                let factor = K::Vector::splat(a.address(row, index).read());
+                let factor = a.splat(row, index);
                 for vector in 0..VECTORS {
                     sums[vector] = I::apply(factor, patch[index][vector], sums[vector]);
                 }

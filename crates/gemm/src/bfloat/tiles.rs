@@ -117,7 +117,7 @@ impl<T: TileUnit> Kernel for Tiles<T> {
             Self::start::<3, U>(tile, 16, 16);
             for round in 0..rounds {
                 let a = tile.a.rows.at(0, round * size_of::<__m512>());
-                let b = Rows { start: tile.b.cast_mut(), step: Self::COLUMNS }.at(16 * round, 0);
+                let b = tile.b.at(16 * round, 0);
                 T::load::<4, true>(a);
                 T::load::<6, false>(b.bytes());
                 T::add_product::<0, 4, 6>();

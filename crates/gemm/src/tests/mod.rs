@@ -151,9 +151,28 @@ fn narrow_bf16_products_are_exact_with_whole_and_partial_tiles() {
 }
 
 #[test]
+fn products_are_exact_whether_all_some_or_none_of_b_is_packed() {
+    let mut random = Rng::with_seed(6);
+    // Whole vectors, a last panel that is not, too many rows, and rows of `b` that are a page apart.
+    for sizes in [[20, 208, 600], [20, 197, 600], [260, 80, 30], [14, 1030, 20]] {
+        for types in TYPES[..2].repeat(6) {
+            check(&mut random, sizes, types);
+        }
+    }
+}
+
+#[test]
 fn long_sums_are_shared_among_threads() {
     let mut random = Rng::with_seed(3);
-    for sizes in [[1, 1, 90_001], [1, 100, 9000], [5, 7, 9001], [40, 3, 7000], [35, 21, 5003]] {
+    for sizes in [
+        [1, 1, 90_001],
+        [1, 100, 9000],
+        [5, 7, 9001],
+        [8, 8, 9003],
+        [15, 13, 5001],
+        [40, 3, 7000],
+        [35, 21, 5003],
+    ] {
         let cuts = TYPES.repeat(3).into_iter().filter(|&types| check(&mut random, sizes, types)).count();
         assert!(cuts > 0, "{sizes:?}");
     }

@@ -171,9 +171,9 @@ impl Vector for __m512 {
 impl Single for __m512 {
     methods! {
         fn load_bf16(from: *const bf16) -> Self {
-            let halves = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
-            let places = table!(__m512i, |at| at / 2);
-            _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, places, halves))
+            // A masked permutation looks shorter, but is compiled to one of two vectors, which is slow on a Xeon.
+            let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
         }
         fn store_bf16(self, to: *mut bf16) {
             let bits = _mm512_castps_si512(self);
