@@ -215,28 +215,37 @@ extern "C" __global__ void __launch_bounds__(LANES) decode(DECODE_PARAMETERS) {
 
 #endif
 
-// A block, of at most one warp, for each pack of each head of the output.
+// Each pack of each head of the output has `lanes` threads, which take turns at its splits. That is a power of two, and at most a warp.
 extern "C" __global__ void combine(const float* __restrict__ sums, const Partial* __restrict__ partials, Real* output,
-                                   float* log_sums, Shape shape, Strides of_output, unsigned splits) {
-    unsigned row = blockIdx.x, column = blockIdx.y * PACK;
-    partials += (uint64_t)row * splits, sums += (uint64_t)row * splits * WIDTH + column;
+                                   float* log_sums, Shape shape, Strides of_output, unsigned splits, unsigned lanes) {
+    uint64_t pack = (uint64_t)blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes;
+    unsigned row = pack / PACKS, column = pack % PACKS * PACK, lane = threadIdx.x % lanes;
+    bool exists = row < shape.batch * shape.heads * shape.queries;
     float own_most = LEAST, sum = 0;
     Floats mixed = {};
 #pragma unroll 4
-    for (unsigned split = threadIdx.x; split < splits; split += blockDim.x) {
-        Partial partial = partials[split];
-        Floats x = load(sums + split * WIDTH);
+    for (unsigned split = lane; exists && split < splits; split += lanes) {
+        uint64_t at = (uint64_t)row * splits + split;
+        Partial partial = partials[at];
+        Floats x = load(sums + at * WIDTH + column);
         float before = own_most;
         own_most = fmaxf(own_most, partial.most);
         float kept = expf(before - own_most), weight = expf(partial.most - own_most);
         sum = sum * kept + partial.sum * weight;
         EACH(i, PACK) mixed.items[i] = mixed.items[i] * kept + x.items[i] * weight;
     }
-    float most = anyaccel::warp_max(own_most), weight = expf(own_most - most);
-    sum = anyaccel::warp_sum(sum * weight);
-    EACH(i, PACK) mixed.items[i] = anyaccel::warp_sum(mixed.items[i] * weight) / sum;
-    if (threadIdx.x != 0) return;
+    float most = own_most;
+    for (int apart = lanes / 2; apart > 0; apart /= 2) most = fmaxf(most, __shfl_xor_sync(anyaccel::all_lanes, most, apart));
+    float weight = expf(own_most - most);
+    sum *= weight;
+    EACH(i, PACK) mixed.items[i] *= weight;
+    for (int apart = lanes / 2; apart > 0; apart /= 2) {
+        sum += __shfl_xor_sync(anyaccel::all_lanes, sum, apart);
+        EACH(i, PACK) mixed.items[i] += __shfl_xor_sync(anyaccel::all_lanes, mixed.items[i], apart);
+    }
+    if (!exists || lane != 0) return;
+    EACH(i, PACK) mixed.items[i] = sum == 0 ? 0 : mixed.items[i] / sum;
     unsigned head = row / shape.queries;
-    store_in_head(output + of_output.at(head / shape.heads, row % shape.queries, head % shape.heads), column, sum == 0 ? Floats{} : mixed);
+    store_in_head(output + of_output.at(head / shape.heads, row % shape.queries, head % shape.heads), column, mixed);
     if (column == 0) log_sums[row] = sum == 0 ? 0 : most + logf(sum);
 }

@@ -64,9 +64,10 @@ pub(super) fn forward<T: Float>(
     // SAFETY: the problem was checked, lengths are clamped on the device, and each split of each query has its room.
     unsafe { decode.launch(grid, arguments, stream) }?;
 
-    let threads = problem.threads(splits.next_power_of_two().min(properties.warp_size));
-    let grid = Grid::new([log_sums.len(), packs], [threads]);
-    let arguments = (&sums, &partials, output, log_sums, *shape, Steps::from(problem.output), splits as u32);
+    let lanes = problem.threads(splits.next_power_of_two().min(properties.warp_size));
+    let grid = Grid::new([(log_sums.len() * packs * lanes).div_ceil(threads)], [threads]);
+    let of_output = Steps::from(problem.output);
+    let arguments = (&sums, &partials, output, log_sums, *shape, of_output, splits as u32, lanes as u32);
     // SAFETY: the same, and the output's heads are apart.
     unsafe { combine.launch(grid, arguments, stream) }
 }
