@@ -14,6 +14,7 @@ def layer(
     )
     aten, wide = torch.ops.aten, torch.float32
     calls: dict[str, Callable[[], object]] = {
+        "forward": lambda: torch.addmm(bias, x, weights),
         "gelu": lambda: torch._addmm_activation(bias, x, weights, use_gelu=True),
         "gelu, keeping its input": lambda: aten.gelu(
             torch.addmm(bias, x, weights), approximate="tanh"

@@ -1,4 +1,4 @@
-//! The products of GPT-2's linear layers that have an epilogue, in bf16 on a GPU.
+//! The products of GPT-2's linear layers that have an epilogue, and layers of one row, in bf16 on a GPU.
 
 use anyaccel::ops::{Activation, Linear};
 use anyaccel::{Buffer, bf16};
@@ -14,6 +14,9 @@ pub fn rows(bench: &mut Bench) -> Result<()> {
         for (inputs, outputs) in [(768, 3072), (3072, 768), (768, 2304), (768, 768)] {
             layer(bench, rows, inputs, outputs)?;
         }
+    }
+    for (inputs, outputs) in [(768, 768), (3072, 768), (1000, 136), (4096, 1024)] {
+        layer(bench, 1, inputs, outputs)?;
     }
     Ok(())
 }
@@ -31,6 +34,10 @@ fn layer(bench: &mut Bench, rows: usize, inputs: usize, outputs: usize) -> Resul
         captured: true,
         target: 0.97,
     };
+    if rows == 1 {
+        let bias = Some(bias.slice(..)?);
+        return bench.measure(row("forward"), || layer.run(&x, &weights, bias, &mut y, None));
+    }
     if outputs == 4 * inputs {
         let bias = Some(bias.slice(..)?);
         bench.measure(row("gelu"), || layer.run_activated(&x, &weights, bias, (gelu, None), &mut y, None))?;

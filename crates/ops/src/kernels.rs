@@ -3,13 +3,23 @@
 //! CI compiles every `.cu` file here for NVIDIA and AMD, once for each of its lines `// compile: ARGUMENTS`, which
 //! are those of `anyaccel compile`. A line with an `--arch` is for that architecture alone.
 
-use anyaccel_core::{Device, Grid, Kernel, Program, Result};
+use anyaccel_core::{Device, Grid, Kernel, Program, Result, View};
+use bytemuck::Pod;
 use parking_lot::RwLock;
+
+/// The most that a thread loads at once.
+pub(crate) const PACK_BYTES: usize = size_of::<u128>();
+
+/// Whether a range begins with such a load, which must be aligned.
+pub(crate) fn starts_a_pack<T: Pod>(range: View<'_, T>) -> bool {
+    range.slice(..PACK_BYTES / size_of::<T>()).and_then(View::cast::<u128>).is_ok()
+}
 
 /// An embedded source, which can include the headers under `include/`.
 pub(crate) fn program(file: &str, text: &str) -> Program {
     Program::source(text)
         .named(file)
+        .header("ops/activation.h", include_str!("include/ops/activation.h"))
         .header("ops/element.h", include_str!("include/ops/element.h"))
         .header("ops/random.h", crate::Generator::HEADER)
         .header("ops/tiles.h", include_str!("include/ops/tiles.h"))
@@ -21,9 +31,9 @@ pub(crate) fn tiles(len: usize, size: usize) -> Grid {
 }
 
 /// The kernels of one source, as a `static`. `Variant` is whatever picks their names and defines.
-pub(crate) struct Kernels<Variant>(RwLock<Vec<(Device, Variant, &'static Kernel)>>);
+pub(crate) struct Kernels<Variant, Loaded: 'static = Kernel>(RwLock<Vec<(Device, Variant, &'static Loaded)>>);
 
-impl<Variant: PartialEq> Kernels<Variant> {
+impl<Variant: PartialEq, Loaded> Kernels<Variant, Loaded> {
     pub(crate) const fn new() -> Self {
         Self(RwLock::new(Vec::new()))
     }
@@ -33,9 +43,9 @@ impl<Variant: PartialEq> Kernels<Variant> {
         &self,
         device: Device,
         variant: Variant,
-        load: impl FnOnce() -> Result<Kernel>,
-    ) -> Result<&'static Kernel> {
-        let find = |loaded: &[(Device, Variant, &'static Kernel)]| {
+        load: impl FnOnce() -> Result<Loaded>,
+    ) -> Result<&'static Loaded> {
+        let find = |loaded: &[(Device, Variant, &'static Loaded)]| {
             loaded.iter().find(|entry| entry.0 == device && entry.1 == variant).map(|entry| entry.2)
         };
         if let Some(kernel) = find(&self.0.read()) {

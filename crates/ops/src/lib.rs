@@ -15,5 +15,5 @@ pub mod safetensors;
 pub use attention::{Attention, Qkv, Strides};
 pub use convert::convert;
 pub use element::{Element, Float};
-pub use linear::{Activation, Linear};
+pub use linear::{Activation, Linear, LinearStack};
 pub use random::{Draw, Generator};

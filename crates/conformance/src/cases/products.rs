@@ -238,27 +238,20 @@ fn epilogue_is_right_or_declined(rig: &Rig) -> Verdict {
     let (m, n, len) = (16, 32, 16 * 32);
     let (input, bias) = (filled(0.125, n * SIDE)?, filled(-1.375, n)?);
     // With the output, and the length and the value of what is written to the operand.
-    for (case, (output, written, value)) in [
-        (0.0, 0, 0.0),
-        (-0.1588, 0, 0.0),
-        (-0.1588, len, -1.0),
-        (0.4061, 0, 0.0),
-        (0.375, m, 3.0),
-        (0.375, n, 3.0),
-    ]
-    .into_iter()
-    .enumerate()
+    for (case, (output, written, value)) in
+        [(-0.1588, 0, 0.0), (-0.1588, len, -1.0), (0.4061, 0, 0.0), (0.375, m, 3.0), (0.375, n, 3.0)]
+            .into_iter()
+            .enumerate()
     {
         let (mut operand, mut c) = (filled(1.0, len + 8)?, filled(7.0, len)?);
         let epilogue = match case {
-            0 => Epilogue::Relu,
-            1 => Epilogue::Gelu,
-            2 => Epilogue::GeluKeeping((&mut operand).into()),
-            3 => Epilogue::GeluGradient((&operand).into()),
-            4 => Epilogue::SumOfA((&mut operand).into()),
+            0 => Epilogue::Gelu,
+            1 => Epilogue::GeluKeeping((&mut operand).into()),
+            2 => Epilogue::GeluGradient((&operand).into()),
+            3 => Epilogue::SumOfA((&mut operand).into()),
             _ => Epilogue::SumOfB((&mut operand).into()),
         };
-        let (product, bias) = (MatMul::new(m, n, SIDE).transpose_a(), (case < 3).then(|| (&bias).into()));
+        let (product, bias) = (MatMul::new(m, n, SIDE).transpose_a(), (case < 2).then(|| (&bias).into()));
         let is_fused = product.try_fused(&input, &input, bias, epilogue, &mut c, &stream)?;
         let (output, written) = if is_fused { (output, written) } else { (7.0, 0) };
         let found = c.to_vec(&stream)?;

@@ -29,11 +29,10 @@ pub struct Matrix {
 /// What a library does in the same pass as a product, with at most one more operand of the output's type.
 ///
 /// That operand is a range of a buffer for a user, and an address for a driver. GELU is the form with `tanh`.
+/// There is no ReLU, because a library's may turn a NaN into 0 and so hide that training has diverged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Epilogue<Input = u64, Output = u64> {
-    /// Applies ReLU to the result.
-    Relu,
     /// Applies GELU to the result.
     Gelu,
     /// Applies GELU, and keeps what it was applied to, laid out as `c`.

@@ -23,7 +23,6 @@ pub(super) fn bind<'a, U>(
         Ok(if is_whole { Access::Replace } else { Access::Write }(operand.allocation, written))
     };
     let (bound, access) = match epilogue {
-        Epilogue::Relu => (Epilogue::Relu, Access::None),
         Epilogue::Gelu => (Epilogue::Gelu, Access::None),
         Epilogue::GeluKeeping(kept) => {
             (Epilogue::GeluKeeping(kept.address), write(kept, span, is_dense(&gemm.c, gemm.batches, span))?)

@@ -5,7 +5,6 @@ use anyaccel_core::driver::{Epilogue, Gemm};
 use super::limits;
 
 const DEFAULT: u32 = 1;
-const RELU: u32 = 2;
 const BIAS: u32 = 4;
 const GELU: u32 = 32;
 const GELU_AUX: u32 = 160;
@@ -28,7 +27,6 @@ impl Tail {
         let with_bias = if gemm.bias.is_some() { BIAS } else { 0 };
         let (code, vector, matrix) = match (gemm.epilogue, gemm.bias) {
             (None, bias) => (with_bias.max(DEFAULT), bias, None),
-            (Some(Epilogue::Relu), bias) => (RELU | with_bias, bias, None),
             (Some(Epilogue::Gelu), bias) => (GELU | with_bias, bias, None),
             (Some(Epilogue::GeluKeeping(kept)), bias) => (GELU_AUX | with_bias, bias, Some(kept)),
             (Some(Epilogue::GeluGradient(kept)), None) => (DGELU, None, Some(kept)),

@@ -1,6 +1,6 @@
 //! The forward pass for a few queries, whose time is that of reading the keys and values.
 
-use anyaccel_core::{Buffer, DeviceManager, Grid, Result, View, ViewMut};
+use anyaccel_core::{Buffer, Grid, Result, View, ViewMut};
 
 use super::problem::{PACK, Problem, Shape, Source, Steps, is_aligned};
 use crate::Float;
@@ -25,8 +25,7 @@ pub(super) fn forward<T: Float>(
     let (properties, packs) = (problem.device().properties()?, shape.width() / PACK);
     let rows = shape.queries as usize * shape.group();
     let has_matrix_cores = size_of::<T>() == 2
-        && problem.device().manager().name() == "cuda"
-        && properties.bf16
+        && problem.is_on_ampere_or_later()?
         && qkv.iter().zip(&problem.qkv).all(|(&buffer, heads)| is_aligned(buffer, heads));
     let (team @ [lanes, team_rows], fewest_keys) = match has_matrix_cores {
         true => MATRIX_TEAM,

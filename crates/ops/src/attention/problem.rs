@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::layout::{Heads, Qkv, Strides, are_apart};
 use super::{Attention, Backward};
 use crate::Float;
-use crate::kernels::{Kernels, program};
+use crate::kernels::{Kernels, program, starts_a_pack};
 
 /// The elements that a thread moves at once. Rows of our own temporaries are whole packs.
 pub(super) const PACK: usize = 8;
@@ -160,6 +160,11 @@ impl<'a> Problem<'a> {
         self.device().manager().name() == "cpu"
     }
 
+    /// Whether it is a card of NVIDIA's from Ampere on, whose matrix cores take both 16-bit types.
+    pub fn is_on_ampere_or_later(&self) -> Result<bool> {
+        Ok(self.device().manager().name() == "cuda" && self.device().properties()?.bf16)
+    }
+
     /// The threads for a block that would use `wanted` on a GPU. The kernels are right for any number.
     pub fn threads(&self, wanted: usize) -> usize {
         if self.is_on_cpu() { 1 } else { wanted }
@@ -192,10 +197,9 @@ pub(super) struct Source {
 
 /// Whether every head starts on 16 bytes and is whole packs, given elements of 16 bits.
 pub(super) fn is_aligned<T: Float>(buffer: View<T>, heads: &Heads) -> bool {
-    let first = buffer.slice(heads.strides.start..).and_then(|rest| rest.slice(..PACK));
     heads.size.is_multiple_of(PACK)
         && heads.axes().iter().all(|&(count, stride)| count == 1 || stride.is_multiple_of(PACK))
-        && first.and_then(View::cast::<u128>).is_ok()
+        && buffer.slice(heads.strides.start..).is_ok_and(starts_a_pack)
 }
 
 fn shape_of(attention: &Attention) -> Result<Shape> {

@@ -1,17 +1,20 @@
 //! A linear layer's products, with what a library can do in the same pass.
 
+mod one_row;
 mod passes;
+mod stack;
 
-use anyaccel_core::{Buffer, Device, Epilogue, Error, MatMul, Place, Result, Stream, View, ViewMut};
+use anyaccel_core::{Device, Epilogue, Error, MatMul, Result, Stream, View, ViewMut};
 
 use crate::Float;
-use passes::{ColumnSums, Elementwise};
+use passes::Elementwise;
+pub use stack::LinearStack;
 
 /// A function of each element of a layer's output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activation {
-    /// `max(x, 0)`. A library may turn a NaN into 0.
+    /// `max(x, 0)`. A NaN stays a NaN.
     Relu,
     /// GELU in the form with `tanh`, as in GPT-2.
     Gelu,
@@ -77,6 +80,10 @@ impl Linear {
         y: impl Into<ViewMut<'c, T>>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
+        let (x, weights, mut y, stream) = (x.into(), weights.into(), y.into(), stream.into());
+        if one_row::try_run(self, [x, weights], bias, (None, None), (&mut y).into(), stream)? {
+            return Ok(());
+        }
         match bias {
             Some(bias) => self.forward().run_with_bias(x, weights, bias, y, stream),
             None => self.forward().run(x, weights, y, stream),
@@ -99,12 +106,14 @@ impl Linear {
         if let Some(before) = &before {
             check_fits("before", before.into(), shape, device)?;
         }
+        let tail = (Some(activation), before.as_mut().map(ViewMut::from));
+        if one_row::try_run(self, [x, weights], bias, tail, (&mut y).into(), stream)? {
+            return Ok(());
+        }
         let epilogue = match (activation, &mut before) {
-            (Activation::Relu, None) => Some(Epilogue::Relu),
             (Activation::Gelu, None) => Some(Epilogue::Gelu),
             (Activation::Gelu, Some(before)) => Some(Epilogue::GeluKeeping(before.into())),
-            // cuBLASLt keeps only the signs.
-            (Activation::Relu, Some(_)) | (Activation::GeluErf, _) => None,
+            (Activation::Relu | Activation::GeluErf, _) => None,
         };
         if let Some(epilogue) = epilogue
             && self.forward().try_fused(x, weights, bias, epilogue, &mut y, stream)?
@@ -165,24 +174,14 @@ impl Linear {
         d_bias: Option<ViewMut<'_, f32>>,
         stream: impl Into<Option<&'s Stream>>,
     ) -> Result<()> {
-        let (x, d_y, mut d_weights, stream) = (x.into(), d_y.into(), d_weights.into(), stream.into());
-        let (product, a, b) = match self.is_transposed {
-            false => (MatMul::new(self.inputs, self.outputs, self.rows), x, d_y),
-            true => (MatMul::new(self.outputs, self.inputs, self.rows), d_y, x),
-        };
-        let product = product.transpose_a().tf32(self.tf32).beta(f64::from(self.accumulates));
-        let Some(mut d_bias) = d_bias else { return product.run(a, b, d_weights, stream) };
-        let device = d_weights.device();
-        check_fits("d_y", d_y, [self.rows, self.outputs], device)?;
-        check_fits("d_bias", d_bias.slice(..)?, [1, self.outputs], device)?;
-        let sums = if self.is_transposed { Epilogue::SumOfA } else { Epilogue::SumOfB }((&mut d_bias).into());
-        if !self.accumulates && product.try_fused(a, b, None, sums, &mut d_weights, stream)? {
-            return Ok(());
-        }
-        let scratch = |len| Buffer::new(len, stream.map_or(device.into(), Place::from));
-        let pass = ColumnSums::<T>::new([self.rows, self.outputs], device, scratch)?;
-        product.run(a, b, d_weights, stream)?;
-        pass.run(d_y, d_bias, self.accumulates, stream)
+        let only = self.stack(1, [self.inputs.saturating_mul(self.outputs), self.outputs]);
+        only.weight_gradients(x, d_y, d_weights, d_bias, stream)
+    }
+
+    /// `count` layers of this shape. `strides` are the elements from one's gradient to the next one's, for the
+    /// weights and for the bias.
+    pub const fn stack(self, count: usize, strides: [usize; 2]) -> LinearStack {
+        LinearStack { layer: self, count, strides }
     }
 
     fn forward(self) -> MatMul {

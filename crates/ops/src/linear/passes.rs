@@ -50,9 +50,10 @@ impl<T: Float> Elementwise<T> {
 const BAND: usize = 512;
 const MOST_BANDS: usize = 2 * BAND;
 
-/// Sums a matrix's rows: in bands, and then those sums. The order depends on the shape alone.
+/// Sums the rows of each of some matrices: in bands, and then those sums. The order depends on the shape alone.
 pub(super) struct ColumnSums<T> {
-    shape: [usize; 2],
+    /// The matrices, and the rows and the columns of each.
+    shape: [usize; 3],
     kernel: &'static Kernel,
     /// The bands' sums, and the kernel that joins them.
     bands: Option<(Buffer<f32>, &'static Kernel)>,
@@ -61,36 +62,48 @@ pub(super) struct ColumnSums<T> {
 
 impl<T: Float> ColumnSums<T> {
     pub(super) fn new(
-        shape @ [rows, columns]: [usize; 2],
+        shape @ [count, rows, columns]: [usize; 3],
         device: Device,
         scratch: impl FnOnce(usize) -> Result<Buffer<f32>>,
     ) -> Result<Self> {
         let mut bands = None;
         if rows > 2 * BAND {
-            bands =
-                Some((scratch(rows.div_ceil(BAND).min(MOST_BANDS) * columns)?, sum_kernel::<f32>(device)?));
+            bands = Some((scratch(count * bands_of(rows) * columns)?, sum_kernel::<f32>(device)?));
         }
         Ok(Self { shape, kernel: sum_kernel::<T>(device)?, bands, elements: PhantomData })
     }
 
+    /// The matrices' sums are `stride` apart, and the last one's end `sums`.
     pub(super) fn run(
         self,
-        matrix: View<'_, T>,
-        mut sums: ViewMut<'_, f32>,
+        matrices: View<'_, T>,
+        (sums, stride): (ViewMut<'_, f32>, usize),
         adds: bool,
         stream: Option<&Stream>,
     ) -> Result<()> {
-        let [rows, columns] = self.shape;
+        let shape @ [count, rows, columns] = self.shape;
         if columns == 0 {
             return Ok(());
         }
-        let (matrix, sums) = (matrix.slice(..rows * columns)?, sums.slice_mut(..columns)?);
-        let Some((mut bands, join)) = self.bands else {
-            return sum_bands(self.kernel, matrix, sums, columns, adds, stream);
+        let matrices = matrices.slice(..count * rows * columns)?;
+        let Some((mut of_bands, join)) = self.bands else {
+            return sum_bands(self.kernel, (matrices, shape), 1, (sums, stride), adds, stream);
         };
-        sum_bands(self.kernel, matrix, (&mut bands).into(), columns, false, stream)?;
-        sum_bands::<f32>(join, (&bands).into(), sums, columns, adds, stream)
+        let bands = bands_of(rows);
+        sum_bands(
+            self.kernel,
+            (matrices, shape),
+            bands,
+            ((&mut of_bands).into(), bands * columns),
+            false,
+            stream,
+        )?;
+        sum_bands::<f32>(join, ((&of_bands).into(), [count, bands, columns]), 1, (sums, stride), adds, stream)
     }
+}
+
+fn bands_of(rows: usize) -> usize {
+    rows.div_ceil(BAND).min(MOST_BANDS)
 }
 
 fn sum_kernel<T: Float>(device: Device) -> Result<&'static Kernel> {
@@ -101,32 +114,44 @@ fn sum_kernel<T: Float>(device: Device) -> Result<&'static Kernel> {
     })
 }
 
-/// Gives each row of `sums` the sum of one band of the rows of `matrix`. Both are whole rows of `columns`.
+/// Cuts each matrix into `bands` bands of rows, and gives each band a row of sums. The matrices' sums are `stride` apart.
 fn sum_bands<T: Float>(
     kernel: &Kernel,
-    matrix: View<'_, T>,
-    sums: ViewMut<'_, f32>,
-    columns: usize,
+    (matrices, [count, rows, columns]): (View<'_, T>, [usize; 3]),
+    bands: usize,
+    (sums, stride): (ViewMut<'_, f32>, usize),
     adds: bool,
     stream: Option<&Stream>,
 ) -> Result<()> {
-    let (rows, bands) = (matrix.len() / columns, sums.len() / columns);
-    let grid = Grid::new([columns.div_ceil(128 / size_of::<T>()), bands], [8, 32]);
-    let arguments = (matrix, sums, rows as u64, columns as u64, rows.div_ceil(bands) as u64, u32::from(adds));
-    // SAFETY: the kernel takes these arguments in such blocks, and stays within `rows`, `columns` and its band.
+    let grid = Grid::new([columns.div_ceil(128 / size_of::<T>()), bands, count], [8, 32]);
+    let arguments =
+        (matrices, sums, rows as u64, columns as u64, stride as u64, bands as u32, u32::from(adds));
+    // SAFETY: the kernel takes these arguments in such blocks, and stays within its matrix and its row of sums.
     unsafe { kernel.launch(grid, arguments, stream) }
 }
 
-fn sum_on_host<T: Float>(matrix: &[T], sums: &mut [f32], _rows: u64, columns: u64, band: u64, adds: u32) {
-    let (mut rows, mut widened) = (matrix.chunks(columns as usize), vec![0.0f32; columns as usize]);
-    if adds == 0 {
-        sums.fill(0.0);
-    }
-    for sums in sums.chunks_mut(columns as usize) {
-        for row in rows.by_ref().take(band as usize) {
-            on_host(row, &mut widened);
-            for (sum, term) in sums.iter_mut().zip(&widened) {
-                *sum += term;
+fn sum_on_host<T: Float>(
+    matrices: &[T],
+    sums: &mut [f32],
+    rows: u64,
+    columns: u64,
+    stride: u64,
+    bands: u32,
+    adds: u32,
+) {
+    let (rows, columns, bands) = (rows as usize, columns as usize, bands as usize);
+    let mut widened = vec![0.0f32; columns];
+    for (nth, sums) in sums.chunks_mut(stride as usize).enumerate() {
+        let mut own_rows = matrices[nth * rows * columns..].chunks(columns).take(rows);
+        for sums in sums.chunks_mut(columns).take(bands) {
+            if adds == 0 {
+                sums.fill(0.0);
+            }
+            for row in own_rows.by_ref().take(rows.div_ceil(bands)) {
+                on_host(row, &mut widened);
+                for (sum, term) in sums.iter_mut().zip(&widened) {
+                    *sum += term;
+                }
             }
         }
     }

@@ -6,10 +6,12 @@
 constexpr int ACROSS = 8, DOWN = 32, N = 16 / sizeof(Real), WIDTH = ACROSS * N;
 
 extern "C" __global__ void __launch_bounds__(ACROSS * DOWN)
-sum_bands(const Real* __restrict__ matrix, float* __restrict__ sums, uint64_t rows, uint64_t columns, uint64_t band, unsigned adds) {
+sum_bands(const Real* __restrict__ matrix, float* __restrict__ sums, uint64_t rows, uint64_t columns, uint64_t stride,
+          unsigned bands, unsigned adds) {
     using Loaded = ops::Pack<Real, N>;
     uint64_t first = (uint64_t)blockIdx.x * WIDTH, column = first + threadIdx.x * N;
-    uint64_t start = blockIdx.y * band, end = start + band < rows ? start + band : rows;
+    matrix += blockIdx.z * rows * columns, sums += blockIdx.z * stride;
+    uint64_t band = (rows + bands - 1) / bands, start = blockIdx.y * band, end = start + band < rows ? start + band : rows;
     float own[N] = {};
     if (columns % N == 0 && ops::is_aligned<Loaded>(matrix) && column < columns) {
 #pragma unroll 8

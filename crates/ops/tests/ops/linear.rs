@@ -112,12 +112,88 @@ fn a_layer_and_its_gradients_are_right_in_one_pass_or_two() {
 }
 
 #[compiler_test]
+fn a_single_row_is_right_at_any_width() {
+    on_each_device(|device| {
+        for shape in [[1, 300, 40], [1, 3, 1208], [1, 9, 12]] {
+            check::<f16>(shape, false, device).unwrap();
+            check::<f32>(shape, false, device).unwrap();
+        }
+    });
+}
+
+#[compiler_test]
+fn relu_keeps_a_nan() {
+    on_each_device(|device| {
+        for rows in [1, 8] {
+            let [x, weights] = [f32::NAN, 1.0].map(|value| upload::<bf16>(&[value; 64], device).unwrap());
+            let (layer, mut y) = (Linear::new(rows, 8, 8), Buffer::zeroed(rows * 8, device).unwrap());
+            layer.run_activated(&x, &weights, None, (Activation::Relu, None), &mut y, None).unwrap();
+            assert!(y.to_vec(None).unwrap().iter().all(|y| y.is_nan()), "{rows} rows");
+        }
+    });
+}
+
+fn check_stack<T: Float>(count: usize, [rows, inputs, outputs]: [usize; 3], device: Device) -> Result<()> {
+    let (x, d_y) = (values(count * rows * inputs, 1), values(count * rows * outputs, 2));
+    let (x_there, d_y_there) = (upload::<T>(&x, device)?, upload::<T>(&d_y, device)?);
+    let (mut d_w, mut d_bias) = (Vec::new(), Vec::new());
+    for first in (0..count).map(|layer| layer * rows) {
+        let in_d_y = |row, output| d_y[(first + row) * outputs + output];
+        d_w.extend(product([inputs, outputs, rows], |input, row| x[(first + row) * inputs + input], in_d_y));
+        d_bias.extend(product([1, outputs, rows], |_, _| 1.0, in_d_y));
+        d_w.extend([f64::NAN; 8]);
+        d_bias.push(f64::NAN);
+    }
+    let sevens = |len| upload::<f32>(&vec![7.0; len], device);
+    let (mut of_weights, mut of_bias) = (sevens(d_w.len())?, sevens(d_bias.len())?);
+    for times in [1.0, 2.0] {
+        let layer = Linear::new(rows, inputs, outputs).accumulate(times > 1.0);
+        let stack = layer.stack(count, [inputs * outputs + 8, outputs + 1]);
+        stack.weight_gradients(&x_there, &d_y_there, &mut of_weights, Some((&mut of_bias).into()), None)?;
+        let or_gap = |sum: &f64| if sum.is_nan() { 7.0 } else { sum * times };
+        assert_near(&of_weights, d_w.iter().map(or_gap), &format!("the weights of {stack:?}"));
+        assert_near(&of_bias, d_bias.iter().map(or_gap), &format!("the biases of {stack:?}"));
+    }
+    Ok(())
+}
+
+#[compiler_test]
+fn a_stack_gives_each_layer_its_gradients_and_spares_the_gaps() {
+    on_each_device(|device| {
+        for (count, shape) in [(3, [24, 16, 72]), (2, [1100, 3, 9]), (1, [8; 3]), (2, [0, 8, 8]), (0, [8; 3])]
+        {
+            check_stack::<bf16>(count, shape, device).unwrap();
+        }
+        check_stack::<f32>(3, [5, 7, 3], device).unwrap();
+
+        let ones = |len| upload::<f32>(&vec![1.0; len], device).unwrap();
+        let (x, mut d_weights, mut d_bias) = (ones(12), ones(12), ones(6));
+        for (count, strides, cause) in [
+            (3, [4, 1], "overlap"),
+            (3, [3, 2], "overlap"),
+            (3, [4, 3], "elements but needs"),
+            (3, [4, usize::MAX], "elements but needs"),
+            (1 << 16, [4, 2], "up to 65535"),
+        ] {
+            let (stack, d_bias) = (Linear::new(2, 2, 2).stack(count, strides), Some((&mut d_bias).into()));
+            let error = stack.weight_gradients(&x, &x, &mut d_weights, d_bias, None).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+        for buffer in [&d_weights, &d_bias] {
+            assert_near(buffer, (1..buffer.len()).map(|_| 1.0), "an output");
+        }
+    });
+}
+
+#[compiler_test]
 #[ignore = "too slow for a simulation"]
 fn a_layer_large_enough_for_the_librarys_fastest_kernels_is_right() {
     on_each_device(|device| {
         check::<bf16>([2048, 128, 384], false, device).unwrap();
         check::<bf16>([4096, 4104, 8], false, device).unwrap();
         check::<bf16>([1288, 264, 136], true, device).unwrap();
+        check::<f32>([1, 1501, 2308], false, device).unwrap();
+        check_stack::<bf16>(5, [256, 192, 320], device).unwrap();
     });
 }
 

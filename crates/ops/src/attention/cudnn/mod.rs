@@ -9,7 +9,7 @@ mod patterns;
 mod plans;
 
 use anyaccel_core::driver::DataType;
-use anyaccel_core::{Buffer, DeviceManager, Optional, RawStream, Result, View, ViewMut};
+use anyaccel_core::{Buffer, Optional, RawStream, Result, View, ViewMut};
 use graph::{BFLOAT16, Form, HALF};
 use patterns::{Id, Pattern};
 use plans::Planner;
@@ -19,6 +19,7 @@ use super::padding::{Packing, settle};
 use super::problem::{PACK, Problem, is_aligned};
 use super::{Backward, Qkv, Strides};
 use crate::Float;
+use crate::kernels::starts_a_pack;
 
 const MOST_SIZE: u32 = 256;
 const MOST_ELEMENTS: u128 = i32::MAX as u128;
@@ -70,7 +71,7 @@ impl<'a> Call<'a> {
         tensors: &[(View<T>, Heads)],
         is_backward: bool,
     ) -> Result<Option<Self>> {
-        let (shape, device) = (problem.shape, problem.device());
+        let shape = problem.shape;
         let element = match T::TYPE {
             DataType::F16 => HALF,
             DataType::Bf16 => BFLOAT16,
@@ -83,7 +84,7 @@ impl<'a> Call<'a> {
                 && heads.axes().iter().all(|&(count, stride)| count == 1 || stride > 0)
                 && is_aligned(*buffer, heads)
         };
-        let suits = device.manager().name() == "cuda" && device.properties()?.bf16 && shape.size <= MOST_SIZE;
+        let suits = problem.is_on_ampere_or_later()? && shape.size <= MOST_SIZE;
         // Its kernels scale the largest score, which is then no longer the largest.
         if !(suits && shape.scale > 0.0 && tensors.iter().all(takes)) {
             return Ok(None);
@@ -102,7 +103,9 @@ impl<'a> Call<'a> {
             is_causal: shape.is_causal != 0,
             has_lengths: problem.query_lengths.0.or(problem.key_lengths.0).is_some()
                 || (shape.is_causal != 0 && shape.queries != shape.keys)
-                || (is_backward && planner.cudnn.version() <= LAST_WITH_WHOLE_TILES && shape.keys % 128 != 0),
+                || (is_backward
+                    && planner.cudnn.version() <= LAST_WITH_WHOLE_TILES
+                    && !shape.keys.is_multiple_of(128)),
             qkv: [read(queries, 0), read(keys, 1), read(values, 2)],
             output: form(problem.output),
             gradients: is_backward
@@ -204,8 +207,7 @@ pub(super) fn backward<T: Float>(
     let d_output = call.input(given.output_gradient, problem.output, 0)?;
     let (stream, rows) = (&problem.stream, problem.shape.query_rows());
     // The caller's log sums may be a range at any address.
-    let is_aligned = given.log_sums.slice(..4).and_then(View::cast::<u128>).is_ok();
-    let copy = (!is_aligned).then(|| given.log_sums.clone_to(stream)).transpose()?;
+    let copy = (!starts_a_pack(given.log_sums)).then(|| given.log_sums.clone_to(stream)).transpose()?;
     let log_sums = Input { given: given.log_sums, copy };
 
     let (mut expected, mut workspace) =
