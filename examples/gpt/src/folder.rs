@@ -74,9 +74,12 @@ impl Folder {
         let layout = Layout::new(&config);
         let weights = tensors::unpack(&stored, &layout, "").with_context(unusable)?;
         let note = tensors::note(&stored);
-        let buckets: Vec<u64> =
-            weights.iter().map(|bucket| files::fingerprint(bytemuck::cast_slice(bucket))).collect();
-        let fingerprint = files::fingerprint(json!([files.texts, buckets, note]).to_string());
+        let numbers: Vec<u64> = layout
+            .tensors
+            .iter()
+            .map(|tensor| files::fingerprint(bytemuck::cast_slice(&weights[tensor.slot.range()])))
+            .collect();
+        let fingerprint = files::fingerprint(json!([files.texts, numbers, note]).to_string());
 
         // A save's config must describe the weights that are saved with it.
         for outdated in ["torch_dtype", "dtype", "add_cross_attention"] {

@@ -80,7 +80,7 @@ pub fn sample(options: &Sample, device: Device) -> Result<()> {
     let mut random = Generator::new(options.seed, device)?;
     let mut choose = |logits: Buffer<f32>, token: &mut Buffer<u32>| {
         random.uniform(&mut uniform, 0.0..1.0, None)?;
-        model.kernels.choose(&logits, &uniform, options.temperature, token)
+        model.kernels.choose(&logits, &mut uniform, options.temperature, token)
     };
     let mut step = Graph::capture(device, || {
         choose(model.predict(View::from(&token), 1, Some(&mut cache))?, &mut token)

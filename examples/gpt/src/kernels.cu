@@ -21,6 +21,10 @@ constexpr int PASSES = (WIDTH + THREADS * PACK - 1) / (THREADS * PACK);
 template <class Element, int N = PACK> struct alignas(sizeof(Element) * N) Pack {
     Element elements[N];
     __device__ Element& operator[](int i) { return elements[i]; }
+    __device__ Pack operator+(Pack other) const {
+        EACH_OF(i, N) other[i] += elements[i];
+        return other;
+    }
 };
 typedef Pack<float> Floats;
 
@@ -58,10 +62,16 @@ __global__ void embed(const unsigned* ids, const Real* tokens, const Real* posit
     store(of_token + at, load(tokens + size_t(ids[row]) * WIDTH + column));
 }
 
-// A thread for each element.
-__global__ void embed_backward(const unsigned* ids, const float* d_output, float* d_tokens, size_t len) {
-    size_t at = own_pack() / PACK;
-    if (at < len) atomicAdd(d_tokens + size_t(ids[at / WIDTH]) * WIDTH + at % WIDTH, d_output[at]);
+// A thread for each of the `len` elements of a sequence, in all sequences, which have `end` together.
+__global__ void embed_backward(const unsigned* ids, const float* d_output, float* d_tokens, float* d_positions, size_t len, size_t end) {
+    size_t own = own_pack() / PACK;
+    if (own >= len) return;
+    float sum = 0;
+    for (size_t at = own; at < end; at += len) {
+        atomicAdd(d_tokens + size_t(ids[at / WIDTH]) * WIDTH + at % WIDTH, d_output[at]);
+        sum += d_output[at];
+    }
+    d_positions[own] = sum;
 }
 
 // Puts the queries, keys and values of the last tokens of a text of `*end` into the cache.
@@ -88,9 +98,10 @@ struct Moments { float mean, inverse_deviation; };
 __global__ void add_norm(const float* residual, const Real* branch, const float* affine, float* sum, Real* output,
                          Moments* moments, float epsilon) {
     size_t start = size_t(blockIdx.x) * WIDTH;
-    Floats x[PASSES], totals = {}, squares = {};
+    Floats x[PASSES], gain[PASSES], y[PASSES], totals = {}, squares = {};
     EACH_PASS(n, column) {
         Floats old = load(residual + start + column), added = load(branch + start + column);
+        gain[n] = load(affine + column), y[n] = load(affine + WIDTH + column);
         EACH(i) totals[i] += x[n][i] = old[i] + added[i];
         store(sum + start + column, x[n]);
     }
@@ -98,43 +109,54 @@ __global__ void add_norm(const float* residual, const Real* branch, const float*
     EACH_PASS(n, column) EACH(i) squares[i] += (x[n][i] - mean) * (x[n][i] - mean);
     float scale = rsqrtf(block_sum(total(squares)) / WIDTH + epsilon);
     EACH_PASS(n, column) {
-        Floats gain = load(affine + column), y = load(affine + WIDTH + column);
-        EACH(i) y[i] += (x[n][i] - mean) * scale * gain[i];
-        store(output + start + column, y);
+        EACH(i) y[n][i] += (x[n][i] - mean) * scale * gain[n][i];
+        store(output + start + column, y[n]);
     }
     if (threadIdx.x == 0) moments[blockIdx.x] = {mean, scale};
 }
 
-// A block to a band of rows. Adds to the residual stream's gradient. That is also the branch's, which replaces the
-// output's in `d`. The partial sums are the gradients of the branch's bias, of the gains and of the biases.
+// A block to a band of rows. Adds to the residual stream's gradient, which is also the branch's. The partial sums are
+// the gradients of the branch's bias, of the gains and of the biases, and those of the next band are `apart` further.
 __global__ void __launch_bounds__(THREADS) add_norm_backward(const float* sum, const Moments* moments, const float* affine,
-        Real* d, float* d_residual, float* partials, size_t rows, unsigned band) {
+        const Real* d, Real* d_branch, float* d_residual, float* partials, size_t apart, size_t rows, unsigned band) {
+    // Rows that are in flight together, where the registers have room.
+    constexpr int ROWS = PACK > 1 && PASSES == 1 ? 2 : 1;
     Floats sums[3][PASSES] = {};
-    for (size_t row = size_t(blockIdx.x) * band, end = min(row + band, rows); row < end; ++row) {
-        size_t start = row * WIDTH;
-        Moments moment = moments[row];
-        Floats x[PASSES], d_x[PASSES], d_sum[PASSES], totals = {}, along_x = {};
-        EACH_PASS(n, column) {
-            Floats gain = load(affine + column);
-            x[n] = load(sum + start + column), d_x[n] = load(d + start + column), d_sum[n] = load(d_residual + start + column);
-            EACH(i) {
-                x[n][i] = (x[n][i] - moment.mean) * moment.inverse_deviation;
-                sums[1][n][i] += d_x[n][i] * x[n][i], sums[2][n][i] += d_x[n][i];
-                totals[i] += d_x[n][i] *= gain[i];
-                along_x[i] += d_x[n][i] * x[n][i];
+    for (size_t first = size_t(blockIdx.x) * band, end = min(first + band, rows); first < end; first += ROWS) {
+        Floats x[ROWS][PASSES], d_x[ROWS][PASSES], d_sum[ROWS][PASSES];
+        Moments moment[ROWS];
+        Pack<float, 2 * ROWS> means;
+        EACH_OF(r, ROWS) {
+            size_t row = min(first + r, end - 1), start = row * WIDTH;
+            Floats totals = {}, along_x = {};
+            moment[r] = moments[row];
+            EACH_PASS(n, column) {
+                Floats gain = load(affine + column);
+                x[r][n] = load(sum + start + column), d_x[r][n] = load(d + start + column);
+                d_sum[r][n] = load(d_residual + start + column);
+                EACH(i) {
+                    float normal = x[r][n][i] = (x[r][n][i] - moment[r].mean) * moment[r].inverse_deviation;
+                    float d_output = first + r < end ? d_x[r][n][i] : 0;
+                    sums[1][n][i] += d_output * normal, sums[2][n][i] += d_output;
+                    totals[i] += d_x[r][n][i] *= gain[i];
+                    along_x[i] += d_x[r][n][i] * normal;
+                }
             }
+            means[r] = total(totals) / WIDTH, means[ROWS + r] = total(along_x) / WIDTH;
         }
-        float2 means = block_reduce(make_float2(total(totals) / WIDTH, total(along_x) / WIDTH),
-                                    [](float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); });
-        EACH_PASS(n, column) {
-            EACH(i) sums[0][n][i] += d_sum[n][i] += (d_x[n][i] - means.x - x[n][i] * means.y) * moment.inverse_deviation;
-            store(d_residual + start + column, d_sum[n]);
-            store(d + start + column, d_sum[n]);
+        means = block_sum(means);
+        EACH_OF(r, ROWS) if (first + r < end) EACH_PASS(n, column) {
+            EACH(i) {
+                d_sum[r][n][i] += (d_x[r][n][i] - means[r] - x[r][n][i] * means[ROWS + r]) * moment[r].inverse_deviation;
+                sums[0][n][i] += d_sum[r][n][i];
+            }
+            store(d_residual + (first + r) * WIDTH + column, d_sum[r][n]);
+            store(d_branch + (first + r) * WIDTH + column, d_sum[r][n]);
         }
     }
 #pragma unroll
     for (int kind = 0; kind < 3; ++kind) {
-        EACH_PASS(n, column) store(partials + (size_t(blockIdx.x) * 3 + kind) * WIDTH + column, sums[kind][n]);
+        EACH_PASS(n, column) store(partials + blockIdx.x * apart + kind * WIDTH + column, sums[kind][n]);
     }
 }
 
@@ -187,14 +209,21 @@ __global__ void __launch_bounds__(1024) cross_entropy(Real* logits, const unsign
     if (threadIdx.x == 0) losses[blockIdx.x] = log_sum - of_target;
 }
 
-// One block. A draw from the softmax of `logits / temperature` is the largest of them after adding Gumbel noise.
-__global__ void choose(const Real* logits, const float* uniform, unsigned* token, float temperature, unsigned len) {
+// A draw from the softmax of `logits / temperature` is the largest of them after adding Gumbel noise. `scores` holds
+// uniform numbers at first.
+__global__ void add_noise(const Real* logits, float* scores, float temperature, size_t len) {
+    size_t at = own_pack() / PACK;
+    if (at < len) scores[at] = float(logits[at]) - temperature * logf(-log1pf(-fmaxf(scores[at], 1e-8f)));
+}
+
+// One block.
+__global__ void choose(const float* scores, unsigned* token, unsigned len) {
     struct Choice { float score; unsigned token; } best = {-INFINITY, 0};
     auto better = [](Choice a, Choice b) { return b.score > a.score || (b.score == a.score && b.token < a.token) ? b : a; };
-#pragma unroll 8
-    for (unsigned at = threadIdx.x; at < len; at += blockDim.x) {
-        float noise = temperature > 0 ? -temperature * logf(-log1pf(-fmaxf(uniform[at], 1e-8f))) : 0;
-        best = better(best, {float(logits[at]) + noise, at});
+    for (unsigned first = threadIdx.x; first < len; first += 32 * blockDim.x) {
+        Choice next[32];
+        EACH_OF(n, 32) next[n].token = min(first + n * blockDim.x, len - 1), next[n].score = scores[next[n].token];
+        EACH_OF(n, 32) best = better(best, next[n]);
     }
     best = block_reduce(best, better);
     if (threadIdx.x == 0) *token = best.token;
@@ -208,32 +237,56 @@ __global__ void add_losses(const float* losses, float* sum, float share, size_t 
     if (threadIdx.x == 0) *sum += own * share;
 }
 
+// From the end, so that the start is still in the cache for `adamw`.
 __global__ void add_squares(const float* gradients, float* sum, size_t len) {
     Floats squares = {};
     for (size_t at = own_pack(); at < len; at += size_t(gridDim.x) * blockDim.x * PACK) {
-        Floats x = load(gradients + at);
+        Floats x = load(gradients + len - PACK - at);
         EACH(i) squares[i] += x[i] * x[i];
     }
     float of_block = block_sum(total(squares));
     if (threadIdx.x == 0) atomicAdd(sum, of_block);
 }
 
-struct Adam { float beta1, beta2, epsilon, step_size, second_correction, kept, longest_gradient; };
+// The optimizer's weights are floats, of which `weights` has the upper halves, rounded, and `rests` the lower ones.
+// A weight that is a float itself has no rest.
+constexpr bool HAS_RESTS = sizeof(Real) < sizeof(float);
+// Half a pack is 16 bytes of floats, so that each of a warp's loads and stores covers whole lines of the cache.
+constexpr int HALF = (PACK + 1) / 2;
 
-// Clips by the gradient's squared norm, which the host never waits for. `weights` gets the rounded `exact` ones.
-__global__ void adamw(const float* gradients, const float* squared_norm, float* exact, float* first, float* second,
-                      Real* weights, Adam adam, size_t len) {
-    // Half a pack is 16 bytes of floats, so that each of a warp's loads and stores covers whole lines of the cache.
-    constexpr int N = (PACK + 1) / 2;
-    size_t at = own_pack() / PACK * N;
+__device__ Pack<float, HALF> load_exact(const Real* weights, const short* rests, size_t at) {
+    auto w = load<HALF>(weights + at);
+    if constexpr (HAS_RESTS) {
+        auto rest = *(const Pack<short, HALF>*)(rests + at);
+        EACH_OF(i, HALF) w[i] = __uint_as_float(__float_as_uint(w[i]) + rest[i]);
+    }
+    return w;
+}
+
+__global__ void join(const Real* weights, const short* rests, float* exact, size_t len) {
+    size_t at = own_pack() / PACK * HALF;
+    if (at < len) store(exact + at, load_exact(weights, rests, at));
+}
+
+struct Adam { float beta1, beta2, epsilon, step_size, second_correction, kept; unsigned undecayed; float longest_gradient; };
+
+// Clips by the gradient's squared norm, which the host never waits for.
+__global__ void adamw(const float* gradients, const float* squared_norm, Real* weights, short* rests, float* first,
+                      float* second, Adam adam, size_t len) {
+    size_t at = own_pack() / PACK * HALF;
     if (at >= len) return;
     float clip = fminf(1, adam.longest_gradient / (sqrtf(*squared_norm) + 1e-6f));
-    auto g = load<N>(gradients + at), w = load<N>(exact + at), m = load<N>(first + at), v = load<N>(second + at);
-    EACH_OF(i, N) {
+    float kept = at < adam.undecayed ? 1 : adam.kept;
+    auto g = load<HALF>(gradients + at), w = load_exact(weights, rests, at), m = load<HALF>(first + at), v = load<HALF>(second + at);
+    Pack<short, HALF> rest;
+    EACH_OF(i, HALF) {
         g[i] *= clip;
         m[i] = adam.beta1 * m[i] + (1 - adam.beta1) * g[i];
         v[i] = adam.beta2 * v[i] + (1 - adam.beta2) * g[i] * g[i];
-        w[i] = adam.kept * w[i] - adam.step_size * m[i] / (sqrtf(v[i] * adam.second_correction) + adam.epsilon);
+        w[i] = kept * w[i] - adam.step_size * m[i] / (sqrtf(v[i] * adam.second_correction) + adam.epsilon);
+        rest[i] = __float_as_uint(w[i]);
+        if constexpr (HAS_RESTS) w[i] = __uint_as_float(__float_as_uint(w[i]) - rest[i]);
     }
-    store(exact + at, w), store(first + at, m), store(second + at, v), store(weights + at, w);
+    if constexpr (HAS_RESTS) *(Pack<short, HALF>*)(rests + at) = rest;
+    store(weights + at, w), store(first + at, m), store(second + at, v);
 }

@@ -4,27 +4,28 @@
 //! every token from a tokenizer that was checked against it.
 
 use std::marker::PhantomData;
+use std::rc::Rc;
 
 use anyaccel::ops::Float;
 use anyaccel::{Buffer, Device, DeviceManager, Grid, Kernel, Optional, Program, Result, View, ViewMut, bf16};
 use bytemuck::{Pod, Zeroable};
 
 use crate::config::Config;
+use crate::layout::Slot;
 
 /// The most elements that a thread moves at once.
-pub const PACK: usize = 8;
+const PACK: usize = 8;
 
 /// The type of weights and activations.
 pub trait Real: Float {
-    const NAME: &str;
     /// Its name in the kernels' source.
     const SOURCE_NAME: &str;
 
+    /// The nearest one. In bf16 a tie goes away from zero, so that the value's lower 16 bits, as a signed number, are the rest.
     fn round(value: f32) -> Self;
 }
 
 impl Real for f32 {
-    const NAME: &str = "f32";
     const SOURCE_NAME: &str = "float";
 
     fn round(value: f32) -> Self {
@@ -33,19 +34,32 @@ impl Real for f32 {
 }
 
 impl Real for bf16 {
-    const NAME: &str = "bf16";
     const SOURCE_NAME: &str = "__nv_bfloat16";
 
     fn round(value: f32) -> Self {
-        Self::from_f32(value)
+        Self::from_bits((value.to_bits().wrapping_add(0x8000) >> 16) as u16)
     }
 }
 
-/// The residual stream after a branch was added to it, and its normalized form.
-pub struct Normed<R> {
-    pub sum: Buffer<f32>,
-    pub output: Buffer<R>,
+/// The residual stream after a branch was added to it, and how that was normalized.
+pub struct Normed {
+    pub sum: Rc<Buffer<f32>>,
+    pub affine: Slot,
     moments: Buffer<[f32; 2]>,
+}
+
+/// For each band of rows and each of some norms, the gradients of the branch's bias, of the gains and of the biases.
+pub struct NormSums {
+    partials: Buffer<f32>,
+    columns: usize,
+    band: usize,
+}
+
+/// What the optimizer keeps for some weights.
+pub struct Shard {
+    /// What rounding took from each weight. It is empty if they are f32.
+    pub rests: Buffer<i16>,
+    pub moments: [Buffer<f32>; 2],
 }
 
 /// The numbers of one step of AdamW.
@@ -57,8 +71,9 @@ pub struct Adam {
     /// The learning rate, corrected for the first moment's start at zero.
     pub step_size: f32,
     pub second_correction: f32,
-    /// What weight decay leaves of a weight.
+    /// What weight decay leaves of a weight, and how many at the start of the shard it spares.
     pub kept: f32,
+    pub undecayed: u32,
     pub longest_gradient: f32,
 }
 
@@ -76,7 +91,7 @@ macro_rules! named_kernels {
 
 named_kernels! {
     embed embed_backward remember add_rows add_norm add_norm_backward
-    cross_entropy choose add_losses add_squares adamw
+    cross_entropy add_noise choose add_losses add_squares join adamw
 }
 
 pub struct Kernels<R> {
@@ -120,10 +135,8 @@ impl<R: Real> Kernels<R> {
 
     /// One of them for each of `blocks` rows of logits.
     fn per_logits(&self, blocks: usize) -> Grid {
-        Grid::new(
-            [blocks],
-            [(self.config.padded_vocabulary() / 32).next_power_of_two().min(self.row_threads)],
-        )
+        let threads = (self.config.padded_vocabulary() / 32).next_power_of_two();
+        Grid::new([blocks], [threads.min(self.row_threads)])
     }
 
     /// Each row's embedding of its position and of its token. `tables` has the tokens' and then the positions'.
@@ -151,16 +164,14 @@ impl<R: Real> Kernels<R> {
         &self,
         ids: View<u32>,
         d: &Buffer<f32>,
-        d_tables: &mut Buffer<f32>,
+        mut d_tables: ViewMut<f32>,
         length: usize,
     ) -> Result<()> {
+        let [start, len] = [self.config.padded_vocabulary(), length].map(|rows| rows * self.config.n_embd);
+        let [d_tokens, d_positions] = d_tables.slices_mut([0..start, start..start + len])?;
+        let arguments = (ids, d, d_tokens, d_positions, len, d.len());
         // SAFETY: as in `embed`.
-        unsafe {
-            self.named.embed_backward.launch(Grid::linear(d.len()), (ids, d, &mut *d_tables, d.len()), None)
-        }?;
-        let (start, columns) =
-            (self.config.padded_vocabulary() * self.config.n_embd, length * self.config.n_embd);
-        self.add_rows(d, columns, d_tables.slice_mut(start..start + columns)?)
+        unsafe { self.named.embed_backward.launch(Grid::linear(len), arguments, None) }
     }
 
     /// Copies the rows of `qkv` into `cache`, so that the last is the one before row `end`.
@@ -169,48 +180,54 @@ impl<R: Real> Kernels<R> {
         unsafe { self.named.remember.launch(self.per_pack(qkv.len()), (qkv, end, cache, qkv.len()), None) }
     }
 
-    /// Adds the sums of the last columns to `totals`.
-    fn add_rows(&self, matrix: &Buffer<f32>, columns: usize, totals: ViewMut<f32>) -> Result<()> {
-        let (rows, len) = (matrix.len() / columns, totals.len());
-        let grid = Grid::new([len.div_ceil(256), rows.div_ceil(32)], [256]);
-        // SAFETY: there are at least as many columns as totals.
-        unsafe { self.named.add_rows.launch(grid, (matrix, totals, rows, columns, len), None) }
-    }
-
     pub fn add_norm(
         &self,
         residual: &Buffer<f32>,
         branch: &Buffer<R>,
-        affine: View<f32>,
-    ) -> Result<Normed<R>> {
-        let (len, rows) = (branch.len(), branch.len() / self.config.n_embd);
-        let (mut sum, mut output) = (Buffer::new(len, self.device)?, Buffer::new(len, self.device)?);
-        let (mut moments, epsilon) =
-            (Buffer::<[f32; 2]>::new(rows, self.device)?, self.config.layer_norm_epsilon);
-        let arguments = (residual, branch, affine, &mut sum, &mut output, &mut moments, epsilon);
+        (vectors, affine): (&Buffer<f32>, Slot),
+        output: ViewMut<R>,
+    ) -> Result<Normed> {
+        let (rows, epsilon) = (branch.len() / self.config.n_embd, self.config.layer_norm_epsilon);
+        let (mut sum, mut moments) =
+            (Buffer::new(branch.len(), self.device)?, Buffer::<[f32; 2]>::new(rows, self.device)?);
+        let arguments =
+            (residual, branch, vectors.slice(affine.range())?, &mut sum, output, &mut moments, epsilon);
         // SAFETY: `affine` has two rows of the model's width, and the other matrices have `rows`.
         unsafe { self.named.add_norm.launch(Grid::new([rows], [self.norm_threads]), arguments, None) }?;
-        Ok(Normed { sum, output, moments })
+        Ok(Normed { sum: Rc::new(sum), affine, moments })
     }
 
-    /// Turns the gradient of `normed.output` into the branch's, and adds that to `d_residual`. `d_vectors` is the
-    /// gradient of the branch's bias, if it has one, and then that of `affine`.
+    pub fn norm_sums(&self, rows: usize, norms: usize) -> Result<NormSums> {
+        let (band, columns) = (rows.div_ceil(self.norm_blocks).max(4), norms * 3 * self.config.n_embd);
+        Ok(NormSums { partials: Buffer::new(rows.div_ceil(band) * columns, self.device)?, columns, band })
+    }
+
+    /// From the gradient of the norm's output, gives the branch's, adds that to `d_residual`, and writes the `nth` of `sums`.
     pub fn add_norm_backward(
         &self,
-        Normed { sum, moments, .. }: &Normed<R>,
-        affine: View<f32>,
-        d: &mut Buffer<R>,
-        d_vectors: ViewMut<f32>,
+        Normed { sum, affine, moments }: &Normed,
+        vectors: &Buffer<f32>,
+        d_output: &Buffer<R>,
+        d_branch: ViewMut<R>,
         d_residual: &mut Buffer<f32>,
+        (NormSums { partials, columns, band }, nth): (&mut NormSums, usize),
     ) -> Result<()> {
-        let (rows, columns) = (moments.len(), 3 * self.config.n_embd);
-        let band = rows.div_ceil(self.norm_blocks).max(4);
-        let grid = Grid::new([rows.div_ceil(band)], [self.norm_threads]);
-        let mut partials = Buffer::new(rows.div_ceil(band) * columns, self.device)?;
-        let arguments = (sum, moments, affine, d, d_residual, &mut partials, rows, band as u32);
+        let (rows, partials) = (moments.len(), partials.slice_mut(nth * 3 * self.config.n_embd..)?);
+        let (affine, grid) =
+            (vectors.slice(affine.range())?, Grid::new([rows.div_ceil(*band)], [self.norm_threads]));
+        let arguments =
+            (&**sum, moments, affine, d_output, d_branch, d_residual, partials, *columns, rows, *band as u32);
         // SAFETY: as in `add_norm`; each gradient is as long as its value, and each band has a row of sums.
-        unsafe { self.named.add_norm_backward.launch(grid, arguments, None) }?;
-        self.add_rows(&partials, columns, d_vectors)
+        unsafe { self.named.add_norm_backward.launch(grid, arguments, None) }
+    }
+
+    /// Adds up the bands, and adds the last of those sums to `totals`.
+    pub fn add_norm_sums(&self, sums: &NormSums, totals: ViewMut<f32>) -> Result<()> {
+        let NormSums { partials, columns, .. } = sums;
+        let (rows, len) = (partials.len() / columns, totals.len());
+        let grid = Grid::new([len.div_ceil(256), rows.div_ceil(32)], [256]);
+        // SAFETY: there are at least as many columns as totals.
+        unsafe { self.named.add_rows.launch(grid, (partials, totals, rows, *columns, len), None) }
     }
 
     /// Adds each row's loss, times `share`, to `total`, and turns the logits into the gradient of that.
@@ -231,43 +248,51 @@ impl<R: Real> Kernels<R> {
         }
     }
 
-    /// Draws one of as many tokens as there are `uniform` numbers.
+    /// Draws one of as many tokens as there are `uniform` numbers, which it overwrites.
     pub fn choose(
         &self,
         logits: &Buffer<R>,
-        uniform: &Buffer<f32>,
+        uniform: &mut Buffer<f32>,
         temperature: f32,
         token: &mut Buffer<u32>,
     ) -> Result<()> {
-        let arguments = (logits.slice(..uniform.len())?, uniform, token, temperature, uniform.len() as u32);
+        let len = uniform.len();
+        let arguments = (logits.slice(..len)?, &mut *uniform, temperature, len);
         // SAFETY: both have that length, and `token` is one number.
-        unsafe { self.named.choose.launch(self.per_logits(1), arguments, None) }
+        unsafe {
+            self.named.add_noise.launch(Grid::linear(len), arguments, None)?;
+            self.named.choose.launch(self.per_logits(1), (&*uniform, token, len as u32), None)
+        }
     }
 
     pub fn add_squares(&self, gradients: View<f32>, total: ViewMut<f32>) -> Result<()> {
         let blocks = gradients.len().div_ceil(256 * self.pack).min(8 * self.processors);
+        let arguments = (gradients, total, gradients.len());
         // SAFETY: a shard is whole packs, and `total` is one number.
-        unsafe {
-            self.named.add_squares.launch(
-                Grid::new([blocks], [256]),
-                (gradients, total, gradients.len()),
-                None,
-            )
-        }
+        unsafe { self.named.add_squares.launch(Grid::new([blocks], [256]), arguments, None) }
+    }
+
+    fn per_half_pack(&self, len: usize) -> Grid {
+        Grid::linear(len / self.pack.div_ceil(2))
+    }
+
+    /// Gives a shard's weights as the optimizer has them.
+    pub fn join(&self, weights: View<R>, shard: &Shard, exact: ViewMut<f32>) -> Result<()> {
+        let arguments = (weights, &shard.rests, exact, weights.len());
+        // SAFETY: all are the same shard, which is whole packs.
+        unsafe { self.named.join.launch(self.per_half_pack(weights.len()), arguments, None) }
     }
 
     pub fn adamw(
         &self,
         gradients: View<f32>,
         squared_norm: View<f32>,
-        [exact, first, second]: &mut [Buffer<f32>; 3],
         weights: ViewMut<R>,
+        Shard { rests, moments: [first, second] }: &mut Shard,
         adam: Adam,
     ) -> Result<()> {
-        let arguments = (gradients, squared_norm, exact, first, second, weights, adam, gradients.len());
-        // SAFETY: all five are the same shard, which is whole packs.
-        unsafe {
-            self.named.adamw.launch(Grid::linear(gradients.len() / self.pack.div_ceil(2)), arguments, None)
-        }
+        let arguments = (gradients, squared_norm, weights, rests, first, second, adam, gradients.len());
+        // SAFETY: as in `join`.
+        unsafe { self.named.adamw.launch(self.per_half_pack(gradients.len()), arguments, None) }
     }
 }

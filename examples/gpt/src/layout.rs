@@ -1,38 +1,44 @@
-//! Where each tensor lies. Tensors are packed into a few flat buckets, each of which is one exchange between
-//! ranks and one launch of the optimizer. Weights, gradients and moments all have this layout.
+//! Where each tensor lies in one flat array. Weights, gradients and moments all have this layout.
+//!
+//! The gains and biases come first, then the two embedding tables, the blocks' matrices, and a head that is not tied.
 
 use std::ops::Range;
 
-use crate::config::Config;
+use anyaccel::{Buffer, Device, Result};
+use bytemuck::Pod;
 
-/// The bucket of all gains and biases. Every other one holds only matrices.
-pub const VECTORS: usize = 0;
-/// The bucket of the two embedding tables.
-pub const TABLES: usize = 1;
+use crate::config::Config;
 
 pub const EMBEDDING: &str = "transformer.wte.weight";
 pub const HEAD: &str = "lm_head.weight";
 
-/// One number for each parameter, on the host, by bucket.
-pub type Values = Vec<Vec<f32>>;
+/// The matrices and the ranks' shards start at multiples of this, where memory is fastest.
+const ALIGNMENT: usize = 64;
 
-/// A range of a bucket.
-#[derive(Clone, Copy)]
+/// One number for each parameter, on the host.
+pub type Values = Vec<f32>;
+
+/// Converts a range of `values`, which has zeros where it reaches past their end.
+pub fn upload<T: Pod>(
+    values: &[f32],
+    range: Range<usize>,
+    to: impl Fn(f32) -> T,
+    on: Device,
+) -> Result<Buffer<T>> {
+    let converted: Vec<T> = range.map(|at| to(values.get(at).copied().unwrap_or(0.0))).collect();
+    Buffer::from_slice(&converted, on)
+}
+
+/// A range of the array.
+#[derive(Clone, Copy, Default)]
 pub struct Slot {
-    pub bucket: usize,
-    start: usize,
-    len: usize,
+    pub start: usize,
+    pub end: usize,
 }
 
 impl Slot {
     pub fn range(self) -> Range<usize> {
-        self.start..self.start + self.len
-    }
-
-    /// A norm, after the bias of the layer whose output it takes. That lies just before it, unless the norm is the first.
-    pub fn with_bias_before(self) -> Self {
-        let start = self.start.saturating_sub(self.len / 2);
-        Self { start, len: self.range().end - start, ..self }
+        self.start..self.end
     }
 }
 
@@ -51,6 +57,7 @@ impl Linear {
 }
 
 pub struct Block {
+    pub first_norm: Slot,
     pub qkv: Linear,
     pub merge: Linear,
     pub middle_norm: Slot,
@@ -58,90 +65,120 @@ pub struct Block {
     pub down: Linear,
 }
 
+impl Block {
+    pub fn linears(&self) -> [&Linear; 4] {
+        [&self.qkv, &self.merge, &self.up, &self.down]
+    }
+}
+
 /// A tensor as a file has it.
 pub struct Tensor {
     pub name: String,
     pub shape: Vec<usize>,
-    slot: Slot,
+    pub slot: Slot,
+}
+
+/// The parts of the array.
+#[derive(Clone, Copy)]
+enum Part {
+    /// Each norm's gains and biases, after the bias of the layer whose output it takes.
+    Norms,
+    OtherBiases,
+    Matrices,
 }
 
 pub struct Layout {
     pub config: Config,
     pub tensors: Vec<Tensor>,
-    /// The length of each bucket.
-    pub lens: Vec<usize>,
+    /// The tokens' and then the positions'. All before them are gains and biases.
+    pub tables: Slot,
     pub blocks: Vec<Block>,
-    /// The gains and biases of the norm before each block, and of the one after the last.
-    pub norms: Vec<Slot>,
+    pub last_norm: Slot,
     /// The matrix that gives the logits, which is usually the table of tokens.
     pub head: Slot,
+    /// Where each part ends so far.
+    ends: [usize; 3],
 }
 
 impl Layout {
     pub fn new(config: &Config) -> Self {
-        let (width, inner) = (config.n_embd, config.inner());
-        let head = Slot { bucket: TABLES, start: 0, len: 0 };
-        let mut layout = Self {
-            config: config.clone(),
-            tensors: vec![],
-            lens: vec![0; 2],
-            blocks: vec![],
-            norms: vec![],
-            head,
-        };
+        let (width, inner, layers) = (config.n_embd, config.inner(), config.n_layer);
+        let norms = (6 * layers + 2) * width;
+        let vectors = (norms + layers * (3 * width + inner)).next_multiple_of(ALIGNMENT);
+        let [tables, last_norm, head] = [Slot::default(); 3];
+        let (config, ends) = (config.clone(), [0, norms, vectors]);
+        let mut layout = Self { config, tensors: vec![], tables, blocks: vec![], last_norm, head, ends };
         layout.head = layout.add_vocabulary(EMBEDDING);
-        layout.add(TABLES, "transformer.wpe.weight", &[config.n_positions, width]);
-        for layer in 0..config.n_layer {
+        let positions =
+            layout.add(Part::Matrices, "transformer.wpe.weight", &[layout.config.n_positions, width]);
+        layout.tables = Slot { start: vectors, end: positions.end };
+        for layer in 0..layers {
             let name = |part| format!("transformer.h.{layer}.{part}");
-            layout.lens.push(0);
-            let norm = layout.add_norm(&name("ln_1"));
             let block = Block {
-                qkv: layout.add_linear(&name("attn.c_attn"), width, 3 * width),
-                merge: layout.add_linear(&name("attn.c_proj"), width, width),
+                first_norm: layout.add_norm(&name("ln_1")),
+                qkv: layout.add_linear(&name("attn.c_attn"), [width, 3 * width], Part::OtherBiases),
+                merge: layout.add_linear(&name("attn.c_proj"), [width, width], Part::Norms),
                 middle_norm: layout.add_norm(&name("ln_2")),
-                up: layout.add_linear(&name("mlp.c_fc"), width, inner),
-                down: layout.add_linear(&name("mlp.c_proj"), inner, width),
+                up: layout.add_linear(&name("mlp.c_fc"), [width, inner], Part::OtherBiases),
+                down: layout.add_linear(&name("mlp.c_proj"), [inner, width], Part::Norms),
             };
-            layout.norms.push(norm);
             layout.blocks.push(block);
         }
-        let last = layout.add_norm("transformer.ln_f");
-        layout.norms.push(last);
-        if !config.tie_word_embeddings {
-            layout.lens.push(0);
+        layout.last_norm = layout.add_norm("transformer.ln_f");
+        if !layout.config.tie_word_embeddings {
             layout.head = layout.add_vocabulary(HEAD);
         }
         layout
     }
 
-    fn add(&mut self, bucket: usize, name: &str, shape: &[usize]) -> Slot {
-        let slot = Slot { bucket, start: self.lens[bucket], len: shape.iter().product() };
-        self.lens[bucket] += slot.len;
+    fn add(&mut self, part: Part, name: &str, shape: &[usize]) -> Slot {
+        let start = self.ends[part as usize];
+        let slot = Slot { start, end: start + shape.iter().product::<usize>() };
+        self.ends[part as usize] = slot.end;
         self.tensors.push(Tensor { name: name.into(), shape: shape.into(), slot });
         slot
     }
 
-    /// A row for each token, and rows of zeros up to the padded vocabulary, in the newest bucket.
+    /// A row for each token, and rows of zeros up to the padded vocabulary.
     fn add_vocabulary(&mut self, name: &str) -> Slot {
-        let slot = self.add(self.lens.len() - 1, name, &[self.config.vocab_size, self.config.n_embd]);
-        let len = self.config.padded_vocabulary() * self.config.n_embd;
-        self.lens[slot.bucket] = slot.start + len;
-        Slot { len, ..slot }
+        let start = self.add(Part::Matrices, name, &[self.config.vocab_size, self.config.n_embd]).start;
+        self.ends[Part::Matrices as usize] = start + self.config.padded_vocabulary() * self.config.n_embd;
+        Slot { start, end: self.len() }
     }
 
     fn add_norm(&mut self, name: &str) -> Slot {
         let [gains, biases] = ["weight", "bias"]
-            .map(|part| self.add(VECTORS, &format!("{name}.{part}"), &[self.config.n_embd]));
-        Slot { len: gains.len + biases.len, ..gains }
+            .map(|part| self.add(Part::Norms, &format!("{name}.{part}"), &[self.config.n_embd]));
+        Slot { start: gains.start, end: biases.end }
     }
 
-    fn add_linear(&mut self, name: &str, inputs: usize, outputs: usize) -> Linear {
-        let matrix = self.add(self.lens.len() - 1, &format!("{name}.weight"), &[inputs, outputs]);
-        Linear { matrix, bias: self.add(VECTORS, &format!("{name}.bias"), &[outputs]), inputs, outputs }
+    fn add_linear(&mut self, name: &str, [inputs, outputs]: [usize; 2], of_bias: Part) -> Linear {
+        let matrix = self.add(Part::Matrices, &format!("{name}.weight"), &[inputs, outputs]);
+        Linear { matrix, bias: self.add(of_bias, &format!("{name}.bias"), &[outputs]), inputs, outputs }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends[Part::Matrices as usize]
+    }
+
+    /// Cuts the array into ranges that the ranks can share evenly; the last one reaches past its end. Each is one
+    /// exchange between ranks and one launch of the optimizer, and the first has all gains and biases.
+    pub fn buckets(&self, ranks: usize) -> Vec<Range<usize>> {
+        let mut cuts = vec![0, self.tables.start];
+        if ranks > 1 {
+            cuts.push(self.tables.end);
+            cuts.extend(self.blocks.iter().map(|block| block.down.matrix.end));
+        }
+        cuts.push(self.len());
+        let rounded = |cut: usize| cut.next_multiple_of(ranks * ALIGNMENT);
+        cuts.windows(2)
+            .map(|pair| rounded(pair[0])..rounded(pair[1]))
+            .filter(|bucket| !bucket.is_empty())
+            .collect()
     }
 
     pub fn zeros(&self) -> Values {
-        self.lens.iter().map(|&len| vec![0.0; len]).collect()
+        vec![0.0; self.len()]
     }
 
     /// GPT-2's first weights.
@@ -149,23 +186,15 @@ impl Layout {
         let (mut values, mut random) = (self.zeros(), fastrand::Rng::with_seed(seed));
         let mut normal =
             || (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (std::f32::consts::TAU * random.f32()).cos();
-        for Tensor { name, slot, .. } in &self.tensors {
-            let values = &mut values[slot.bucket][slot.range()];
+        for Tensor { name, shape, slot } in &self.tensors {
+            let values = &mut values[slot.range()];
             // Each block adds two branches to the residual stream.
             let branches = if name.contains("c_proj") { 2.0 * self.config.n_layer as f32 } else { 1.0 };
-            match slot.bucket {
-                VECTORS => values.fill(if name.ends_with("bias") { 0.0 } else { 1.0 }),
+            match shape.len() {
+                1 => values.fill(if name.ends_with("bias") { 0.0 } else { 1.0 }),
                 _ => values.fill_with(|| 0.02 / branches.sqrt() * normal()),
             }
         }
         values
-    }
-
-    pub fn extract(&self, tensor: &Tensor, values: &Values) -> Vec<f32> {
-        values[tensor.slot.bucket][tensor.slot.range()].to_vec()
-    }
-
-    pub fn insert(&self, tensor: &Tensor, elements: &[f32], values: &mut Values) {
-        values[tensor.slot.bucket][tensor.slot.range()].copy_from_slice(elements);
     }
 }

@@ -4,6 +4,7 @@
 //! its training over ranks, and `train` is the loop, which follows a `plan`. `layout` places the parameters in
 //! memory. `folder`, `tensors` and `checkpoint` store them, and `tokenizer` and `text` feed them.
 
+mod backward;
 mod checkpoint;
 mod config;
 mod files;

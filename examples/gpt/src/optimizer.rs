@@ -1,9 +1,13 @@
-//! AdamW with clipping. Each rank keeps the f32 weights and the moments of its own shard of every bucket.
+//! AdamW with clipping. Each rank keeps the moments, and what rounding took from the weights, for its own shard of every bucket.
+
+use std::convert::identity;
+use std::ops::Range;
 
 use anyaccel::{Buffer, Communicator, Reduction, Result};
 
-use crate::kernels::{Adam, Real};
-use crate::layout::{VECTORS, Values};
+use crate::backward::backpropagate;
+use crate::kernels::{Adam, Real, Shard};
+use crate::layout::{Values, upload};
 use crate::model::Model;
 
 const BETAS: [f64; 2] = [0.9, 0.95];
@@ -17,31 +21,35 @@ const WARM_UP: u64 = 20;
 /// The weights, and their first and second moments.
 pub type State = [Values; 3];
 
+struct Bucket {
+    range: Range<usize>,
+    /// This rank's part of the range.
+    own: Range<usize>,
+    shard: Shard,
+}
+
 pub struct Optimizer<'a> {
     world: &'a Communicator,
-    /// By bucket.
-    shards: Vec<[Buffer<f32>; 3]>,
-    gradients: Vec<Buffer<f32>>,
+    buckets: Vec<Bucket>,
+    gradients: Buffer<f32>,
     /// The last step's loss, and the square of its gradient's norm.
     pub totals: Buffer<f32>,
 }
 
 impl<'a> Optimizer<'a> {
     pub fn new<R: Real>(model: &Model<R>, state: State, world: &'a Communicator) -> Result<Self> {
-        let device = world.device();
-        let (mut shards, mut gradients) = (Vec::new(), Vec::new());
-        for (bucket, weights) in model.weights.iter().enumerate() {
-            let own = world.shard(weights.len())?;
-            let upload = |values: &Values| {
-                let mut shard: Vec<f32> =
-                    values[bucket].iter().skip(own.start).take(own.len()).copied().collect();
-                shard.resize(own.len(), 0.0);
-                Buffer::from_slice(&shard, device)
-            };
-            shards.push([upload(&state[0])?, upload(&state[1])?, upload(&state[2])?]);
-            gradients.push(Buffer::zeroed(weights.len(), device)?);
+        let (device, mut buckets) = (world.device(), Vec::new());
+        for range in model.layout.buckets(world.size() as usize) {
+            let part = world.shard(range.len())?;
+            let own = range.start + part.start..range.start + part.end;
+            let rounded = if size_of::<R>() < size_of::<f32>() { own.clone() } else { 0..0 };
+            let rests = upload(&state[0], rounded, |weight| weight.to_bits() as i16, device)?;
+            let moment = |values: &Values| upload(values, own.clone(), identity, device);
+            let shard = Shard { rests, moments: [moment(&state[1])?, moment(&state[2])?] };
+            buckets.push(Bucket { range, own, shard });
         }
-        Ok(Self { world, shards, gradients, totals: Buffer::new(2, device)? })
+        let gradients = Buffer::zeroed(model.weights.len(), device)?;
+        Ok(Self { world, buckets, gradients, totals: Buffer::new(2, device)? })
     }
 
     /// Queues the gradients of this rank's sequences of `length`, out of `tokens` tokens on all ranks.
@@ -55,73 +63,73 @@ impl<'a> Optimizer<'a> {
         tokens: usize,
     ) -> Result<()> {
         self.totals.fill(0.0, None)?;
-        let [loss, mut squared_norm] = self.totals.slices_mut([0..1, 1..2])?;
-        let finished = |bucket: usize, gradients: &mut Buffer<f32>| {
-            if self.world.size() == 1 {
-                // Now, while they are still in the cache.
-                return model.kernels.add_squares(gradients.slice(..)?, (&mut squared_norm).into());
+        // The last exchange may have left anything in the padding.
+        self.gradients.slice_mut(model.layout.len()..)?.fill(0.0, None)?;
+        let mut unsent = self.buckets.iter().rev().filter(|_| self.world.size() > 1).peekable();
+        let finished = |from: usize, gradients: &mut Buffer<f32>| {
+            while let Some(Bucket { range, .. }) = unsent.next_if(|bucket| bucket.range.start >= from) {
+                self.world.reduce_scatter_in_place(gradients.slice_mut(range.clone())?, Reduction::Sum)?;
             }
-            // The last exchange may have left anything in the padding.
-            gradients.slice_mut(model.layout.lens[bucket]..)?.fill(0.0, None)?;
-            self.world.reduce_scatter_in_place(gradients, Reduction::Sum).map(drop)
+            Ok(())
         };
-        model.backpropagate(ids, (length, 1.0 / tokens as f32), &mut self.gradients, loss, finished)
+        let loss = self.totals.slice_mut(..1)?;
+        backpropagate(model, ids, (length, 1.0 / tokens as f32), &mut self.gradients, loss, finished)
     }
 
     /// Queues the update of `step`, which counts from 1. The next forward pass waits for each bucket only when it gets there.
     pub fn update<R: Real>(&mut self, model: &mut Model<R>, step: u64, learning_rate: f64) -> Result<()> {
-        let world = self.world;
-        if world.size() > 1 {
-            for gradients in &self.gradients {
-                model.kernels.add_squares(
-                    gradients.slice(world.shard(gradients.len())?)?,
-                    self.totals.slice_mut(1..)?,
-                )?;
-            }
+        let (world, is_shared) = (self.world, self.world.size() > 1);
+        for Bucket { own, .. } in self.buckets.iter().rev() {
+            model.kernels.add_squares(self.gradients.slice(own.clone())?, self.totals.slice_mut(1..)?)?;
+        }
+        if is_shared {
             world.all_reduce(&mut self.totals, Reduction::Sum)?;
         }
 
         let rate = learning_rate * step.min(WARM_UP) as f64 / WARM_UP as f64;
         let [first, second] = BETAS.map(|beta| 1.0 / (1.0 - beta.powf(step as f64)));
-        for (bucket, weights) in model.weights.iter_mut().enumerate() {
+        for Bucket { range, own, shard } in &mut self.buckets {
             let adam = Adam {
                 betas: BETAS.map(|beta| beta as f32),
                 epsilon: EPSILON,
                 step_size: (rate * first) as f32,
                 second_correction: second as f32,
-                kept: if bucket == VECTORS { 1.0 } else { (1.0 - rate * DECAY) as f32 },
+                kept: (1.0 - rate * DECAY) as f32,
+                undecayed: model.layout.tables.start.saturating_sub(own.start) as u32,
                 longest_gradient: LONGEST_GRADIENT,
             };
-            let own = world.shard(weights.len())?;
-            let gradients = self.gradients[bucket].slice(own.clone())?;
-            model.kernels.adamw(
-                gradients,
-                self.totals.slice(1..)?,
-                &mut self.shards[bucket],
-                weights.slice_mut(own)?,
-                adam,
-            )?;
-            if world.size() > 1 {
-                world.all_gather_in_place(weights)?;
+            let mut weights = model.weights.slice_mut(own.clone())?;
+            let (gradients, squared_norm) = (self.gradients.slice(own.clone())?, self.totals.slice(1..)?);
+            model.kernels.adamw(gradients, squared_norm, (&mut weights).into(), shard, adam)?;
+            if range.start == 0 {
+                model.kernels.join((&weights).into(), shard, model.exact_vectors.slice_mut(own.clone())?)?;
+                if is_shared {
+                    world.all_gather_in_place(&mut model.exact_vectors)?;
+                }
             }
-            if bucket == VECTORS {
-                world.all_gather(&self.shards[VECTORS][0], &mut model.exact_vectors)?;
+            if is_shared {
+                world.all_gather_in_place(model.weights.slice_mut(range.clone())?)?;
             }
         }
         Ok(())
     }
 
     /// Collects all ranks' shards on rank 0. Every rank must call it.
-    pub fn gather(&mut self) -> Result<Option<State>> {
+    pub fn gather<R: Real>(&mut self, model: &Model<R>) -> Result<Option<State>> {
         let is_first = self.world.rank().get() == 0;
         let mut state = State::default();
-        // Between steps, the gradients are free to be the space for it.
-        for (shards, whole) in self.shards.iter().zip(&mut self.gradients) {
-            for (shard, values) in shards.iter().zip(&mut state) {
-                self.world.all_gather(shard, &mut *whole)?;
-                if is_first {
-                    values.push(whole.to_vec(None)?);
+        for (values, moment) in state.iter_mut().zip([None, Some(0), Some(1)]) {
+            // Between steps, the gradients are free to be the space for it.
+            for Bucket { range, own, shard } in &self.buckets {
+                let mut part = self.gradients.slice_mut(own.clone())?;
+                match moment {
+                    None => model.kernels.join(model.weights.slice(own.clone())?, shard, part)?,
+                    Some(nth) => part.copy_from(&shard.moments[nth], None)?,
                 }
+                self.world.all_gather_in_place(self.gradients.slice_mut(range.clone())?)?;
+            }
+            if is_first {
+                *values = self.gradients.to_vec(None)?;
             }
         }
         Ok(is_first.then_some(state))

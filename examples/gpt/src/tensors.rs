@@ -53,7 +53,7 @@ pub fn unpack(stored: &Reader, layout: &Layout, prefix: &str) -> Result<Values> 
     }
     let mut values = layout.zeros();
     for (tensor, found) in all {
-        layout.insert(tensor, &numbers(found)?, &mut values);
+        values[tensor.slot.range()].copy_from_slice(&numbers(found)?);
     }
     Ok(values)
 }
@@ -70,19 +70,19 @@ fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
 
 /// Replaces a file by one with each of `all` under its prefix, and with `note` among its metadata.
 pub fn save(path: &Path, layout: &Layout, all: &[(&str, &Values)], note: &str) -> Result<()> {
-    let mut tensors = Vec::new();
-    for (prefix, values) in all {
-        for tensor in &layout.tensors {
-            tensors.push((format!("{prefix}{}", tensor.name), &tensor.shape, layout.extract(tensor, values)));
-        }
-    }
     let mut writer = Writer::new();
-    for (name, shape, numbers) in &tensors {
+    for (prefix, values) in all {
         ensure!(
-            numbers.iter().all(|number| number.is_finite()),
+            values.iter().all(|number| number.is_finite()),
             "training has diverged, so nothing was saved"
         );
-        writer.add_slice(name, shape, numbers);
+        for tensor in &layout.tensors {
+            writer.add_slice(
+                &format!("{prefix}{}", tensor.name),
+                &tensor.shape,
+                &values[tensor.slot.range()],
+            );
+        }
     }
     Ok(writer.metadata(NOTE, note).replace(path, None)?)
 }

@@ -48,7 +48,7 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
         out,
         "training on {device} ({}) in {}, {batch} x {context} tokens a step",
         device.info()?.name,
-        R::NAME
+        R::TYPE
     )?;
     if run.step > 0 {
         writeln!(out, "resuming after step {}", run.step)?;
@@ -78,7 +78,7 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
         let is_due = step == last || options.save_every.is_some_and(|every| step.is_multiple_of(every));
         if options.save.is_some() && is_due {
             progress.catch_up()?;
-            if let (Some(state), Some(output)) = (optimizer.gather()?, &output) {
+            if let (Some(state), Some(output)) = (optimizer.gather(&model)?, &output) {
                 output.save(&description, &state, Run { step, ..run })?;
             }
         }
