@@ -215,6 +215,21 @@ def full_disk(gpt2: Path, scratch: Path) -> None:
     assert step_of(folder) == 2
 
 
+def same_origin(gpt2: Path, scratch: Path) -> None:
+    """A later program must find the same one, or repeating a command would not resume."""
+    model, folder = scratch / "model", scratch / "run"
+    run("train", "--steps", 1, *SMALL, "--save", model)
+    (model / MOMENTS).unlink()
+    tensors = load_file(model / WEIGHTS)
+    tensors["lm_head.weight"] = tensors["transformer.wte.weight"].clone()
+    for nth, name in enumerate(sorted(tensors)):
+        tensors[name].fill_(nth / 256)
+    save_file(tensors, model / WEIGHTS)
+    run("train", "--model", model, "--steps", 1, *SMALL, "--save", folder)
+    origin = json.loads(note_of(folder))["run"]["origin"]
+    assert origin == 17234355886533429896, origin
+
+
 def version_1(gpt2: Path, scratch: Path) -> None:
     """It has no record of its text, nor of how its run began."""
     book, _ = two_texts(scratch)
@@ -247,5 +262,6 @@ CHECKS = [
     other_models,
     two_at_once,
     full_disk,
+    same_origin,
     version_1,
 ]

@@ -74,12 +74,8 @@ impl Folder {
         let layout = Layout::new(&config);
         let weights = tensors::unpack(&stored, &layout, "").with_context(unusable)?;
         let note = tensors::note(&stored);
-        let numbers: Vec<u64> = layout
-            .tensors
-            .iter()
-            .map(|tensor| files::fingerprint(bytemuck::cast_slice(&weights[tensor.slot.range()])))
-            .collect();
-        let fingerprint = files::fingerprint(json!([files.texts, numbers, note]).to_string());
+        let fingerprint =
+            files::fingerprint(json!([files.texts, layout.fingerprints(&weights), note]).to_string());
 
         // A save's config must describe the weights that are saved with it.
         for outdated in ["torch_dtype", "dtype", "add_cross_attention"] {

@@ -8,11 +8,12 @@ use anyaccel::{Buffer, Device, Result};
 use bytemuck::Pod;
 
 use crate::config::Config;
+use crate::files::fingerprint;
 
 pub const EMBEDDING: &str = "transformer.wte.weight";
 pub const HEAD: &str = "lm_head.weight";
 
-/// The matrices and the ranks' shards start at multiples of this, where memory is fastest.
+/// The tables and the ranks' shards start at multiples of this, where memory is fastest.
 const ALIGNMENT: usize = 64;
 
 /// One number for each parameter, on the host.
@@ -175,6 +176,16 @@ impl Layout {
             .map(|pair| rounded(pair[0])..rounded(pair[1]))
             .filter(|bucket| !bucket.is_empty())
             .collect()
+    }
+
+    /// Those of all vectors, of the tables, of each block's matrices, and of a head that is not tied. Saves depend on them.
+    pub fn fingerprints(&self, values: &Values) -> Vec<u64> {
+        let vectors = self.tensors.iter().filter(|tensor| tensor.shape.len() == 1);
+        let vectors: Values = vectors.flat_map(|tensor| &values[tensor.slot.range()]).copied().collect();
+        let mut parts = vec![vectors.as_slice(), &values[self.tables.range()]];
+        parts.extend(self.blocks.iter().map(|block| &values[block.qkv.matrix.start..block.down.matrix.end]));
+        parts.extend((!self.config.tie_word_embeddings).then(|| &values[self.head.range()]));
+        parts.into_iter().map(|part| fingerprint(bytemuck::cast_slice(part))).collect()
     }
 
     pub fn zeros(&self) -> Values {

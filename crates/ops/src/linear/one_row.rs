@@ -3,7 +3,7 @@
 use anyaccel_core::driver::{DataType, Kind};
 use anyaccel_core::{Device, DeviceManager, Grid, Kernel, Optional, Result, Stream, View, ViewMut};
 
-use super::{Activation, Linear, check_fits};
+use super::{Activation, Linear};
 use crate::Float;
 use crate::kernels::{Kernels, PACK_BYTES, program, starts_a_pack};
 
@@ -37,12 +37,18 @@ pub(super) fn try_run<T: Float>(
     if !suits {
         return Ok(false);
     }
+    let fits = |operand: View<'_, T>, len| operand.device() == device && operand.len() >= len;
+    let all_fit = fits(x, inputs)
+        && fits(weights, inputs * outputs)
+        && bias.is_none_or(|bias| fits(bias, outputs))
+        && y.len() >= outputs;
+    // The product says what does not fit.
+    if !all_fit {
+        return Ok(false);
+    }
     let Some(kernel) = kernel::<T>(activation, device)? else { return Ok(false) };
-    let fitted =
-        |name, operand, shape| check_fits(name, operand, shape, device).and_then(|len| operand.slice(..len));
-    let (x, weights) = (fitted("x", x, [1, inputs])?, fitted("weights", weights, [inputs, outputs])?);
-    let bias = bias.map(|bias| fitted("bias", bias, [1, outputs])).transpose()?;
-    check_fits("y", y.slice(..)?, [1, outputs], device)?;
+    let (x, weights) = (x.slice(..inputs)?, weights.slice(..inputs * outputs)?);
+    let bias = bias.map(|bias| bias.slice(..outputs)).transpose()?;
     let before = before.as_mut().map(|before| before.slice_mut(..outputs)).transpose()?;
 
     // Blocks are as wide as they can be while most processors have one.
@@ -57,16 +63,17 @@ pub(super) fn try_run<T: Float>(
     unsafe { kernel.launch(Grid::new([packs.div_ceil(across)], [threads]), arguments, stream) }.map(|()| true)
 }
 
-/// `None` on the CPU, whose products have a path for one row, and where there is no compiler.
+/// `None` for the CPU backend, whose products have a path for one row, and where it cannot be compiled.
 fn kernel<T: Float>(activation: Option<Activation>, device: Device) -> Result<Option<&'static Kernel>> {
     static KERNELS: Kernels<(DataType, Option<Activation>), Option<Kernel>> = Kernels::new();
     let load = || {
-        if device.manager().capabilities().kind == Kind::Cpu || !device.capabilities()?.kernels {
+        if device.manager().capabilities().kind == Kind::Cpu {
             return Ok(None);
         }
         let function = activation.map_or("Identity".into(), |activation| format!("{activation:?}"));
         let program = program("one_row.cu", include_str!("one_row.cu")).define("Real", T::C_NAME);
-        Kernel::from_source(&program.define("Activation", function), "one_row", device).map(Some)
+        let kernel = Kernel::from_source(&program.define("Activation", function), "one_row", device);
+        Ok(kernel.inspect_err(|cause| tracing::warn!("{device}: layers of one row are slower: {cause}")).ok())
     };
     KERNELS.get(device, (T::TYPE, activation), load).map(Option::as_ref)
 }

@@ -244,3 +244,15 @@ fn a_simulated_library_that_has_the_epilogue_needs_no_second_pass() {
         });
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_single_row_needs_no_compiler() {
+    anyaccel_harness::Sim::cuda().without_library("NVRTC").run(|_| {
+        let device = crate::device(Some("cuda"));
+        let (x, mut y) =
+            (Buffer::from_slice(&[1.0f32; 16], device).unwrap(), Buffer::new(4, device).unwrap());
+        Linear::new(1, 4, 4).run(&x, &x, Some((&x).into()), &mut y, None).unwrap();
+        assert_eq!(y.to_vec(None).unwrap(), [5.0; 4]);
+    });
+}
