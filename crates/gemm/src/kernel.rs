@@ -212,6 +212,15 @@ unsafe fn sized<V: Vector, I: Instruction<V>, U: Element<V>, const ROWS: usize, 
             || {
                 let Tile { columns, depth, mut a, mut b, scale, terms, sums: out, ahead, .. } = *tile;
                 let mut sums = [[V::zero(); VECTORS]; ROWS];
+                if depth <= UNROLLED {
+                    // Such short sums wait for their stores, and a Xeon is slow to store across two lines that it lacks.
+                    for row in 0..ROWS {
+                        let next = out.address(row, VECTORS * V::LANES).cast::<u8>();
+                        for line in 1..=(VECTORS * V::LANES * size_of::<U>()).div_ceil(LINE) {
+                            prefetch_near(next.wrapping_add(line * LINE - 1));
+                        }
+                    }
+                }
                 let rounds = depth / UNROLLED;
                 for round in 0..rounds {
                     // The second is used only when there are many, so that few are spread out.

@@ -53,6 +53,12 @@ pub(crate) fn tiles_plan<T: TileUnit>(product: &Product, threads: usize) -> Opti
     if product.input != Float::Bf16 || saved < START || few <= 4 || !T::is_available() {
         return None;
     }
+    // With a few more, the tiles save less than it takes to start them on every thread, unless the other factor is large.
+    let least_large =
+        if as_thin(product).is_some_and(|thin| has_whole_columns(&thin)) { 500_000 } else { 170_000 };
+    if few <= 8 && m.max(n).saturating_mul(k) < least_large {
+        return None;
+    }
     let large = if m < n { product.b } else { product.a };
     if large.column_step != 1 {
         // Turning the product spares transposing that factor, but its output is written an element at a time.
