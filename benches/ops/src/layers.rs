@@ -15,7 +15,7 @@ pub fn rows(bench: &mut Bench) -> Result<()> {
             layer(bench, rows, inputs, outputs)?;
         }
     }
-    for (inputs, outputs) in [(768, 768), (3072, 768), (1000, 136), (4096, 1024)] {
+    for (inputs, outputs) in [(768, 768), (3072, 768), (1000, 136), (4096, 768)] {
         layer(bench, 1, inputs, outputs)?;
     }
     Ok(())

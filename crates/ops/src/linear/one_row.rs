@@ -9,7 +9,7 @@ use crate::kernels::{Kernels, PACK_BYTES, program, starts_a_pack};
 
 // Measured against cuBLASLt on an H200. Past each of these it fills the GPU too, or splits the long sums.
 const MOST_INPUTS: usize = 4096;
-const MOST_BYTES: usize = 16 << 20;
+const MOST_WEIGHTS: usize = 3 << 20;
 const MOST_16_BIT_OUTPUTS: usize = 1024;
 
 /// As in `one_row.cu`, whose blocks also need a thread for each output.
@@ -30,7 +30,7 @@ pub(super) fn try_run<T: Float>(
     let suits = rows == 1
         && !is_transposed
         && inputs <= MOST_INPUTS
-        && (1..=MOST_BYTES).contains(&bytes.saturating_mul(inputs))
+        && (1..=MOST_WEIGHTS).contains(&outputs.saturating_mul(inputs))
         && (size_of::<T>() > 2 || outputs <= MOST_16_BIT_OUTPUTS)
         && bytes.is_multiple_of(PACK_BYTES)
         && starts_a_pack(weights);
