@@ -48,8 +48,30 @@ __device__ __noinline__ void compare(Bits* pair, Bits found, Bits expected) {
 
 #define F(value) in<float>(value)
 #define D(value) in<double>(value)
+#define R(value) in<Real>(value)
 #define INF INFINITY
 
+// These are a program of their own, since the CPU backend compiles one that has them with other flags.
+#if TRIPS
+// An integer has no -0, so a trip through one is not `trunc`. The result is hidden too, or it would merge with `bits`.
+#define TRIP(x) R((Real)(Integer)(x))
+template <class Real, class Integer> CASES through(Bits* failures) {
+    SAME(TRIP(R(-0.5)), 0) SAME(TRIP(R(-0.0)), 0) SAME(TRIP(Real(-0.5)), 0) SAME(TRIP(rint(R(-0.25))), 0)
+    SAME(TRIP(R(1)), 1) SAME(TRIP(R(2.75)), 2)
+}
+template <class Real> CASES trips(Bits* failures) {
+    through<Real, short>(failures);
+    through<Real, int>(failures);
+    through<Real, unsigned>(failures);
+    through<Real, long long>(failures);
+    SAME(R((Real)(int)R(-1)), -1) SAME(R(1 / (Real)(int)R(-0.5)), INF)
+}
+
+extern "C" __global__ void values(Bits* failures) {
+    trips<float>(failures);
+    trips<double>(failures);
+}
+#else
 CASES to_integers(Bits* failures) {
     SAME(__float2int_rn(F(2.5)), 2) SAME(__float2int_rn(F(3.5)), 4) SAME(__float2int_rn(F(-2.75)), -3)
     SAME(__float2int_rz(F(-2.75)), -2) SAME(__float2int_rd(F(-0.25)), -1) SAME(__float2int_ru(F(0.25)), 1)
@@ -214,7 +236,6 @@ CASES packed(Bits* failures) {
 }
 
 // For a float and for a double.
-#define R(value) in<Real>(value)
 template <class Real> __device__ __forceinline__ Real fraction(Real x) { int power; return frexp(x, &power); }
 template <class Real> __device__ __forceinline__ int exponent(Real x) { int power; return frexp(x, &power), power; }
 template <class Real> CASES maths(Bits* failures) {
@@ -248,6 +269,13 @@ template <class Real> CASES maths(Bits* failures) {
     LIBRARY(ilogb(R(0)), INT_MIN) LIBRARY(ilogb(R(NAN)), INT_MIN) LIBRARY(ilogb(R(-INF)), INT_MAX)
     LIBRARY(fraction(R(-12)), -0.75) LIBRARY(fraction(R(-0.0)), -0.0) LIBRARY(fraction(R(INF)), INF) LIBRARY(fraction(R(0x1p-149)), 0.5)
     LIBRARY(exponent(R(-12)), 4) LIBRARY(exponent(R(0)), 0) LIBRARY(exponent(R(0x1p-149)), -148)
+    // CUDA's bounds on the error would allow +0 for these.
+#if defined(ANYACCEL_CPU) || defined(ANYACCEL_OPENCL)
+    constexpr Real least = sizeof(Real) == 4 ? 0x1p-149 : 0x1p-1074;
+    SAME(log1p(R(-least)), -least) SAME(log1p(R(least)), least)
+    SAME(tgamma(R(-200.5)), -0.0) SAME(tgamma(R(-201.5)), 0) SAME(tgammaf(F(-88.5)), -0.0) SAME(tgamma(R(-INF)), NAN)
+    SAME(tgamma(R(-0.5)) < 0, true) SAME(tgamma(R(-1.5)) > 0, true) SAME(tgamma(R(1.5)) > 0, true) SAME(tgamma(R(INF)), INF)
+#endif
 }
 
 // For both 16-bit floats, whose last place at 1 is `ulp`.
@@ -337,3 +365,4 @@ extern "C" __global__ void values(Bits* failures) {
     bfloats(failures);
     eight_bits(failures);
 }
+#endif

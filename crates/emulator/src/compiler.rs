@@ -1,5 +1,6 @@
 //! Turns GPU source into a shared object with the machine's C++ compiler.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -16,7 +17,7 @@ use tempfile::TempDir;
 use crate::module::Image;
 use crate::parts::{self, Part};
 use crate::translate::{entry, translate};
-use crate::{SHARED_BYTES, fiber, sanitize, split, static_shared};
+use crate::{SHARED_BYTES, faults, fiber, sanitize, split, static_shared};
 
 /// Its own headers. The OpenCL backend borrows those for maths.
 pub const HEADERS: [(&str, &str); 7] = [
@@ -57,7 +58,8 @@ const LINK: &[&str] = if cfg!(target_os = "linux") {
 };
 const NATIVE: &str = if cfg!(target_arch = "x86_64") { "-march=native" } else { "-mcpu=native" };
 /// The translation's own source, since a change to it changes what is compiled.
-const TRANSLATION: &str = concat!(include_str!("translate.rs"), include_str!("parts.rs"));
+const TRANSLATION: &str =
+    concat!(include_str!("translate.rs"), include_str!("parts.rs"), include_str!("faults.rs"));
 
 /// GCC or Clang, set up for one size of warp.
 pub struct HostCompiler {
@@ -171,25 +173,25 @@ impl HostCompiler {
         Err(io::Error::new(io::ErrorKind::InvalidData, compile_error(&log)))
     }
 
-    /// GCC 12 loads from the wrong place when it vectorizes a loop that reads neighbouring elements under a condition.
-    /// The flag that prevents it also keeps other loops from being vectorized. So versions before 15 first report what
-    /// they tried, and get the flag only if they tried that.
+    /// GCC compiles the unit again, with a remedy, for each of its [`faults`] that its reports show.
     fn compile_unit(&self, folder: &Path, flags: &[String]) -> io::Result<Vec<u8>> {
-        let with = |flag: &str| [flags, &[flag.into()]].concat();
-        let version =
-            self.macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ ")?.parse().ok());
-        if self.macros.contains("__clang__") || version >= Some(15) {
+        if self.macros.contains("__clang__") {
             return self.run(folder, flags, "unit.o");
         }
-        // The report can have tens of megabytes for one kernel.
-        let mut has_tried = false;
-        let mut reader = |line: &str| has_tried |= line.contains(".MASK_LOAD") && line.contains("\tstmt 1 ");
-        let object =
-            self.run_and_read(folder, &with("-fdump-tree-vect-note=stdout"), "unit.o", Some(&mut reader));
-        if has_tried {
-            return self.run(folder, &with("-fno-tree-loop-if-convert"), "unit.o");
+        let version =
+            self.macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ ")?.parse().ok());
+        let mut flags = [flags, &faults::REPORTS.map(String::from)].concat();
+        loop {
+            // The reports can have tens of megabytes for one kernel.
+            let mut remedies = BTreeSet::new();
+            let mut reader = |line: &str| remedies.extend(faults::remedy(line, version).map(String::from));
+            let object = self.run_and_read(folder, &flags, "unit.o", Some(&mut reader));
+            remedies.retain(|remedy| !flags.contains(remedy));
+            if remedies.is_empty() {
+                return object;
+            }
+            flags.extend(remedies);
         }
-        object
     }
 
     /// The source with `prefix` before it, preprocessed.

@@ -14,6 +14,7 @@ mod abi;
 mod block;
 mod compiler;
 mod dynamic_shared;
+mod faults;
 #[cfg_attr(not(all(unix, any(target_arch = "x86_64", target_arch = "aarch64"))), path = "no_fiber.rs")]
 mod fiber;
 mod grid;

@@ -125,6 +125,11 @@ inline void* memset(void* to, int byte, size_t bytes) { return __builtin_memset(
 #include <anyaccel/warp.h>
 // PoCL's never reaches 1.
 #define __builtin_tanhf(x) (__builtin_fabsf(x) > 10 ? __builtin_copysignf(1, x) : __builtin_tanhf(x))
+// PoCL's give +0 for the least numbers, and where `tgamma` underflows from below.
+#define __builtin_log1pf(x) (__builtin_fabsf(x) < __FLT_MIN__ ? x : __builtin_log1pf(x))
+#define __builtin_log1p(x) (__builtin_fabs(x) < __DBL_MIN__ ? x : __builtin_log1p(x))
+#define __builtin_tgammaf(x) __builtin_copysignf(__builtin_tgammaf(x), __builtin_fmodf(x, 2) < -1 ? 1 : x)
+#define __builtin_tgamma(x) __builtin_copysign(__builtin_tgamma(x), __builtin_fmod(x, 2) < -1 ? 1 : x)
 // OpenCL has these under other names.
 #define __builtin_lrintf(x) (long)__builtin_rintf(x)
 #define __builtin_lroundf(x) (long)__builtin_roundf(x)

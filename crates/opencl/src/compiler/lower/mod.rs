@@ -16,7 +16,24 @@ pub(super) fn lower(ir: &str) -> String {
     let ir = ir.replace("@llvm.ldexp.f32.i32", "@ldexpf").replace("@llvm.ldexp.f64.i32", "@ldexp");
     // An intrinsic of an odd width expands to instructions of that width.
     let ir = rewrite(&ir, "expanded", intrinsics::expand);
-    rewrite(&ir, "widened", widths::widen)
+    let ir = rewrite(&ir, "widened", widths::widen);
+    rewrite(&ir, "cleared", clear_fraction)
+}
+
+/// Intel's runtime for the CPU turns `(float)(int)x` into `trunc(x)`, which is -0 for a negative fraction. So a fraction
+/// becomes +0 before it is converted.
+fn clear_fraction(instruction: &Instruction) -> Option<String> {
+    let ("fptosi", [t @ ("float" | "double"), x, "to", "i32"]) =
+        (instruction.opcode, &instruction.parts[0][..])
+    else {
+        return None;
+    };
+    Some(format!(
+        "%~magnitude = call {t} @llvm.fabs({t} {x})
+         %~is_fraction = fcmp olt {t} %~magnitude, 1.0
+         %~cleared = select i1 %~is_fraction, {t} 0.0, {t} {x}
+         fptosi {t} %~cleared to i32"
+    ))
 }
 
 /// Replaces each instruction for which `rule` gives lines. The last of them gets the instruction's result, and the names
