@@ -21,5 +21,6 @@ extern "C" __global__ void gather(const unsigned long long* pieces, unsigned cha
     unsigned long long bits = piece.address | (unsigned long long)(bucket + piece.offset) | piece.row_bytes | piece.pitch;
     if (bits % sizeof(Wide) == 0) copy<Wide>(piece, bucket);
     else if (bits % 4 == 0) copy<unsigned>(piece, bucket);
+    else if (bits % 2 == 0) copy<unsigned short>(piece, bucket);
     else copy<unsigned char>(piece, bucket);
 }

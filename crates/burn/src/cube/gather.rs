@@ -42,8 +42,8 @@ impl Gather {
     /// Queues filling each part's range of `bucket`.
     ///
     /// # Safety
-    /// The ranges are apart and within the bucket. Each part's rows are on the stream's device, and stay allocated and
-    /// unchanged until the work has run.
+    /// The ranges are apart and within the bucket. Each part's rows fill its range, are on the stream's device, and stay
+    /// allocated and unchanged until the work has run. A part has several only if this [takes rows](Self::takes_rows).
     pub(super) unsafe fn queue(
         &self,
         parts: &[Part],

@@ -98,8 +98,9 @@ impl<T: Pod> Buffer<T> {
     /// ```
     ///
     /// # Safety
-    /// `address` must be `len` elements on the stream's device, valid until `owner` is dropped, and initialized before
-    /// anything reads them. Other code may use them only in ways that are ordered with this buffer's work.
+    /// `address` must be `len` elements on the stream's device, valid until `owner` is dropped. They must be
+    /// initialized, unless their first use is as the output of `copy_from` or of a collective. Other code may use them
+    /// only in ways that are ordered with this buffer's work.
     pub unsafe fn adopt(
         address: u64,
         len: usize,
