@@ -12,13 +12,12 @@ use crate::sides::{Eager, PyTorch, Result, Side};
 
 /// The most time that any shape may take, as a share of PyTorch's. Each table as a whole must be level or ahead.
 ///
-/// On a Xeon, outer products (`k` is 1) miss it, at 2 to 3.
+/// On a Xeon, a thin product or a very short sum misses it now and then. These wait for the caches, and vary with the host.
 const MOST_RATIO: f64 = 1.5;
 /// `bf16` must be no slower than `f32`. Where both wait for the same thing, this much is noise.
 ///
-/// On a Xeon, some products that take under 2 µs miss it, at about 1.12: AMX is too slow to start, the dot product is
-/// slower than `f32`, and so they do all of `f32`'s work and convert as well. A thin one, `[6, 73, 6030]` with `bᵀ`,
-/// is at 1.5 on AMX.
+/// On a Xeon, some products that take under 20 µs miss it, at up to 1.3: AMX is too slow to start, the dot product is
+/// slower than `f32`, and so they do all of `f32`'s work and convert as well.
 const MOST_BF16_RATIO: f64 = 1.1;
 /// A turn takes about this many seconds.
 const TURN: f64 = 0.006;

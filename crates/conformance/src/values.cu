@@ -174,9 +174,16 @@ IDIOM unsigned with_three_bytes(unsigned word, int at) {
     memcpy(&word, bytes + at + 1, 3);
     return word;
 }
+// Before sm_100, NVIDIA's compiler merges the two copies below and moves 128 bytes or more in the wrong direction. Its
+// only option against that unrolls every large copy byte by byte.
+#if defined(ANYACCEL_CUDA) && __CUDA_ARCH__ < 1000
+constexpr int MOVED = 100;
+#else
+constexpr int MOVED = 150;
+#endif
 // Moves bytes to where they overlap themselves.
 IDIOM int sum_moved_up(int by) {
-    unsigned char bytes[160], moved[150];
+    unsigned char bytes[160], moved[MOVED];
     for (int i = 0; i < 160; ++i) bytes[i] = i;
     memcpy(moved, bytes, sizeof moved);
     memcpy(bytes + by, moved, sizeof moved);
@@ -195,7 +202,7 @@ CASES idioms(Bits* failures) {
     SAME(reverse_four_bits(in(0xf3u)), 12) SAME(swap_six_bytes(in(0x0807060504030201ULL)), 0x010203040506)
     SAME(high_product(in(~0ULL), in(~0ULL)), ~1ULL)
     SAME(with_three_bytes(in(0xaabbccddu), in(1)), 0xaa05bbccu)
-    LIBRARY(sum_moved_up(in(3)), 159 * 160 / 2 - 3 * 150)
+    LIBRARY(sum_moved_up(in(3)), 159 * 160 / 2 - 3 * MOVED)
 }
 
 CASES rounded_one_way(Bits* failures) {

@@ -8,7 +8,7 @@ use crate::Float;
 use crate::kernels::{Kernels, PACK_BYTES, program, starts_a_pack};
 
 // Measured against cuBLASLt on an H200. Past each of these it fills the GPU too, or splits the long sums.
-const MOST_INPUTS: usize = 4096;
+const MOST_INPUTS: usize = 3072;
 const MOST_WEIGHTS: usize = 3 << 20;
 const MOST_16_BIT_OUTPUTS: usize = 1024;
 
