@@ -179,3 +179,17 @@ fn a_sum_over_packs_under_a_condition_is_not_vectorized_wrongly() {
         (0..136).map(|at| at * at).sum::<u32>()
     );
 }
+
+/// Each is a program of its own, since one that is found gets the remedy for all.
+#[compiler_test]
+fn subtracting_a_converted_zero_from_zero_gives_plus_zero() {
+    for value in
+        ["0.f - (float)i", "0 - (double)i", "Zero<float> - i", "-(float)i + 0.f", "1 / (1 / (0.f - i))"]
+    {
+        let program = Program::source(&format!(
+            "template <class Real> constexpr Real Zero = 0;
+             __global__ void k(int* word) {{ int i = *word; *word = __float_as_int({value}); }}"
+        ));
+        assert_eq!(word(&program, "k", cpu(|_| {})).unwrap(), 0, "{value}");
+    }
+}

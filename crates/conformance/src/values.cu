@@ -52,7 +52,7 @@ __device__ __noinline__ void compare(Bits* pair, Bits found, Bits expected) {
 #define INF INFINITY
 
 // These are a program of their own, since the CPU backend compiles one that has them with other flags.
-#if TRIPS
+#if ZEROS
 // An integer has no -0, so a trip through one is not `trunc`. The result is hidden too, or it would merge with `bits`.
 #define TRIP(x) R((Real)(Integer)(x))
 template <class Real, class Integer> CASES through(Bits* failures) {
@@ -67,9 +67,18 @@ template <class Real> CASES trips(Bits* failures) {
     SAME(R((Real)(int)R(-1)), -1) SAME(R(1 / (Real)(int)R(-0.5)), INF)
 }
 
+// Subtracting from zero is not negation, also where the other operand cannot be -0.
+template <class Real> CASES differences(Bits* failures) {
+    constexpr Real zero = 0;
+    SAME(R(0.f - (Real)in(0)), 0) SAME(R(0 - (Real)in(0u)), 0) SAME(R(zero - in(0LL)), 0) SAME(R(-(Real)in(0) + 0.f), 0)
+    SAME(R(zero - fabs(R(-0.0))), 0) SAME(R(1 / (zero - in(0))), INF) SAME(R(zero - in(3)), -3) SAME(R(-(Real)in(0)), -0.0)
+}
+
 extern "C" __global__ void values(Bits* failures) {
     trips<float>(failures);
     trips<double>(failures);
+    differences<float>(failures);
+    differences<double>(failures);
 }
 #else
 CASES to_integers(Bits* failures) {
@@ -174,21 +183,25 @@ IDIOM unsigned with_three_bytes(unsigned word, int at) {
     memcpy(&word, bytes + at + 1, 3);
     return word;
 }
-// Before sm_100, NVIDIA's compiler merges the two copies below and moves 128 bytes or more in the wrong direction. Its
-// only option against that unrolls every large copy byte by byte.
-#if defined(ANYACCEL_CUDA) && __CUDA_ARCH__ < 1000
-constexpr int MOVED = 100;
-#else
-constexpr int MOVED = 150;
-#endif
 // Moves bytes to where they overlap themselves.
 IDIOM int sum_moved_up(int by) {
-    unsigned char bytes[160], moved[MOVED];
+    unsigned char bytes[160], moved[150];
     for (int i = 0; i < 160; ++i) bytes[i] = i;
     memcpy(moved, bytes, sizeof moved);
     memcpy(bytes + by, moved, sizeof moved);
     int sum = 0;
     for (int byte : bytes) sum += byte;
+    return sum;
+}
+// The same by assignment.
+IDIOM int sum_assigned_up(int by) {
+    struct Row { int items[40]; };
+    int items[48];
+    for (int i = 0; i < 48; ++i) items[i] = i;
+    Row moved = *(Row*)items;
+    *(Row*)(items + by) = moved;
+    int sum = 0;
+    for (int item : items) sum += item;
     return sum;
 }
 
@@ -202,7 +215,8 @@ CASES idioms(Bits* failures) {
     SAME(reverse_four_bits(in(0xf3u)), 12) SAME(swap_six_bytes(in(0x0807060504030201ULL)), 0x010203040506)
     SAME(high_product(in(~0ULL), in(~0ULL)), ~1ULL)
     SAME(with_three_bytes(in(0xaabbccddu), in(1)), 0xaa05bbccu)
-    LIBRARY(sum_moved_up(in(3)), 159 * 160 / 2 - 3 * MOVED)
+    LIBRARY(sum_moved_up(in(3)), 159 * 160 / 2 - 3 * 150)
+    LIBRARY(sum_assigned_up(in(3)), 47 * 48 / 2 - 3 * 40)
 }
 
 CASES rounded_one_way(Bits* failures) {

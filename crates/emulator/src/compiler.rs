@@ -180,7 +180,13 @@ impl HostCompiler {
         }
         let version =
             self.macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ ")?.parse().ok());
+        let parse = |more: &[&str], reader: &mut dyn FnMut(&str)| {
+            let flags: Vec<&str> = flags.iter().map(String::as_str).chain(more.iter().copied()).collect();
+            // This makes no object, and compiling gives any error again.
+            let _ = self.run_and_read(folder, &flags, "unit.o", Some(reader));
+        };
         let mut flags = [flags, &faults::REPORTS.map(String::from)].concat();
+        flags.extend(faults::remedy_for_parser(parse, version).map(String::from));
         loop {
             // The reports can have tens of megabytes for one kernel.
             let mut remedies = BTreeSet::new();

@@ -22,3 +22,25 @@ pub(crate) fn remedy(line: &str, version: Option<u32>) -> Option<&'static str> {
     }
     None
 }
+
+/// From version 12 on, the parser turns `0 - x` into `-x` if `x` cannot be -0, as with a converted integer. That gives -0
+/// where +0 is right. No report shows it, so this looks whether more such differences are left with the remedy than without.
+///
+/// `parse` runs GCC with more flags, and hands over each line of its output.
+pub(crate) fn remedy_for_parser(
+    parse: impl Fn(&[&str], &mut dyn FnMut(&str)),
+    version: Option<u32>,
+) -> Option<&'static str> {
+    const REMEDY: &str = "-frounding-math";
+    if version < Some(12) {
+        return None;
+    }
+    let differences = |flag| {
+        let mut count = 0;
+        let flags = ["-fsyntax-only", "-fdump-tree-original=stdout", flag];
+        parse(&flags, &mut |line| count += line.matches("0.0 - ").count());
+        count
+    };
+    let with_remedy = differences(REMEDY);
+    (with_remedy > 0 && with_remedy > differences("-fno-rounding-math")).then_some(REMEDY)
+}

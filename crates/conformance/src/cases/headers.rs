@@ -101,9 +101,9 @@ fn narrow_floats_compute(rig: &Rig) -> Verdict {
 fn ties_limits_and_nans_give_cudas_values(rig: &Rig) -> Verdict {
     let text = include_str!("../values.cu");
     let mut failures = Buffer::<[u64; 2]>::zeroed(text.lines().count(), rig.device)?;
-    for trips in [0, 1] {
+    for zeros in [0, 1] {
         let kernel =
-            rig.compile(&Program::source(text).named("values.cu").define("TRIPS", trips), "values")?;
+            rig.compile(&Program::source(text).named("values.cu").define("ZEROS", zeros), "values")?;
         // SAFETY: the kernel writes to the element of a line of its source.
         unsafe { kernel.launch(Grid::new([1], [1]), (&mut failures,), None) }?;
     }
