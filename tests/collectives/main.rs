@@ -4,6 +4,8 @@
 mod confirming;
 mod failures;
 mod flat;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod float_mode;
 mod gaudi;
 mod graphs;
 mod memory;

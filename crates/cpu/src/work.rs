@@ -1,6 +1,6 @@
 //! The operations that a stream runs and a graph stores.
 
-use anyaccel_core::driver::DriverResult;
+use anyaccel_core::driver::{DefaultFloatMode, DriverResult};
 use smallvec::SmallVec;
 
 use crate::copy;
@@ -57,6 +57,8 @@ impl Work {
     /// # Safety
     /// It must run at its place in `queue`, with its memory still allocated.
     pub(crate) unsafe fn run(&self, queue: &Queue) -> DriverResult {
+        // The result must not depend on which thread runs this, or on which one started that thread.
+        let _mode = DefaultFloatMode::enter();
         // SAFETY: addresses are host addresses, and core orders the work and keeps the ranges allocated and apart.
         unsafe {
             match *self {

@@ -58,4 +58,4 @@ pub use virtual_memory::VirtualMemoryDriver;
 pub use watch::MaskWatch;
 
 pub use crate::config::{Kind, PhysicalId};
-pub use crate::process::{Worker, parallel, parallel_for, poll_until};
+pub use crate::process::{DefaultFloatMode, Worker, parallel, parallel_for, poll_until};

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::{Table, Worker, fork, poll_until};
+use super::{DefaultFloatMode, Table, Worker, fork, poll_until};
 
 /// For how long a waiting thread keeps its core to itself.
 const SPIN: Duration = Duration::from_micros(20);
@@ -107,6 +107,7 @@ impl Pool {
     }
 
     fn serve(&'static self, lane: usize) {
+        let _mode = DefaultFloatMode::enter();
         let open = || self.posts.iter().find(|post| admits(post.state.load(SeqCst), lane));
         let mut idle_since = Instant::now();
         loop {

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyaccel_core::driver::{Call, Connection, DriverResult, Plan};
+use anyaccel_core::driver::{Call, Connection, DefaultFloatMode, DriverResult, Plan};
 use parking_lot::Mutex;
 
 use super::exchange::{Endpoint, Exchange};
@@ -93,6 +93,7 @@ impl Shared {
         let Some(endpoint) = endpoint.as_mut().filter(usable).filter(|_| self.failure.get().is_none()) else {
             return false;
         };
+        let _mode = DefaultFloatMode::enter();
         // SAFETY: passed on to the caller.
         unsafe { endpoint.run(exchange, &self.aborted, patience) }.unwrap_or_else(|cause| {
             self.failure.get_or_init(|| cause);
