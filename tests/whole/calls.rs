@@ -22,6 +22,25 @@ fn work_that_stays_on_one_stream_makes_no_event_call() {
 }
 
 #[test]
+fn a_branch_of_a_graph_waits_once_for_each_write_of_another() {
+    Sim::cuda().run(|sim| {
+        let (device, side) = (assigned(), stream(assigned()));
+        let [mut weights, mut out] = [0; 2].map(|_| Buffer::<u8>::zeroed(64, device).unwrap());
+        let step = || {
+            for value in [1, 2] {
+                weights.fill(value, &side)?;
+                sim.reset_calls();
+                (0..100).try_for_each(|_| out.copy_from(&weights, None))?;
+                assert_eq!(sim.count("cuStreamWaitEvent"), 1);
+            }
+            Ok(())
+        };
+        anyaccel::Graph::capture(device, step).unwrap().replay(None).unwrap();
+        assert_eq!(out.to_vec(None).unwrap(), [2; 64]);
+    });
+}
+
+#[test]
 fn a_stream_waits_once_for_what_it_reads_again_and_again() {
     Sim::cuda().run(|sim| {
         let (writer, reader) = (stream(assigned()), stream(assigned()));

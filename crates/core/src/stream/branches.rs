@@ -5,6 +5,7 @@
 //! its addresses, which also puts a buffer behind the temporaries that had its memory before.
 
 use rangemap::RangeMap;
+use rustc_hash::FxHashMap;
 
 use super::handle::Stream;
 use crate::device::OpenDevice;
@@ -22,6 +23,8 @@ struct Branch {
     /// By address, the event behind its last read and its last write.
     reads: RangeMap<u64, Node>,
     writes: RangeMap<u64, Node>,
+    /// The last event of each other branch that it has waited for.
+    followed: FxHashMap<usize, Node>,
 }
 
 pub(super) struct Branches {
@@ -49,8 +52,8 @@ impl Branches {
             Some(index) => idle.swap_remove(index).1,
             None => self.open.call(|driver| driver.create_stream(stream.0.priority))?,
         };
-        let (reads, writes) = (RangeMap::new(), RangeMap::new());
-        self.branches.push(Branch { stands_for: stream.clone(), raw, reads, writes });
+        let (reads, writes, followed) = Default::default();
+        self.branches.push(Branch { stands_for: stream.clone(), raw, reads, writes, followed });
         Ok(self.branches.len() - 1)
     }
 
@@ -117,11 +120,18 @@ impl Branches {
     /// No circle can form if branches wait directly only for those that began before them. The first may wait for
     /// any, so it passes the other waits on, at the price of ordering its own work with them.
     fn follow(&mut self, branch: usize, source: usize, node: Node) -> Result<()> {
-        if self.graphs.allows_circular_waits() || branch == 0 || source < branch {
-            return self.wait(branch, node);
+        // A second wait would be a second edge, and a node with two starts 1.4 µs later on an H200.
+        if self.branches[branch].followed.get(&source) >= Some(&node) {
+            return Ok(());
         }
-        self.wait(0, node)?;
-        self.order(0, branch)
+        if self.graphs.allows_circular_waits() || branch == 0 || source < branch {
+            self.wait(branch, node)?;
+        } else {
+            self.follow(0, source, node)?;
+            self.order(0, branch)?;
+        }
+        self.branches[branch].followed.insert(source, node);
+        Ok(())
     }
 
     fn record(&mut self, branch: usize) -> Result<Node> {
