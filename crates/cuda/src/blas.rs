@@ -18,6 +18,7 @@ static DIALECT: Dialect = Dialect {
     bias: 8,
     bias_type: None,
     auxiliary: [11, 12],
+    processors: Some(15),
     batch: [5, 6],
     most_stride: i64::MAX as u64,
     compute: [68, 77, 70],
@@ -141,6 +142,7 @@ mod tests {
         assert_eq!([a, b, DIALECT.epilogue, DIALECT.bias], product.map(|code| code as i32));
         let auxiliary = [CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD];
         assert_eq!(DIALECT.auxiliary, auxiliary.map(|code| code as i32));
+        assert_eq!(DIALECT.processors, Some(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET as i32));
         let batch = [CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET];
         assert_eq!(DIALECT.batch, batch.map(|code| code as i32));
         let compute = [CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUBLAS_COMPUTE_64F];

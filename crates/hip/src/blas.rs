@@ -23,6 +23,7 @@ static DIALECT: Dialect = Dialect {
     bias: 3,
     bias_type: Some(4),
     auxiliary: [10, 11],
+    processors: None,
     batch: [0, 1],
     // Its kernels take strides of 32 bits.
     most_stride: u32::MAX as u64,

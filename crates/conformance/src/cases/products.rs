@@ -20,6 +20,7 @@ cases! {
     halves_are_summed_in_f32,
     tf32_is_used_only_when_asked_for,
     f64_keeps_its_precision,
+    any_number_of_processors_may_be_spared,
     bad_extents_are_refused_and_change_nothing,
     operand_of_another_device_is_refused,
     product_waits_for_its_inputs_and_is_waited_for,
@@ -168,6 +169,18 @@ fn tf32_is_used_only_when_asked_for(rig: &Rig) -> Verdict {
 fn f64_keeps_its_precision(rig: &Rig) -> Verdict {
     let fine = 1.0 + 1e-12;
     ensure!(times_identity::<f64>(fine, true, fine, rig)?.iter().all(|&found| found == fine * fine));
+    Ok(())
+}
+
+fn any_number_of_processors_may_be_spared(rig: &Rig) -> Verdict {
+    const N: usize = 64;
+    let stream = need::<bf16, bf16>(rig)?;
+    let ones = upload::<bf16>(&[1.0].repeat(N * N), &stream)?;
+    for spare in [1, 1 << 31, usize::MAX] {
+        let mut c = Buffer::<bf16>::zeroed(N * N, &stream)?;
+        MatMul::new(N, N, N).spare_processors(spare).run(&ones, &ones, &mut c, &stream)?;
+        same(&c.to_vec(None)?, &[bf16::from_f32(N as f32); N * N])?;
+    }
     Ok(())
 }
 

@@ -73,6 +73,8 @@ pub struct Gemm {
     pub beta: f64,
     /// Whether the input, which is then `f32`, may be rounded to tf32.
     pub tf32: bool,
+    /// How many processors to leave to other work, as a hint. It may be more than the device has.
+    pub spare_processors: usize,
 }
 
 impl Gemm {
@@ -141,8 +143,20 @@ mod tests {
             Matrix { address: 0, rows: 1, columns: 1, leading_dimension: 1, stride: 1, transposed: false };
         let (input, output) = (DataType::F32, DataType::F32);
         let (bias, epilogue, alpha, beta) = (None, None, 1.0, 0.0);
-        let mut gemm =
-            Gemm { a, b: a, c: a, bias, epilogue, batches: 3, input, output, alpha, beta, tf32: false };
+        let mut gemm = Gemm {
+            a,
+            b: a,
+            c: a,
+            bias,
+            epilogue,
+            batches: 3,
+            input,
+            output,
+            alpha,
+            beta,
+            tf32: false,
+            spare_processors: 0,
+        };
         gemm.skip(1);
         assert_eq!((gemm.batches, gemm.c.address), (2, 4));
         gemm.skip(usize::MAX);

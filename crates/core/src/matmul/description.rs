@@ -37,6 +37,7 @@ pub struct MatMul {
     alpha: f64,
     beta: f64,
     tf32: bool,
+    spare_processors: usize,
 }
 
 impl MatMul {
@@ -51,6 +52,7 @@ impl MatMul {
             alpha: 1.0,
             beta: 0.0,
             tf32: false,
+            spare_processors: 0,
         }
     }
 
@@ -91,6 +93,13 @@ impl MatMul {
     /// Lets a device round `f32` inputs to 10 bits of mantissa where that is faster. It is off by default.
     pub const fn tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
+    }
+
+    /// Says that `count` of the device's processors are busy with another stream's work, such as a collective.
+    ///
+    /// A product that counts on all of them would run its last blocks late. This is a hint, which cuBLASLt takes.
+    pub const fn spare_processors(self, count: usize) -> Self {
+        Self { spare_processors: count, ..self }
     }
 
     /// Queues the product on `stream`, or with `None` on the device's current stream.
@@ -196,6 +205,7 @@ impl MatMul {
             alpha: rounded(self.alpha),
             beta: rounded(self.beta),
             tf32: self.tf32 && input == DataType::F32,
+            spare_processors: self.spare_processors,
         }
     }
 }

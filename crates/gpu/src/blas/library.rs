@@ -28,6 +28,8 @@ pub struct Dialect {
     pub bias_type: Option<c_int>,
     /// The attributes of a product for the address and the leading dimension of what GELU is applied to.
     pub auxiliary: [c_int; 2],
+    /// The attribute of a product for the number of processors that it should plan for.
+    pub processors: Option<c_int>,
     /// The attributes of a layout for the count and the stride of its batch.
     pub batch: [c_int; 2],
     /// The largest stride, in elements.

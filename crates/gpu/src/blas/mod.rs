@@ -129,11 +129,18 @@ impl<V: Vendor> Handle<V> {
         if gemm.bias.is_some() && !limits::takes_bias(&gemm) {
             return Ok(None);
         }
+        let processors = match gemm.spare_processors {
+            0 => None,
+            spare => Some(self.gpu.traits().processors.saturating_sub(spare).max(1) as i32),
+        };
         let mut modest = (lt.dialect.workspace)(&gemm);
         loop {
             let offered = modest.unwrap_or(MOST_WORKSPACE);
             // SAFETY: the handle is of this library and device.
-            let plan = match self.gpu.call_blas(lt, || unsafe { Plan::new(lt, raw.0, &gemm, offered) }) {
+            let plan = match self
+                .gpu
+                .call_blas(lt, || unsafe { Plan::new(lt, raw.0, &gemm, offered, processors) })
+            {
                 // An older library calls an epilogue that it does not know invalid.
                 Err(error) if error.failure() == Failure::Call && gemm.epilogue.is_some() => None,
                 plan => plan?,

@@ -39,6 +39,7 @@ pub(super) struct Shape {
     /// With its operands' alignments, which cuBLASLt's heuristic reads from their addresses.
     tail: Option<Tail>,
     tf32: bool,
+    spare_processors: usize,
 }
 
 impl Shape {
@@ -62,6 +63,7 @@ impl Shape {
                 ..tail
             }),
             tf32: gemm.tf32,
+            spare_processors: gemm.spare_processors,
         }
     }
 }
@@ -104,12 +106,22 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// `None` if the library has no algorithm for it that needs at most the `offered` bytes of workspace.
+    /// `None` if the library has no algorithm for it that needs at most the `offered` bytes of workspace. It
+    /// plans for that many `processors`, or else for all.
     ///
     /// # Safety
     /// `handle` is of `lt`, and its device is current.
-    pub(super) unsafe fn new(lt: &Lt, handle: Object, gemm: &Gemm, offered: u64) -> Outcome<Option<Self>> {
+    pub(super) unsafe fn new(
+        lt: &Lt,
+        handle: Object,
+        gemm: &Gemm,
+        offered: u64,
+        processors: Option<i32>,
+    ) -> Outcome<Option<Self>> {
         let (shape, product) = (Shape::of(gemm), describe(lt, gemm)?);
+        if let Some((attribute, count)) = lt.dialect.processors.zip(processors) {
+            product.set(attribute, count)?;
+        }
         let layouts = [
             layout(lt, &gemm.b, gemm.input, gemm.batches)?,
             layout(lt, &gemm.a, gemm.input, gemm.batches)?,

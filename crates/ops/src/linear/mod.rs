@@ -47,13 +47,22 @@ pub struct Linear {
     outputs: usize,
     is_transposed: bool,
     tf32: bool,
+    spare_processors: usize,
     accumulates: bool,
 }
 
 impl Linear {
     /// `x` is `rows × inputs`, the weights are `inputs × outputs`, and `y` is `rows × outputs`.
     pub const fn new(rows: usize, inputs: usize, outputs: usize) -> Self {
-        Self { rows, inputs, outputs, is_transposed: false, tf32: false, accumulates: false }
+        Self {
+            rows,
+            inputs,
+            outputs,
+            is_transposed: false,
+            tf32: false,
+            spare_processors: 0,
+            accumulates: false,
+        }
     }
 
     /// Says that the weights and their gradient are stored as `outputs × inputs`, as in PyTorch.
@@ -64,6 +73,11 @@ impl Linear {
     /// As [`MatMul::tf32`].
     pub const fn tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
+    }
+
+    /// As [`MatMul::spare_processors`].
+    pub const fn spare_processors(self, count: usize) -> Self {
+        Self { spare_processors: count, ..self }
     }
 
     /// Has [`weight_gradients`](Self::weight_gradients) add to its outputs, which it otherwise replaces.
@@ -184,13 +198,17 @@ impl Linear {
         LinearStack { layer: self, count, strides }
     }
 
+    fn product(self, m: usize, n: usize, k: usize) -> MatMul {
+        MatMul::new(m, n, k).tf32(self.tf32).spare_processors(self.spare_processors)
+    }
+
     fn forward(self) -> MatMul {
-        let product = MatMul::new(self.rows, self.outputs, self.inputs).tf32(self.tf32);
+        let product = self.product(self.rows, self.outputs, self.inputs);
         if self.is_transposed { product.transpose_b() } else { product }
     }
 
     fn backward(self) -> MatMul {
-        let product = MatMul::new(self.rows, self.inputs, self.outputs).tf32(self.tf32);
+        let product = self.product(self.rows, self.inputs, self.outputs);
         if self.is_transposed { product } else { product.transpose_b() }
     }
 }

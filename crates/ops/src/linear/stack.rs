@@ -1,6 +1,6 @@
 //! The gradients of several layers' weights, in one product.
 
-use anyaccel_core::{Buffer, Epilogue, Error, MatMul, Place, Result, Stream, View, ViewMut};
+use anyaccel_core::{Buffer, Epilogue, Error, Place, Result, Stream, View, ViewMut};
 
 use super::passes::ColumnSums;
 use super::{Linear, check_fits};
@@ -40,10 +40,10 @@ impl LinearStack {
         }
         let ([m, n], a, b) =
             if is_transposed { ([outputs, inputs], d_y, x) } else { ([inputs, outputs], x, d_y) };
-        let product = MatMul::new(m, n, rows)
+        let product = layer
+            .product(m, n, rows)
             .transpose_a()
             .batches(count, [rows.saturating_mul(m), rows.saturating_mul(n), of_weights])
-            .tf32(layer.tf32)
             .beta(f64::from(accumulates));
         let Some(mut d_bias) = d_bias.filter(|_| count > 0) else {
             return product.run(a, b, d_weights, stream);

@@ -92,6 +92,7 @@ impl Operation {
             (Vendor::Cuda, 8) | (Vendor::Hip, 3) => self.epilogue.vector = value.of::<8>()?,
             (Vendor::Cuda, 11) | (Vendor::Hip, 10) => self.epilogue.matrix = value.of::<8>()?,
             (Vendor::Cuda, 12) | (Vendor::Hip, 11) => self.epilogue.leading = value.of::<8>()?,
+            (Vendor::Cuda, 15) => require(value.of::<4>()? <= i32::MAX as usize, Status::INVALID_VALUE)?,
             (Vendor::Hip, 4) => self.bias_type = Some(Element::new(value.of::<4>()? as i32)?),
             _ => return unknown(attribute),
         }
