@@ -37,6 +37,7 @@ class Shape(NamedTuple):
     causal: int
     backward: int
     heads_first: int = 0
+    portable: int = 0
 
 
 def shapes(seed: int) -> list[Shape]:
@@ -48,16 +49,22 @@ def shapes(seed: int) -> list[Shape]:
         Shape(4, 2048, 2048, 16, 16, 64, 0, 1),
         Shape(2, 4096, 4096, 8, 4, 256, 1, 1),
         Shape(1, 8000, 8000, 32, 8, 128, 1, 0),
+        Shape(4, 256, 256, 12, 12, 64, 1, 1),
         Shape(1, 1, 1024, 12, 12, 64, 0, 0),
         Shape(1, 1, 32768, 32, 8, 128, 0, 0),
         Shape(32, 1, 4096, 32, 8, 128, 0, 0),
         Shape(4, 1, 8192, 16, 1, 256, 0, 0),
     ]
     drawn = []
-    for training in [1, 1, 0, 0, 0]:
-        keys = draw.randint(1024, 8192 if training else 32768)
+    for most in [512, 512, 512, 8192, 8192, 32768, 32768, 32768]:
+        keys, training = (
+            draw.randint(32 if most == 512 else 1024, most),
+            int(most < 32768),
+        )
         batch, queries = (
-            (draw.randint(1, 4), keys) if training else (draw.randint(1, 12), 1)
+            (draw.randint(1, 32 if most == 512 else 4), keys)
+            if training
+            else (draw.randint(1, 12), 1)
         )
         key_heads, size = draw.choice([2, 4, 8]), draw.choice([32, 64, 96, 128])
         heads = key_heads * draw.choice([1, 2, 4, 7])
@@ -128,16 +135,20 @@ def main(program: str, seed: str = "") -> bool:
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, seed {seed}")
     every = shapes(int(seed))
     ours = time_ours(program, every)
-    portable = time_ours(program, every, ANYACCEL_CUDNN_LIBRARY="off")
+    alone = time_ours(program, every, ANYACCEL_CUDNN_LIBRARY="off")
+    portable = time_ours(program, [one._replace(portable=1) for one in every])
     print(*Shape._fields, sep=",")
     met = True
-    for shape, (fast, first), (plain, _) in zip(every, ours, portable, strict=True):
+    for shape, (fast, first), (own, _), (plain, _) in zip(
+        every, ours, alone, portable, strict=True
+    ):
         theirs, name = fastest_pytorch(shape)
         met &= fast / theirs <= TARGET
         print(
             f"{','.join(map(str, shape)):30} {fast * 1e6:9.1f} µs, {name} {theirs * 1e6:9.1f} µs,"
             f" ratio {fast / theirs:.2f}{'' if fast / theirs <= TARGET else ' MISSED'};"
-            f" without cuDNN {plain / theirs:.2f}; first call {first:.2f} s",
+            f" without cuDNN {own / theirs:.2f}; portable {plain / theirs:.2f};"
+            f" first call {first:.2f} s",
             flush=True,
         )
     return met

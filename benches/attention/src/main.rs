@@ -1,6 +1,6 @@
 //! Times attention in bf16, for `torch_attention.py`.
 //!
-//! Each argument is `batch,queries,keys,heads,key_heads,size,causal,backward,heads_first`. For each it prints the seconds of one
+//! Each argument is `batch,queries,keys,heads,key_heads,size,causal,backward,heads_first,portable`. For each it prints the seconds of one
 //! call within a graph, and those of the first call, which compiles. One query decodes from a cache with room to spare.
 
 use std::time::Instant;
@@ -11,8 +11,8 @@ use anyaccel::{Buffer, Device, DeviceManager, Graph, Requirements, Result, bf16}
 const ROUNDS: usize = 5;
 const ROUND_SECONDS: f64 = 0.01;
 
-fn time(shape: [usize; 9], device: Device) -> Result<[f64; 2]> {
-    let [batch, queries, keys, heads, key_heads, size, causal, backward, heads_first] = shape;
+fn time(shape: [usize; 10], device: Device) -> Result<[f64; 2]> {
+    let [batch, queries, keys, heads, key_heads, size, causal, backward, heads_first, portable] = shape;
     let capacity = if queries == 1 { keys + 100 } else { keys };
     let lengths = Buffer::from_slice(&vec![keys as u32; batch], device)?;
     let mut attention =
@@ -21,6 +21,10 @@ fn time(shape: [usize; 9], device: Device) -> Result<[f64; 2]> {
         let strides = [(queries, heads), (capacity, key_heads), (capacity, key_heads)];
         attention =
             attention.strides(strides.map(|(tokens, heads)| Strides::heads_first(tokens, heads, size)));
+    }
+    if portable == 1 {
+        // No faster way takes a negative scale.
+        attention = attention.scale(-(size as f32).sqrt().recip());
     }
     if queries == 1 {
         attention = attention.key_lengths(&lengths);
@@ -67,7 +71,7 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
         anyaccel::select_device(None, Requirements::KERNELS | Requirements::MATMUL | Requirements::GRAPHS)?;
     for shape in std::env::args().skip(1) {
         let sizes: Vec<usize> = shape.split(',').map(str::parse).collect::<std::result::Result<_, _>>()?;
-        let [seconds, first] = time(sizes.try_into().map_err(|_| "a shape is nine numbers")?, device)?;
+        let [seconds, first] = time(sizes.try_into().map_err(|_| "a shape is ten numbers")?, device)?;
         println!("{seconds} {first}");
     }
     Ok(())

@@ -6,6 +6,9 @@
 constexpr int PACK = 8, PACKS = (SIZE + PACK - 1) / PACK, WIDTH = PACKS * PACK;
 typedef ops::Pack<float, PACK> Floats;
 
+// Below any score, and finite, so that a query with no visible key gives no NaN.
+constexpr float LEAST = -3e38f;
+
 // A loop of a fixed length, which keeps its arrays in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 

@@ -10,8 +10,6 @@
 
 // One split's softmax for one query. Its weights are exp(score - most).
 struct Partial { float most, sum; };
-// Below any score, and finite, so that a split with no visible key gives no NaN.
-constexpr float LEAST = -3e38f;
 // Only the kernel for NVIDIA's matrix cores takes this many rows.
 #define HAS_MATRIX_CORES (ROWS == 8)
 constexpr int WARPS = LANES / 32, STEP = HAS_MATRIX_CORES ? 16 * WARPS : 4;
@@ -104,41 +102,18 @@ extern "C" __global__ void __launch_bounds__(128) decode(DECODE_PARAMETERS) {
 
 #else
 
-// Pairs of elements. The heads are aligned, and whole packs.
-typedef ops::Pack<unsigned, PACK / 2> Words;
-typedef ops::Pack<Real, 2> Pair;
+#include "matrix_cores.h"
 
+// The heads are aligned, and whole packs.
 __device__ inline Words load_words(const Real* head, int column, bool counts) {
     return counts && column < SIZE ? *(const Words*)(head + column) : Words{};
 }
 
-template <class To, class From> __device__ inline To same_bits(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
-    return to;
-}
-
-// Adds an 8 × 16 matrix times a 16 × 8 one. With `row = lane / 4` and `quarter = lane % 4`, a lane has the terms
-// 2 · quarter + {0, 1, 8, 9} of that row of `a` and that column of `b`, and the columns 2 · quarter + {0, 1} of that row of `sums`.
-__device__ inline void multiply(float (&sums)[2], unsigned a0, unsigned a1, unsigned b0, unsigned b1) {
-#ifdef ANYACCEL_CUDA
-    float unused[2];
-#define MMA(type) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %9, %9};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "=f"(unused[0]), "=f"(unused[1]) : "r"(a0), "r"(a1), "r"(b0), "r"(b1), "r"(0), "f"(0.0f))
-    if constexpr (std::is_same_v<Real, half>) MMA("f16");
-    else MMA("bf16");
-#else
-    // For a simulated card.
-    auto of_lane = [](unsigned word, int lane) { return same_bits<Pair>(__shfl_sync(~0u, word, lane)); };
-    EACH(part, 8) {
-        Pair a = of_lane(part < 4 ? a0 : a1, threadIdx.x % 32 / 4 * 4 + part % 4);
-        EACH(n, 2) {
-            Pair b = of_lane(part < 4 ? b0 : b1, (threadIdx.x % 4 * 2 + n) * 4 + part % 4);
-            EACH(i, 2) sums[n] += float(a.items[i]) * float(b.items[i]);
-        }
-    }
-#endif
+// As the header's, for the upper 8 rows alone.
+__device__ inline void multiply(float (&sums)[2], unsigned left, unsigned right, unsigned b0, unsigned b1) {
+    float all[4] = {sums[0], sums[1]};
+    multiply(all, Words{left, 0, right, 0}, b0, b1);
+    sums[0] = all[0], sums[1] = all[1];
 }
 
 // A team is a block, whose warps take turns at 16 keys. The order of a sum's terms and of the output's columns is free, so

@@ -64,6 +64,14 @@ impl<B> Qkv<B> {
             Self::Apart(each) => &mut each[index],
         }
     }
+
+    /// The queries' buffer, and those of the keys and values unless they are in it.
+    pub(super) fn first_and_others(&mut self) -> (&mut B, [Option<&mut B>; 2]) {
+        match self {
+            Self::Packed(all) => (all, [None, None]),
+            Self::Apart([queries, keys, values]) => (queries, [Some(keys), Some(values)]),
+        }
+    }
 }
 
 macro_rules! conversions {

@@ -1,10 +1,12 @@
 //! Scaled dot-product attention.
 //!
-//! A call is checked into a [`Problem`], and then takes one of three ways. `decode` serves a few queries, `cudnn`
-//! serves the rest on NVIDIA, and `tiles` serves everything else. `padding` keeps what lies past a length out of all.
+//! A call is checked into a [`Problem`], and then takes one of four ways. `decode` serves a few queries. On NVIDIA,
+//! `cudnn` serves long sequences, and `fused` short ones and those that cuDNN leaves. `tiles` serves everything else.
+//! `padding` keeps what lies past a length out of `cudnn` and `tiles`.
 
 mod cudnn;
 mod decode;
+mod fused;
 mod layout;
 mod padding;
 mod problem;
@@ -133,9 +135,18 @@ impl<'a> Attention<'a> {
         let qkv = qkv.each();
         if decode::suits(&problem.shape) {
             decode::forward(&problem, qkv, output, &mut log_sums)?;
-        } else if !cudnn::forward(&problem, qkv, &mut output, &mut log_sums)? {
-            tiles::forward(&problem, qkv, output, &mut log_sums)?;
+            return Ok(log_sums);
         }
+        let mut ways = [cudnn::forward, fused::forward];
+        if fused::beats_cudnn_forward(&problem.shape) {
+            ways.reverse();
+        }
+        for way in ways {
+            if way(&problem, qkv, &mut output, &mut log_sums)? {
+                return Ok(log_sums);
+            }
+        }
+        tiles::forward(&problem, qkv, output, &mut log_sums)?;
         Ok(log_sums)
     }
 
@@ -161,8 +172,17 @@ impl<'a> Attention<'a> {
         };
         let problem = Problem::new(self, &qkv, given.output, stream.into())?;
         problem.check_gradients(&given, &gradients)?;
-        if problem.shape.batch == 0 || cudnn::backward(&problem, &given, &mut gradients)? {
+        if problem.shape.batch == 0 {
             return Ok(());
+        }
+        let mut ways = [cudnn::backward, fused::backward];
+        if fused::beats_cudnn_backward(&problem.shape) {
+            ways.reverse();
+        }
+        for way in ways {
+            if way(&problem, &given, &mut gradients)? {
+                return Ok(());
+            }
         }
         tiles::backward(&problem, &given, &mut gradients)
     }

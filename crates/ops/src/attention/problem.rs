@@ -1,7 +1,7 @@
 //! A call whose extents have been checked, and the kernels that serve it.
 
 use anyaccel_core::driver::DataType;
-use anyaccel_core::{Device, DeviceManager, Error, Kernel, Optional, Result, Stream, View, ViewMut};
+use anyaccel_core::{Device, DeviceManager, Error, Kernel, Optional, Program, Result, Stream, View, ViewMut};
 use bytemuck::{Pod, Zeroable};
 
 use super::layout::{Heads, Qkv, Strides, are_apart};
@@ -151,6 +151,27 @@ impl<'a> Problem<'a> {
         Ok(())
     }
 
+    /// All that the forward pass reads or writes.
+    pub fn forward_tensors<'t, T>(
+        &self,
+        qkv: [View<'t, T>; 3],
+        output: View<'t, T>,
+    ) -> [(View<'t, T>, Heads); 4] {
+        let [queries, keys, values] = [0, 1, 2].map(|index| (qkv[index], self.qkv[index]));
+        [queries, keys, values, (output, self.output)]
+    }
+
+    /// The same for the backward pass, which has the gradient of each too.
+    pub fn backward_tensors<'t, T>(
+        &self,
+        given: &Backward<'t, T>,
+        gradients: &'t Qkv<ViewMut<T>>,
+    ) -> Vec<(View<'t, T>, Heads)> {
+        let of_gradients =
+            self.forward_tensors([0, 1, 2].map(|index| gradients.get(index).into()), given.output_gradient);
+        [self.forward_tensors(given.qkv, given.output), of_gradients].concat()
+    }
+
     pub fn device(&self) -> Device {
         self.stream.device()
     }
@@ -174,15 +195,20 @@ impl<'a> Problem<'a> {
     pub fn kernel<T: Float>(&self, source: Source, name: &'static str) -> Result<&'static Kernel> {
         static KERNELS: Kernels<(&str, [usize; 2], DataType, u32)> = Kernels::new();
         let (device, size) = (self.device(), self.shape.size);
-        KERNELS.get(device, (name, source.team, T::TYPE, size), || {
-            let program = program(source.file, source.text)
-                .header("attention.h", include_str!("attention.h"))
-                .define("Real", T::C_NAME)
-                .define("SIZE", size)
-                .define("LANES", source.team[0])
-                .define("ROWS", source.team[1]);
-            Kernel::from_source(&program.fast_math(true), name, device)
-        })
+        let load = || Kernel::from_source(&self.program::<T>(source), name, device);
+        KERNELS.get(device, (name, source.team, T::TYPE, size), load)
+    }
+
+    pub fn program<T: Float>(&self, source: Source) -> Program {
+        program(source.file, source.text)
+            .header("attention.h", include_str!("attention.h"))
+            .header("matrix_cores.h", include_str!("matrix_cores.h"))
+            .header("warps.h", include_str!("warps.h"))
+            .define("Real", T::C_NAME)
+            .define("SIZE", self.shape.size)
+            .define("LANES", source.team[0])
+            .define("ROWS", source.team[1])
+            .fast_math(true)
     }
 }
 

@@ -168,8 +168,7 @@ pub(super) fn forward<T: Float>(
     output: &mut ViewMut<T>,
     log_sums: &mut Buffer<f32>,
 ) -> Result<bool> {
-    let [queries, keys, values] = [0, 1, 2].map(|index| (qkv[index], problem.qkv[index]));
-    let tensors = [queries, keys, values, ((&*output).into(), problem.output)];
+    let tensors = problem.forward_tensors(qkv, (&*output).into());
     let Some(call) = Call::new(problem, &tensors, false)? else { return Ok(false) };
     let ([queries, keys, values], [query_lengths, key_lengths]) = (call.inputs(qkv)?, call.lengths::<T>()?);
     let mut workspace = Buffer::<u8>::new(call.workspace, &problem.stream)?;
@@ -197,10 +196,7 @@ pub(super) fn backward<T: Float>(
     given: &Backward<T>,
     gradients: &mut Qkv<ViewMut<T>>,
 ) -> Result<bool> {
-    let mut tensors = vec![(given.output, problem.output), (given.output_gradient, problem.output)];
-    for (index, &heads) in problem.qkv.iter().enumerate() {
-        tensors.extend([(given.qkv[index], heads), (gradients.get(index).into(), heads)]);
-    }
+    let tensors = problem.backward_tensors(given, gradients);
     let Some(call) = Call::new(problem, &tensors, true)? else { return Ok(false) };
     let ([queries, keys, values], [query_lengths, key_lengths]) =
         (call.inputs(given.qkv)?, call.lengths::<T>()?);
@@ -213,10 +209,7 @@ pub(super) fn backward<T: Float>(
     let (mut expected, mut workspace) =
         (Buffer::<f32>::new(rows, stream)?, Buffer::<u8>::new(call.workspace, stream)?);
     let mut query_sums = Buffer::<f32>::new(rows * problem.shape.width(), stream)?;
-    let (d_queries, d_keys, d_values) = match gradients {
-        Qkv::Packed(all) => (all, None, None),
-        Qkv::Apart([queries, keys, values]) => (queries, Some(keys), Some(values)),
-    };
+    let (d_queries, [d_keys, d_values]) = gradients.first_and_others();
     let is_packed = d_keys.is_none();
     let buffers = (
         queries.view(),

@@ -1,0 +1,120 @@
+//! Each pass as one kernel of ours, for 16-bit elements on NVIDIA's cards from Ampere on.
+
+use anyaccel_core::driver::DataType;
+use anyaccel_core::{Buffer, Device, Grid, Kernel, Optional, Program, Result, View, ViewMut};
+
+use super::layout::Heads;
+use super::problem::{Problem, Shape, Source, Steps, is_aligned};
+use super::{Backward, Qkv};
+use crate::Float;
+use crate::kernels::Kernels;
+
+const SOURCE: Source = Source { file: "fused.cu", text: include_str!("fused.cu"), team: [0; 2] };
+/// Larger heads do not fit in the registers.
+const MOST_SIZE: u32 = 128;
+/// As in `warps.h`.
+const TILE: usize = 64;
+/// Each is a layer of a grid.
+const MOST_TILES: usize = 65_535;
+/// Up to this many tokens streaming past a block, cuDNN is slower on Hopper, with its two to four launches for a pass.
+const FEW_TOKENS: usize = 512;
+
+pub(super) fn beats_cudnn_forward(shape: &Shape) -> bool {
+    shape.keys as usize <= FEW_TOKENS
+}
+
+pub(super) fn beats_cudnn_backward(shape: &Shape) -> bool {
+    beats_cudnn_forward(shape) && shape.queries as usize * shape.group() <= FEW_TOKENS
+}
+
+/// `None` unless the kernels can take `tensors`, which are all that the pass reads or writes.
+fn kernel<T: Float>(
+    problem: &Problem,
+    tensors: &[(View<T>, Heads)],
+    name: &'static str,
+) -> Result<Option<&'static Kernel>> {
+    static KERNELS: Kernels<(&str, DataType, u32)> = Kernels::new();
+    let suits = size_of::<T>() == 2
+        && problem.shape.size <= MOST_SIZE
+        && problem.shape.queries.max(problem.shape.keys) as usize <= MOST_TILES * TILE
+        && problem.shape.scale >= f32::MIN_POSITIVE
+        && problem.is_on_ampere_or_later()?
+        && tensors.iter().all(|(buffer, heads)| is_aligned(*buffer, heads));
+    let (device, variant) = (problem.device(), (name, T::TYPE, problem.shape.size));
+    suits
+        .then(|| KERNELS.get(device, variant, || load(problem.program::<T>(SOURCE), name, device)))
+        .transpose()
+}
+
+/// Hopper's own instructions need a target that NVRTC has from version 12 on.
+fn load(program: Program, name: &str, device: Device) -> Result<Kernel> {
+    if device.info()?.architecture.as_deref() == Some("sm_90") {
+        match Kernel::from_source(&program.clone().flag("cuda", "-arch=sm_90a"), name, device) {
+            Err(cause) if cause.to_string().contains("--gpu-architecture") => {
+                tracing::warn!("{device}: attention is slower with an NVRTC before 12: {cause}");
+            }
+            loaded => return loaded,
+        }
+    }
+    Kernel::from_source(&program, name, device)
+}
+
+/// A block for each tile of `tokens`, in `heads` heads of each sequence.
+fn grid(shape: &Shape, tokens: u32, heads: u32) -> Grid {
+    let blocks = [heads as usize, shape.batch as usize, (tokens as usize).div_ceil(TILE)];
+    let columns = (shape.size as usize).next_multiple_of(64);
+    let shared_bytes = TILE * (5 * columns * size_of::<u16>() + 4 * size_of::<f32>());
+    Grid::new(blocks, [2 * TILE]).with_shared_bytes(shared_bytes)
+}
+
+fn layout(problem: &Problem) -> [Steps; 4] {
+    let [queries, keys, values] = problem.qkv;
+    [queries, keys, values, problem.output].map(Steps::from)
+}
+
+/// Gives `false`, and queues nothing, if the kernel cannot do it.
+pub(super) fn forward<T: Float>(
+    problem: &Problem,
+    qkv: [View<T>; 3],
+    output: &mut ViewMut<T>,
+    log_sums: &mut Buffer<f32>,
+) -> Result<bool> {
+    let tensors = problem.forward_tensors(qkv, (&*output).into());
+    let Some(kernel) = kernel(problem, &tensors, "forward")? else { return Ok(false) };
+    let (Problem { shape, query_lengths, key_lengths, stream, .. }, [queries, keys, values]) = (problem, qkv);
+    let arguments =
+        (queries, keys, values, output, log_sums, *shape, *query_lengths, *key_lengths, layout(problem));
+    // SAFETY: the problem was checked, its heads are aligned, and lengths are clamped on the device.
+    unsafe { kernel.launch(grid(shape, shape.queries, shape.heads), arguments, stream) }.map(|()| true)
+}
+
+/// As [`forward`].
+pub(super) fn backward<T: Float>(
+    problem: &Problem,
+    given: &Backward<T>,
+    gradients: &mut Qkv<ViewMut<T>>,
+) -> Result<bool> {
+    let tensors = problem.backward_tensors(given, gradients);
+    let Some(kernel) = kernel(problem, &tensors, "backward")? else { return Ok(false) };
+    let Problem { shape, query_lengths, key_lengths, stream, .. } = problem;
+    let Backward { qkv: [queries, keys, values], output, log_sums, output_gradient } = *given;
+    let (d_queries, [d_keys, d_values]) = gradients.first_and_others();
+    let arguments = (
+        queries,
+        keys,
+        values,
+        output,
+        log_sums,
+        output_gradient,
+        d_queries,
+        Optional(d_keys),
+        Optional(d_values),
+        *shape,
+        *query_lengths,
+        *key_lengths,
+        layout(problem),
+    );
+    let grid = grid(shape, shape.queries.max(shape.keys), shape.heads + shape.key_heads);
+    // SAFETY: as in `forward`, and the gradients' heads are apart.
+    unsafe { kernel.launch(grid, arguments, stream) }.map(|()| true)
+}
