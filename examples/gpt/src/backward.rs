@@ -11,37 +11,42 @@ const LOGIT_ROWS: usize = 8192;
 /// The rows that fill a GPU. With fewer, the weights' gradients are found for a group of blocks at once.
 const GROUP_ROWS: usize = 16_384;
 
-/// Works out the gradients for sequences of `length` tokens, which each count for `share` of the loss. `ids` has the
-/// tokens, and then the one after each.
+/// The tokens in a sequence, and the share of the loss that each token counts for.
+pub type Batch = (usize, f32);
+
+/// Works out the gradients. `ids` has this rank's tokens, and then the one after each.
 ///
-/// The loss is added to `loss`. Now and then `finished` is told the place from which on all gradients are queued.
+/// `totals` become the loss and zeros. Now and then `finished` is told the place from which on all gradients are queued.
 pub fn backpropagate<R: Real>(
     model: &Model<R>,
     ids: &Buffer<u32>,
-    (length, share): (usize, f32),
+    (length, share): Batch,
     gradients: &mut Buffer<f32>,
-    mut loss: ViewMut<f32>,
+    totals: &mut Buffer<f32>,
     mut finished: impl FnMut(usize, &mut Buffer<f32>) -> Result<()>,
 ) -> Result<()> {
     let (kernels, Layout { config, blocks, tables, head, .. }) = (&model.kernels, model.layout);
     let (rows, width, device) = (ids.len() / 2, config.n_embd, ids.device());
     let (inputs, targets) = (ids.slice(..rows)?, ids.slice(rows..)?);
 
-    // Kernels add to these. Products replace the others.
-    gradients.slice_mut(..tables.start)?.fill(0.0, None)?;
-    let replaced = if head.start == tables.start { head.end } else { tables.start };
-    gradients.slice_mut(replaced..tables.end)?.fill(0.0, None)?;
-
     // Ranks need each block's gradients early, to exchange them.
     let group_size = if model.ranks > 1 { 1 } else { (GROUP_ROWS / rows).max(1) };
     let mut groups = Vec::new();
     let (mut norm, output) = model.forward(inputs, length, None, group_size, |group| groups.push(group))?;
+
+    // Products replace the other gradients. The last update may have been reading these until now.
+    totals.fill(0.0, None)?;
+    let replaced = if head.start == tables.start { head.end } else { tables.start };
+    for added_or_padding in [0..tables.start, replaced..tables.end, model.layout.len()..gradients.len()] {
+        gradients.slice_mut(added_or_padding)?.fill(0.0, None)?;
+    }
+
     let mut d = Buffer::new(rows * width, device)?;
     for start in (0..rows).step_by(LOGIT_ROWS) {
         let end = rows.min(start + LOGIT_ROWS);
         let input = output.slice(start * width..end * width)?;
         let mut d_logits = model.logits(input)?;
-        kernels.cross_entropy(&mut d_logits, targets.slice(start..end)?, (&mut loss).into(), share)?;
+        kernels.cross_entropy(&mut d_logits, targets.slice(start..end)?, totals.slice_mut(..1)?, share)?;
         let layer = model.head(end - start).accumulate(start > 0);
         layer.weight_gradients(input, &d_logits, gradients.slice_mut(head.range())?, None, None)?;
         layer.input_gradient(&d_logits, model.weight(*head)?, d.slice_mut(start * width..)?, None)?;

@@ -268,25 +268,35 @@ __global__ void join(const Real* weights, const short* rests, float* exact, size
     if (at < len) store(exact + at, load_exact(weights, rests, at));
 }
 
-struct Adam { float beta1, beta2, epsilon, step_size, second_correction, kept; unsigned undecayed; float longest_gradient; };
+constexpr float BETA1 = 0.9, BETA2 = 0.95, EPSILON = 1e-8, DECAY = 0.1, LONGEST_GRADIENT = 1;
+// The learning rate rises over this many steps, and then stays.
+constexpr float WARM_UP = 20;
 
-// Clips by the gradient's squared norm, which the host never waits for.
-__global__ void adamw(const float* gradients, const float* squared_norm, Real* weights, short* rests, float* first,
-                      float* second, Adam adam, size_t len) {
-    size_t at = own_pack() / PACK * HALF;
-    if (at >= len) return;
-    float clip = fminf(1, adam.longest_gradient / (sqrtf(*squared_norm) + 1e-6f));
-    float kept = at < adam.undecayed ? 1 : adam.kept;
-    auto g = load<HALF>(gradients + at), w = load_exact(weights, rests, at), m = load<HALF>(first + at), v = load<HALF>(second + at);
-    Pack<short, HALF> rest;
-    EACH_OF(i, HALF) {
-        g[i] *= clip;
-        m[i] = adam.beta1 * m[i] + (1 - adam.beta1) * g[i];
-        v[i] = adam.beta2 * v[i] + (1 - adam.beta2) * g[i] * g[i];
-        w[i] = kept * w[i] - adam.step_size * m[i] / (sqrtf(v[i] * adam.second_correction) + adam.epsilon);
-        rest[i] = __float_as_uint(w[i]);
-        if constexpr (HAS_RESTS) w[i] = __uint_as_float(__float_as_uint(w[i]) - rest[i]);
+// Works out an update's numbers, so that the host never waits for the gradient's norm. Steps count from 1.
+__global__ void plan_update(const float* squared_norm, float* due, float learning_rate, float step) {
+    float rate = learning_rate * fminf(step, WARM_UP) / WARM_UP;
+    due[0] = fminf(1, LONGEST_GRADIENT / (sqrtf(*squared_norm) + 1e-6f));
+    due[1] = rate / (1 - powf(BETA1, step)), due[2] = 1 / (1 - powf(BETA2, step)), due[3] = 1 - rate * DECAY;
+}
+
+// Does nothing if `due` is zeros. These bounds let a block take so many registers that it has a processor to itself.
+__global__ void __launch_bounds__(1024, 1) adamw(const float* gradients, const float* due, Real* weights, short* rests,
+        float* first, float* second, size_t undecayed, size_t len) {
+    float clip = due[0], step_size = due[1], second_correction = due[2], after_decay = due[3];
+    if (second_correction == 0) return;
+    for (size_t at = own_pack() / PACK * HALF; at < len; at += size_t(gridDim.x) * blockDim.x * HALF) {
+        float kept = at < undecayed ? 1 : after_decay;
+        auto g = load<HALF>(gradients + at), w = load_exact(weights, rests, at), m = load<HALF>(first + at), v = load<HALF>(second + at);
+        Pack<short, HALF> rest;
+        EACH_OF(i, HALF) {
+            g[i] *= clip;
+            m[i] = BETA1 * m[i] + (1 - BETA1) * g[i];
+            v[i] = BETA2 * v[i] + (1 - BETA2) * g[i] * g[i];
+            w[i] = kept * w[i] - step_size * m[i] / (sqrtf(v[i] * second_correction) + EPSILON);
+            rest[i] = __float_as_uint(w[i]);
+            if constexpr (HAS_RESTS) w[i] = __uint_as_float(__float_as_uint(w[i]) - rest[i]);
+        }
+        if constexpr (HAS_RESTS) *(Pack<short, HALF>*)(rests + at) = rest;
+        store(weights + at, w), store(first + at, m), store(second + at, v);
     }
-    if constexpr (HAS_RESTS) *(Pack<short, HALF>*)(rests + at) = rest;
-    store(weights + at, w), store(first + at, m), store(second + at, v);
 }

@@ -7,8 +7,9 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use anyaccel::ops::Float;
-use anyaccel::{Buffer, Device, DeviceManager, Grid, Kernel, Optional, Program, Result, View, ViewMut, bf16};
-use bytemuck::{Pod, Zeroable};
+use anyaccel::{
+    Buffer, Device, DeviceManager, Grid, Kernel, Optional, Program, Result, Stream, View, ViewMut, bf16,
+};
 
 use crate::config::Config;
 use crate::layout::Slot;
@@ -60,22 +61,12 @@ pub struct Shard {
     /// What rounding took from each weight. It is empty if they are f32.
     pub rests: Buffer<i16>,
     pub moments: [Buffer<f32>; 2],
+    /// How many at its start are gains and biases, which do not decay.
+    pub undecayed: usize,
 }
 
-/// The numbers of one step of AdamW.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Adam {
-    pub betas: [f32; 2],
-    pub epsilon: f32,
-    /// The learning rate, corrected for the first moment's start at zero.
-    pub step_size: f32,
-    pub second_correction: f32,
-    /// What weight decay leaves of a weight, and how many at the start of the shard it spares.
-    pub kept: f32,
-    pub undecayed: u32,
-    pub longest_gradient: f32,
-}
+/// One element, with the numbers of an update, or with zeros if none is due.
+pub type Update = Buffer<[f32; 4]>;
 
 macro_rules! named_kernels {
     ($($name:ident)*) => {
@@ -91,7 +82,7 @@ macro_rules! named_kernels {
 
 named_kernels! {
     embed embed_backward remember add_rows add_norm add_norm_backward
-    cross_entropy add_noise choose add_losses add_squares join adamw
+    cross_entropy add_noise choose add_losses add_squares join plan_update adamw
 }
 
 pub struct Kernels<R> {
@@ -283,16 +274,31 @@ impl<R: Real> Kernels<R> {
         unsafe { self.named.join.launch(self.per_half_pack(weights.len()), arguments, None) }
     }
 
+    /// The processors to leave to the optimizer during a forward pass. With few rows, a GPU's products hardly miss them.
+    pub fn spare_processors(&self, rows: usize) -> usize {
+        if self.pack > 1 && size_of::<R>() == 2 && rows <= 2048 { self.processors * 3 / 11 } else { 0 }
+    }
+
+    pub fn plan_update(&self, squared_norm: View<f32>, due: &mut Update, rate: f64, step: u64) -> Result<()> {
+        let arguments = (squared_norm, due, rate as f32, step as f32);
+        // SAFETY: each is one element.
+        unsafe { self.named.plan_update.launch(Grid::new([1], [1]), arguments, None) }
+    }
+
+    /// `beside` is another stream, and the processors to keep to there.
     pub fn adamw(
         &self,
         gradients: View<f32>,
-        squared_norm: View<f32>,
+        due: &Update,
         weights: ViewMut<R>,
-        Shard { rests, moments: [first, second] }: &mut Shard,
-        adam: Adam,
+        Shard { rests, moments: [first, second], undecayed }: &mut Shard,
+        beside: Option<(&Stream, usize)>,
     ) -> Result<()> {
-        let arguments = (gradients, squared_norm, weights, rests, first, second, adam, gradients.len());
-        // SAFETY: as in `join`.
-        unsafe { self.named.adamw.launch(self.per_half_pack(gradients.len()), arguments, None) }
+        let (len, (stream, blocks)) = (gradients.len(), beside.unzip());
+        let threads = self.named.adamw.limits().threads_per_block as usize;
+        let grid = blocks.map_or(self.per_half_pack(len), |blocks| Grid::new([blocks], [threads]));
+        let arguments = (gradients, due, weights, rests, first, second, *undecayed, len);
+        // SAFETY: as in `join`, and `due` is one element.
+        unsafe { self.named.adamw.launch(grid, arguments, stream) }
     }
 }

@@ -165,11 +165,8 @@ impl Layout {
     /// Cuts the array into ranges that the ranks can share evenly; the last one reaches past its end. Each is one
     /// exchange between ranks and one launch of the optimizer, and the first has all gains and biases.
     pub fn buckets(&self, ranks: usize) -> Vec<Range<usize>> {
-        let mut cuts = vec![0, self.tables.start];
-        if ranks > 1 {
-            cuts.push(self.tables.end);
-            cuts.extend(self.blocks.iter().map(|block| block.down.matrix.end));
-        }
+        let mut cuts = vec![0, self.tables.start, self.tables.end];
+        cuts.extend(self.blocks.iter().map(|block| block.down.matrix.end));
         cuts.push(self.len());
         let rounded = |cut: usize| cut.next_multiple_of(ranks * ALIGNMENT);
         cuts.windows(2)

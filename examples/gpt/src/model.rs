@@ -18,6 +18,8 @@ pub struct Model<'a, R> {
     /// The first bucket again, for the norms. In bf16 a gain near 1 would not move in dozens of steps.
     pub exact_vectors: Buffer<f32>,
     pub ranks: usize,
+    /// What the forward pass leaves to the optimizer.
+    pub spare_processors: usize,
 }
 
 /// What the backward pass of a group of blocks needs of their forward pass.
@@ -86,6 +88,7 @@ impl<'a, R: Real> Model<'a, R> {
             weights: upload(weights, 0..buckets[buckets.len() - 1].end, R::round, device)?,
             exact_vectors: upload(weights, buckets[0].clone(), identity, device)?,
             ranks,
+            spare_processors: 0,
         })
     }
 
@@ -141,7 +144,8 @@ impl<'a, R: Real> Model<'a, R> {
                 // With a cache there is no backward pass.
                 let activation =
                     (config.activation_function.into(), cache.is_none().then(|| (&mut hidden).into()));
-                block.up.on(rows).run_activated(&normed, matrix, bias, activation, &mut activated, None)?;
+                let up = block.up.on(rows).spare_processors(self.spare_processors);
+                up.run_activated(&normed, matrix, bias, activation, &mut activated, None)?;
                 branch = self.linear(&block.down, (&activated).into())?;
                 others.push(Activations { first, qkv, log_sums, middle, hidden });
             }
@@ -167,7 +171,8 @@ impl<'a, R: Real> Model<'a, R> {
         let rows = input.len() / layer.inputs;
         let (matrix, bias) = (self.weight(layer.matrix)?, Some(self.weight(layer.bias)?));
         let mut output = Buffer::new(rows * layer.outputs, input.device())?;
-        layer.on(rows).run(input, matrix, bias, &mut output, None).map(|()| output)
+        let layer = layer.on(rows).spare_processors(self.spare_processors);
+        layer.run(input, matrix, bias, &mut output, None).map(|()| output)
     }
 
     pub fn attention(&self, layer: usize, rows: usize, length: usize) -> Attention<'static> {

@@ -3,20 +3,15 @@
 use std::convert::identity;
 use std::ops::Range;
 
-use anyaccel::{Buffer, Communicator, Reduction, Result};
+use anyaccel::{Buffer, Communicator, DeviceManager, Priority, Reduction, Result, Stream};
 
-use crate::backward::backpropagate;
-use crate::kernels::{Adam, Real, Shard};
+use crate::backward::{Batch, backpropagate};
+use crate::kernels::{Real, Shard, Update};
 use crate::layout::{Values, upload};
 use crate::model::Model;
 
-const BETAS: [f64; 2] = [0.9, 0.95];
-const EPSILON: f32 = 1e-8;
-/// For matrices. Gains and biases do not decay.
-const DECAY: f64 = 0.1;
-const LONGEST_GRADIENT: f32 = 1.0;
-/// The learning rate rises over this many steps, and then stays.
-const WARM_UP: u64 = 20;
+/// The forward pass begins once the vectors, the tables and the first block are updated.
+const FIRST_BUCKETS: usize = 3;
 
 /// The weights, and their first and second moments.
 pub type State = [Values; 3];
@@ -32,6 +27,9 @@ pub struct Optimizer<'a> {
     world: &'a Communicator,
     buckets: Vec<Bucket>,
     gradients: Buffer<f32>,
+    due: Update,
+    /// For updates beside the forward pass.
+    stream: Stream,
     /// The last step's loss, and the square of its gradient's norm.
     pub totals: Buffer<f32>,
 }
@@ -45,62 +43,56 @@ impl<'a> Optimizer<'a> {
             let rounded = if size_of::<R>() < size_of::<f32>() { own.clone() } else { 0..0 };
             let rests = upload(&state[0], rounded, |weight| weight.to_bits() as i16, device)?;
             let moment = |values: &Values| upload(values, own.clone(), identity, device);
-            let shard = Shard { rests, moments: [moment(&state[1])?, moment(&state[2])?] };
+            let undecayed = model.layout.tables.start.saturating_sub(own.start);
+            let shard = Shard { rests, moments: [moment(&state[1])?, moment(&state[2])?], undecayed };
             buckets.push(Bucket { range, own, shard });
         }
         let gradients = Buffer::zeroed(model.weights.len(), device)?;
-        Ok(Self { world, buckets, gradients, totals: Buffer::new(2, device)? })
+        let stream = device.manager().create_stream(device, Priority::NORMAL)?;
+        let (due, totals) = (Buffer::zeroed(1, device)?, Buffer::new(2, device)?);
+        Ok(Self { world, buckets, gradients, due, stream, totals })
     }
 
-    /// Queues the gradients of this rank's sequences of `length`, out of `tokens` tokens on all ranks.
+    /// Queues the last step's update, and then the gradients of this rank's part of a batch.
     ///
-    /// Each bucket is summed over the ranks while the layers below it are still being worked on.
-    pub fn find_gradients<R: Real>(
-        &mut self,
-        model: &Model<R>,
-        ids: &Buffer<u32>,
-        length: usize,
-        tokens: usize,
-    ) -> Result<()> {
-        self.totals.fill(0.0, None)?;
-        // The last exchange may have left anything in the padding.
-        self.gradients.slice_mut(model.layout.len()..)?.fill(0.0, None)?;
-        let mut unsent = self.buckets.iter().rev().filter(|_| self.world.size() > 1).peekable();
+    /// The forward pass waits for a bucket's weights only when it gets there. Each bucket's gradients are summed over
+    /// the ranks while the layers below it are still being worked on.
+    pub fn step<R: Real>(&mut self, model: &mut Model<R>, ids: &Buffer<u32>, batch: Batch) -> Result<()> {
+        self.update(model)?;
+        let is_shared = self.world.size() > 1;
+        let mut unsent = self.buckets.iter().rev().filter(|_| is_shared).peekable();
         let finished = |from: usize, gradients: &mut Buffer<f32>| {
             while let Some(Bucket { range, .. }) = unsent.next_if(|bucket| bucket.range.start >= from) {
                 self.world.reduce_scatter_in_place(gradients.slice_mut(range.clone())?, Reduction::Sum)?;
             }
             Ok(())
         };
-        let loss = self.totals.slice_mut(..1)?;
-        backpropagate(model, ids, (length, 1.0 / tokens as f32), &mut self.gradients, loss, finished)
-    }
-
-    /// Queues the update of `step`, which counts from 1. The next forward pass waits for each bucket only when it gets there.
-    pub fn update<R: Real>(&mut self, model: &mut Model<R>, step: u64, learning_rate: f64) -> Result<()> {
-        let (world, is_shared) = (self.world, self.world.size() > 1);
+        backpropagate(model, ids, batch, &mut self.gradients, &mut self.totals, finished)?;
+        if !is_shared {
+            return model.kernels.add_squares((&self.gradients).into(), self.totals.slice_mut(1..)?);
+        }
         for Bucket { own, .. } in self.buckets.iter().rev() {
             model.kernels.add_squares(self.gradients.slice(own.clone())?, self.totals.slice_mut(1..)?)?;
         }
-        if is_shared {
-            world.all_reduce(&mut self.totals, Reduction::Sum)?;
-        }
+        self.world.all_reduce(&mut self.totals, Reduction::Sum).map(drop)
+    }
 
-        let rate = learning_rate * step.min(WARM_UP) as f64 / WARM_UP as f64;
-        let [first, second] = BETAS.map(|beta| 1.0 / (1.0 - beta.powf(step as f64)));
-        for Bucket { range, own, shard } in &mut self.buckets {
-            let adam = Adam {
-                betas: BETAS.map(|beta| beta as f32),
-                epsilon: EPSILON,
-                step_size: (rate * first) as f32,
-                second_correction: second as f32,
-                kept: (1.0 - rate * DECAY) as f32,
-                undecayed: model.layout.tables.start.saturating_sub(own.start) as u32,
-                longest_gradient: LONGEST_GRADIENT,
-            };
+    /// Makes the update of `step` due, once its gradients are queued.
+    pub fn plan<R: Real>(&mut self, model: &Model<R>, step: u64, learning_rate: f64) -> Result<()> {
+        model.kernels.plan_update(self.totals.slice(1..)?, &mut self.due, learning_rate, step)
+    }
+
+    fn update<R: Real>(&mut self, model: &mut Model<R>) -> Result<()> {
+        let (world, is_shared) = (self.world, self.world.size() > 1);
+        let (device, spare) = (world.device(), model.spare_processors);
+        for (nth, Bucket { range, own, shard }) in self.buckets.iter_mut().enumerate() {
+            let beside = (nth >= FIRST_BUCKETS && spare > 0).then_some((&self.stream, spare));
+            if nth == FIRST_BUCKETS && spare > 0 {
+                self.stream.wait_stream(&device.manager().current_stream(device)?)?;
+            }
+            let gradients = self.gradients.slice(own.clone())?;
             let mut weights = model.weights.slice_mut(own.clone())?;
-            let (gradients, squared_norm) = (self.gradients.slice(own.clone())?, self.totals.slice(1..)?);
-            model.kernels.adamw(gradients, squared_norm, (&mut weights).into(), shard, adam)?;
+            model.kernels.adamw(gradients, &self.due, (&mut weights).into(), shard, beside)?;
             if range.start == 0 {
                 model.kernels.join((&weights).into(), shard, model.exact_vectors.slice_mut(own.clone())?)?;
                 if is_shared {
@@ -114,8 +106,10 @@ impl<'a> Optimizer<'a> {
         Ok(())
     }
 
-    /// Collects all ranks' shards on rank 0. Every rank must call it.
-    pub fn gather<R: Real>(&mut self, model: &Model<R>) -> Result<Option<State>> {
+    /// Makes the last update, and collects all ranks' shards on rank 0. Every rank must call it.
+    pub fn gather<R: Real>(&mut self, model: &mut Model<R>) -> Result<Option<State>> {
+        self.update(model)?;
+        self.due.fill([0.0; 4], None)?;
         let is_first = self.world.rank().get() == 0;
         let mut state = State::default();
         for (values, moment) in state.iter_mut().zip([None, Some(0), Some(1)]) {

@@ -42,8 +42,11 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
     let output = if rank == 0 { plan.claim_output(options)? } else { None };
     let Plan { description, ids, state, run, .. } = plan;
     let mut model = Model::<R>::new(&description.layout, &state[0], ranks, device)?;
-    let mut optimizer = Optimizer::new(&model, state, world)?;
     let Run { batch, context, .. } = run;
+    if ranks == 1 {
+        model.spare_processors = model.kernels.spare_processors(batch * context);
+    }
+    let mut optimizer = Optimizer::new(&model, state, world)?;
     writeln!(
         out,
         "training on {device} ({}) in {}, {batch} x {context} tokens a step",
@@ -54,11 +57,12 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
         writeln!(out, "resuming after step {}", run.step)?;
     }
 
-    // Alone, record the two passes; each batch then replays their hundreds of launches with a single call.
+    // Alone, record a step; each batch then replays its hundreds of launches with a single call.
     let own = batch * rank / ranks..batch * (rank + 1) / ranks;
     let tokens = batch * context;
+    let sizes = (context, 1.0 / tokens as f32);
     let mut input = Buffer::new(2 * own.len() * context, device)?;
-    let record = || Graph::capture(device, || optimizer.find_gradients(&model, &input, context, tokens));
+    let record = || Graph::capture(device, || optimizer.step(&mut model, &input, sizes));
     let mut graph = (ranks == 1 && !options.no_graph).then(record).transpose()?;
 
     // The next batches upload on a second stream while the current one trains.
@@ -70,15 +74,15 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
         batches.next_into(&mut input, None)?;
         match &mut graph {
             Some(graph) => graph.replay(None)?,
-            None => optimizer.find_gradients(&model, &input, context, tokens)?,
+            None => optimizer.step(&mut model, &input, sizes)?,
         }
-        optimizer.update(&mut model, step, run.learning_rate)?;
+        optimizer.plan(&model, step, run.learning_rate)?;
         progress.note(step, &optimizer.totals)?;
 
         let is_due = step == last || options.save_every.is_some_and(|every| step.is_multiple_of(every));
         if options.save.is_some() && is_due {
             progress.catch_up()?;
-            if let (Some(state), Some(output)) = (optimizer.gather(&model)?, &output) {
+            if let (Some(state), Some(output)) = (optimizer.gather(&mut model)?, &output) {
                 output.save(&description, &state, Run { step, ..run })?;
             }
         }
