@@ -172,7 +172,7 @@ impl<'a> Attention<'a> {
         };
         let problem = Problem::new(self, &qkv, given.output, stream.into())?;
         problem.check_gradients(&given, &gradients)?;
-        if problem.shape.batch == 0 {
+        if self.batch == 0 || self.queries.max(self.keys) == 0 {
             return Ok(());
         }
         let mut ways = [cudnn::backward, fused::backward];

@@ -77,6 +77,22 @@ fn attention_and_its_gradients_match_their_definition() {
 }
 
 #[compiler_test]
+fn without_queries_or_without_keys_every_result_is_zero() {
+    on_each_device(|device| {
+        let (size, ones) = (32, upload::<bf16>(&[1.0; 640], device));
+        for [queries, keys] in [[0, 0], [0, 20], [20, 0]] {
+            let [mut output, mut d_q, mut d_k, mut d_v] = [0; 4].map(|_| ones.clone_to(device).unwrap());
+            let (attention, qkv) = (Attention::new(1, queries, 1, size).keys(keys), (&ones, &ones, &ones));
+            let log_sums = attention.forward(qkv, &mut output, None).unwrap();
+            attention.backward(qkv, &output, &log_sums, &ones, (&mut d_q, &mut d_k, &mut d_v), None).unwrap();
+            for (result, tokens) in [(output, queries), (d_q, queries), (d_k, keys), (d_v, keys)] {
+                assert_eq!(download(&result), [if tokens == 0 { 1.0 } else { 0.0 }; 640]);
+            }
+        }
+    });
+}
+
+#[compiler_test]
 fn one_graph_decodes_every_step_as_the_whole_sequence_gives_it() {
     on_each_device(|device| {
         let (tokens, heads, key_heads, size) = (150, 4, 2, 32);
