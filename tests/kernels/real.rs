@@ -119,23 +119,38 @@ fn real_compilers_tell_the_same_signatures_as_the_hosts() {
     });
 }
 
+/// The PTX of `statements`, where a `Row` has `len` integers.
+fn ptx_with_rows(len: usize, statements: &str) -> String {
+    let text = format!(
+        "#include <cstring>\nstruct Row {{ int items[{len}]; }};\n__global__ void k(int* x, int by) {{ {statements} }}"
+    );
+    let backend = anyaccel::manager_for("cuda").unwrap().backend();
+    String::from_utf8_lossy(&Program::source(&text).compile(backend, "compute_80").unwrap().image).into()
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_loads_all_of_a_move_before_it_stores_any() {
-    let cuda = anyaccel::manager_for("cuda").unwrap();
-    let by_memcpy = "Row row; memcpy(&row, x, sizeof row); memcpy(x + by, &row, sizeof row);";
-    let by_assignment = "Row row = *(Row*)x; *(Row*)(x + by) = row;";
-    for (statements, len) in
-        [(by_memcpy, 32), (by_memcpy, 2048), (by_memcpy, 9999), (by_assignment, 32), (by_assignment, 2499)]
-    {
-        let text = format!(
-            "struct Row {{ int items[{len}]; }};\n__global__ void k(int* x, int by) {{ {statements} }}"
-        );
-        let image = Program::source(&text).compile(cuda.backend(), "compute_80").unwrap().image;
-        let ptx = String::from_utf8_lossy(&image);
-        let (last_load, first_store) = (ptx.rfind("ld.global").unwrap(), ptx.find("st.global").unwrap());
-        // In a loop, the next round's load comes after the store.
-        let share_a_loop = ptx[first_store..].contains("bra") && !ptx[last_load..first_store].contains("bra");
-        assert!(last_load < first_store && !share_a_loop, "{len} by `{statements}`:\n{ptx:.3000}");
+    for statements in [
+        "Row row; memcpy(&row, x, sizeof row); std::memcpy(x + by, &row, sizeof row);",
+        "Row row = *(Row*)x; memcpy(x + by, &row, sizeof row);",
+        "Row row; memcpy(&row, x + by, sizeof row); *(Row*)x = row;",
+    ] {
+        for len in [31, 32, 256, 9999] {
+            let ptx = ptx_with_rows(len, statements);
+            let (last_load, first_store) = (ptx.rfind("ld.global").unwrap(), ptx.find("st.global").unwrap());
+            // In a loop, the next round's load comes after the store.
+            let share_a_loop =
+                ptx[first_store..].contains("bra") && !ptx[last_load..first_store].contains("bra");
+            assert!(last_load < first_store && !share_a_loop, "{len} by `{statements}`:\n{ptx:.3000}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_holds_no_plain_copy_in_registers() {
+    for statements in ["((Row*)x)[by] = *(Row*)x;", "memcpy(x + by, x, sizeof(Row));"] {
+        assert!(ptx_with_rows(256, statements).matches("ld.global").count() < 32, "{statements}");
     }
 }

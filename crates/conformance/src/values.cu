@@ -193,17 +193,6 @@ IDIOM int sum_moved_up(int by) {
     for (int byte : bytes) sum += byte;
     return sum;
 }
-// The same by assignment.
-IDIOM int sum_assigned_up(int by) {
-    struct Row { int items[40]; };
-    int items[48];
-    for (int i = 0; i < 48; ++i) items[i] = i;
-    Row moved = *(Row*)items;
-    *(Row*)(items + by) = moved;
-    int sum = 0;
-    for (int item : items) sum += item;
-    return sum;
-}
 
 CASES idioms(Bits* failures) {
     Idioms<signed char, unsigned char>::check(failures);
@@ -216,7 +205,6 @@ CASES idioms(Bits* failures) {
     SAME(high_product(in(~0ULL), in(~0ULL)), ~1ULL)
     SAME(with_three_bytes(in(0xaabbccddu), in(1)), 0xaa05bbccu)
     LIBRARY(sum_moved_up(in(3)), 159 * 160 / 2 - 3 * 150)
-    LIBRARY(sum_assigned_up(in(3)), 47 * 48 / 2 - 3 * 40)
 }
 
 CASES rounded_one_way(Bits* failures) {

@@ -21,11 +21,6 @@ const FILES: &[&str] = if cfg!(windows) {
     &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2", "libnvrtc.so"]
 };
 
-/// NVRTC merges two copies through a temporary into one, and makes that a forward loop from 128 bytes on, which is wrong
-/// where source and destination overlap. Below this size it loads everything first instead. No larger `memcpy` is merged,
-/// and assigning a larger struct stays a loop, as unrolling that would take minutes.
-const UNROLL_COPIES: &str = "-max-aggr-copy-size=10000";
-
 function_table! {
     struct Table {
         required {
@@ -54,7 +49,7 @@ pub(crate) enum Architecture {
 impl Toolchain for Target {
     fn identity(&self) -> String {
         let files = search().fingerprint(&self.settings);
-        format!("NVRTC {} {:?} {UNROLL_COPIES} {files}", self.driver / 1000, self.architecture)
+        format!("NVRTC {} {:?} {files}", self.driver / 1000, self.architecture)
     }
 
     fn load(&self) -> Result<Box<Compile>, String> {
@@ -132,10 +127,6 @@ impl Nvrtc {
         let mut options = vec![format!("--gpu-architecture={target}")];
         // As on the CPU, a function needs no `__device__`.
         options.push("--device-as-default-execution-space".into());
-        // Both stages make such loops. NVRTC 11.2 takes `-Xnvvm` only as a word of its own.
-        for stage in ["-Xopt", "-Xllc"] {
-            options.extend(["-Xnvvm", stage, "-Xnvvm", UNROLL_COPIES].map(String::from));
-        }
         options.extend(source.fast_math.then(|| "--use_fast_math".into()));
         options.extend(source.line_info.then(|| "--generate-line-info".into()));
         options.extend(source.flags.iter().filter(|flag| architecture_in(flag).is_none()).cloned());

@@ -13,6 +13,15 @@
 #else
 #define ANYACCEL_CUDA 1
 #define ANYACCEL_WARP_SIZE 32
+// NVRTC merges two copies through a temporary into one. From 128 bytes on, that is a forward loop, which is wrong where
+// source and destination overlap. Its option against that would unroll every large copy in the process.
+extern "C" __device__ __forceinline__ void* unmerged_memcpy(void* to, const void* from, size_t bytes) {
+    if (bytes >= 128) asm volatile("" ::: "memory");
+    memcpy(to, from, bytes);
+    if (bytes >= 128) asm volatile("" ::: "memory");
+    return to;
+}
+#define memcpy unmerged_memcpy
 #endif
 #ifndef ANYACCEL_CUDA
 #include <anyaccel/intrinsics.h>
