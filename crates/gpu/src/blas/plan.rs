@@ -120,7 +120,8 @@ impl Plan {
     ) -> Outcome<Option<Self>> {
         let (shape, product) = (Shape::of(gemm), describe(lt, gemm)?);
         if let Some((attribute, count)) = lt.dialect.processors.zip(processors) {
-            product.set(attribute, count)?;
+            // It is only a hint, and early versions of cuBLASLt 11 lack it.
+            let _ = product.set(attribute, count);
         }
         let layouts = [
             layout(lt, &gemm.b, gemm.input, gemm.batches)?,
