@@ -7,8 +7,10 @@
 // compile: --arch sm_90 --flag cuda=-arch=sm_90a -D Real=nv_bfloat16 -D SIZE=64
 #include "warps.h"
 
-// Scores are taken times this, so that a weight is a power of two.
 constexpr float LOG2_E = 1.4426950409f;
+
+// The product is rounded as the one in the log sum was. Fused with the subtraction, a large score would miss that by far.
+__device__ inline float weight(float score, float scale, float log_sum) { return expf(__fmul_rn(score, scale) - log_sum); }
 
 // What the backward pass needs of each query: its softmax's denominator, and the mean gradient of its weights.
 struct alignas(8) Summary { float log_sum[TILE], expected[TILE]; };
@@ -53,7 +55,7 @@ struct Sequence {
         return first < lengths.queries ? lengths.visible(min(first + count, lengths.queries) - 1) : 0;
     }
 
-    // The first query that sees a key. If none does, it is past the last tile.
+    // The first query that sees a key. For a key that is padding, it is a number beyond every tile of queries.
     __device__ int first_to_see(int key) const {
         return key >= lengths.keys ? lengths.queries + TILE : lengths.is_causal ? max(key + lengths.queries - lengths.keys, 0) : 0;
     }
@@ -105,11 +107,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) forward(const Real* que
         float kept[2], own_most[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, own_sum[4] = {};
         EACH_SUM(n, i, TILE) own_most[i] = fmaxf(own_most[i], scores.at[n][i]);
         EACH(h, 2) {
-            float now = fmaxf(most[h], fmaxf(own_most[2 * h], own_most[2 * h + 1]) * scale);
+            float now = fmaxf(most[h], fmaxf(own_most[2 * h], own_most[2 * h + 1]));
             EACH(i, 2) now = fmaxf(now, __shfl_xor_sync(~0u, now, 1 << i));
-            kept[h] = exp2f(most[h] - now), most[h] = now;
+            kept[h] = exp2f((most[h] - now) * scale), most[h] = now;
         }
-        EACH_SUM(n, i, TILE) own_sum[i] += scores.at[n][i] = exp2f(scores.at[n][i] * scale - most[i / 2]);
+        EACH_SUM(n, i, TILE) own_sum[i] += scores.at[n][i] = exp2f((scores.at[n][i] - most[i / 2]) * scale);
         EACH(h, 2) sum[h] = sum[h] * kept[h] + own_sum[2 * h] + own_sum[2 * h + 1];
         EACH_SUM(n, i, COLUMNS) mixed.at[n][i] *= kept[i / 2];
         start_product<false>(mixed, rounded(scores), tiles[1], row);
@@ -120,7 +122,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) forward(const Real* que
     EACH(h, 2) {
         EACH(i, 2) sum[h] += __shfl_xor_sync(~0u, sum[h], 1 << i);
         unsigned query = first + warp_row() + mixed.row(2 * h);
-        if (lane() % 4 == 0 && query < shape.queries) log_sums[sequence.log_sum_at(head, query)] = sum[h] == 0 ? 0 : (most[h] + log2f(sum[h])) / LOG2_E;
+        float log_sum = sum[h] == 0 ? 0 : __fmul_rn(most[h], shape.scale) + logf(sum[h]);
+        if (lane() % 4 == 0 && query < shape.queries) log_sums[sequence.log_sum_at(head, query)] = log_sum;
     }
     EACH_SUM(n, i, COLUMNS) mixed.at[n][i] *= sum[i / 2] == 0 ? 0 : 1 / sum[i / 2];
     sequence.whole(output, layout.output, head, shape.queries).store(mixed, shared().scratch, first);
@@ -145,18 +148,19 @@ struct Backward : Sequence {
         return query >= lengths.first_query && query < lengths.queries ? log_sums[log_sum_at(head, query)] : INFINITY;
     }
 
-    // Fills in this warp's queries, once they have arrived. The mean gradient of a query's weights is its output times that one's gradient.
+    // Summarizes this warp's queries, once they have arrived. The mean gradient of a query's weights is the dot product
+    // of its output and that output's gradient `d`, and so lies on the diagonal of their matrices' product.
     __device__ void summarize(Summary& summary, const Factor<COLUMNS>& d, float log_sum) const {
         Sums<16> products;
         warp_product<true>(products, d, shared().scratch, warp_row());
         int row = products.row(0), i = row - products.column(0, 0);
         EACH(h, 2) if (i == 0 || i == 1) summary.expected[warp_row() + 8 * h + row] = i ? products.at[h][2 * h + 1] : products.at[h][2 * h];
-        if (lane() < 16) summary.log_sum[warp_row() + lane()] = log_sum * LOG2_E;
+        if (lane() < 16) summary.log_sum[warp_row() + lane()] = log_sum;
         __syncwarp();
     }
 
     __device__ void query_gradients(unsigned head, Real* d_queries) const {
-        float scale = shape.scale * LOG2_E, own_log_sum = fetch_queries(shared().streamed[1], head, own_queries()), log_sum[2], expected[2];
+        float own_log_sum = fetch_queries(shared().streamed[1], head, own_queries()), log_sum[2], expected[2];
         Factor<COLUMNS> q, d;
         Sums<COLUMNS> d_q = {};
         auto prepare = [&] {
@@ -171,7 +175,7 @@ struct Backward : Sequence {
             start_product<true>(d_scores, d, tiles[1], row);
             finish(scores, d_scores);
             hide(scores);
-            EACH_SUM(n, i, KEY_CHUNK) d_scores.at[n][i] = exp2f(scores.at[n][i] * scale - log_sum[i / 2]) * (d_scores.at[n][i] - expected[i / 2]);
+            EACH_SUM(n, i, KEY_CHUNK) d_scores.at[n][i] = weight(scores.at[n][i], shape.scale, log_sum[i / 2]) * (d_scores.at[n][i] - expected[i / 2]);
             start_product<false>(d_q, rounded(d_scores), tiles[0], row);
             finish(d_q);
         };
@@ -187,7 +191,7 @@ struct Backward : Sequence {
         auto& streamed = shared().streamed;
         like_keys(keys, layout.keys, key_head).fetch(streamed[1][0], first);
         like_keys(values, layout.values, key_head).fetch(streamed[1][1], first);
-        float scale = shape.scale * LOG2_E, log_sum = fetch_queries(streamed[0], head, begin);
+        float log_sum = fetch_queries(streamed[0], head, begin);
         EACH(h, 2) seeing[h] = first_to_see(first + warp_row() + Sums<QUERY_CHUNK>::row(2 * h));
         finish_copies();
 
@@ -214,7 +218,7 @@ struct Backward : Sequence {
                 }
                 EACH_SUM(n, i, QUERY_CHUNK) {
                     int column = row + weights.column(n, i);
-                    weights.at[n][i] = exp2f(weights.at[n][i] * scale - summary.log_sum[column]);
+                    weights.at[n][i] = weight(weights.at[n][i], shape.scale, summary.log_sum[column]);
                     d_scores.at[n][i] = weights.at[n][i] * (d_scores.at[n][i] - summary.expected[column]);
                 }
                 start_product<false>(d_v, rounded(weights), d, row);

@@ -1,7 +1,7 @@
 //! Each pass as one kernel of ours, for 16-bit elements on NVIDIA's cards from Ampere on.
 
 use anyaccel_core::driver::DataType;
-use anyaccel_core::{Buffer, Device, Grid, Kernel, Optional, Program, Result, View, ViewMut};
+use anyaccel_core::{Buffer, Device, Error, Grid, Kernel, Optional, Program, Result, View, ViewMut};
 
 use super::layout::Heads;
 use super::problem::{Problem, Shape, Source, Steps, is_aligned};
@@ -19,31 +19,57 @@ const MOST_TILES: usize = 65_535;
 /// Up to this many tokens streaming past a block, cuDNN is slower on Hopper, with its two to four launches for a pass.
 const FEW_TOKENS: usize = 512;
 
+/// One kind of a pass's blocks: how many there are, and how many tokens stream past each.
+#[derive(Clone, Copy)]
+struct Blocks {
+    count: usize,
+    tokens: usize,
+}
+
+/// The blocks that own queries, which are all of a forward pass, and those that own keys.
+fn blocks(shape: &Shape) -> [Blocks; 2] {
+    let [batch, queries, keys] = [shape.batch, shape.queries, shape.keys].map(|count| count as usize);
+    [(shape.heads, queries, keys), (shape.key_heads, keys, queries * shape.group())]
+        .map(|(heads, own, tokens)| Blocks { count: batch * heads as usize * own.div_ceil(TILE), tokens })
+}
+
 pub(super) fn beats_cudnn_forward(shape: &Shape) -> bool {
-    shape.keys as usize <= FEW_TOKENS
+    blocks(shape)[0].tokens <= FEW_TOKENS
 }
 
 pub(super) fn beats_cudnn_backward(shape: &Shape) -> bool {
-    beats_cudnn_forward(shape) && shape.queries as usize * shape.group() <= FEW_TOKENS
+    blocks(shape).iter().all(|blocks| blocks.tokens <= FEW_TOKENS)
 }
 
-/// `None` unless the kernels can take `tensors`, which are all that the pass reads or writes.
+/// `None` unless the kernel suits `blocks` and `tensors`, which are all that the pass reads or writes.
 fn kernel<T: Float>(
     problem: &Problem,
+    blocks: &[Blocks],
     tensors: &[(View<T>, Heads)],
     name: &'static str,
 ) -> Result<Option<&'static Kernel>> {
-    static KERNELS: Kernels<(&str, DataType, u32)> = Kernels::new();
+    static KERNELS: Kernels<(&str, DataType, u32), Option<Kernel>> = Kernels::new();
+    let device = problem.device();
+    // Products keep all of a GPU busy, and so beat a few blocks with much work each.
+    let fewest_blocks = device.properties()?.processors / 4;
     let suits = size_of::<T>() == 2
         && problem.shape.size <= MOST_SIZE
         && problem.shape.queries.max(problem.shape.keys) as usize <= MOST_TILES * TILE
         && problem.shape.scale >= f32::MIN_POSITIVE
         && problem.is_on_ampere_or_later()?
+        && blocks.iter().all(|blocks| blocks.count >= fewest_blocks || blocks.tokens <= 4 * FEW_TOKENS)
         && tensors.iter().all(|(buffer, heads)| is_aligned(*buffer, heads));
-    let (device, variant) = (problem.device(), (name, T::TYPE, problem.shape.size));
-    suits
-        .then(|| KERNELS.get(device, variant, || load(problem.program::<T>(SOURCE), name, device)))
-        .transpose()
+    if !suits {
+        return Ok(None);
+    }
+    let compile = || match load(problem.program::<T>(SOURCE), name, device) {
+        Err(cause @ Error::Compile { .. }) => {
+            tracing::warn!("{device}: attention is slower without its fused kernel: {cause}");
+            Ok(None)
+        }
+        loaded => loaded.map(Some),
+    };
+    KERNELS.get(device, (name, T::TYPE, problem.shape.size), compile).map(Option::as_ref)
 }
 
 /// Hopper's own instructions need a target that NVRTC has from version 12 on.
@@ -80,7 +106,8 @@ pub(super) fn forward<T: Float>(
     log_sums: &mut Buffer<f32>,
 ) -> Result<bool> {
     let tensors = problem.forward_tensors(qkv, (&*output).into());
-    let Some(kernel) = kernel(problem, &tensors, "forward")? else { return Ok(false) };
+    let blocks = &blocks(&problem.shape)[..1];
+    let Some(kernel) = kernel(problem, blocks, &tensors, "forward")? else { return Ok(false) };
     let (Problem { shape, query_lengths, key_lengths, stream, .. }, [queries, keys, values]) = (problem, qkv);
     let arguments =
         (queries, keys, values, output, log_sums, *shape, *query_lengths, *key_lengths, layout(problem));
@@ -95,7 +122,8 @@ pub(super) fn backward<T: Float>(
     gradients: &mut Qkv<ViewMut<T>>,
 ) -> Result<bool> {
     let tensors = problem.backward_tensors(given, gradients);
-    let Some(kernel) = kernel(problem, &tensors, "backward")? else { return Ok(false) };
+    let blocks = &blocks(&problem.shape);
+    let Some(kernel) = kernel(problem, blocks, &tensors, "backward")? else { return Ok(false) };
     let Problem { shape, query_lengths, key_lengths, stream, .. } = problem;
     let Backward { qkv: [queries, keys, values], output, log_sums, output_gradient } = *given;
     let (d_queries, [d_keys, d_values]) = gradients.first_and_others();

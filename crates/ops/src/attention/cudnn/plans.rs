@@ -39,7 +39,9 @@ impl Planner {
         let cudnn = Cudnn::find(device.manager())?;
         let started = stream.lend((), |_, []| Self::start(cudnn?, device))?;
         let planner = started
-            .inspect_err(|cause| tracing::warn!("{device}: attention is slower without cuDNN: {cause}"))
+            .inspect_err(|cause| {
+                tracing::warn!("{device}: attention over long sequences is slower without cuDNN: {cause}")
+            })
             .map(|planner| &*Box::leak(Box::new(planner)));
         all.push((device, planner.as_ref().ok().copied()));
         Ok(planner.ok())

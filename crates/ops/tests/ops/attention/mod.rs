@@ -93,6 +93,32 @@ fn without_queries_or_without_keys_every_result_is_zero() {
 }
 
 #[compiler_test]
+fn a_huge_score_takes_all_the_weight() {
+    const SIZE: usize = 32;
+    let of_keys = |fifth: f32, others: f32| -> Vec<f32> {
+        (0..70).flat_map(|key| [if key == 5 { fifth } else { others }; SIZE]).collect()
+    };
+    on_each_device(|device| {
+        for (queries, large, scale) in [(1, 12_000.0, 0.177), (20, 30_000.0, 0.177), (20, 3.0, 1e20)] {
+            let of_queries = |value: f32| vec![value; queries * SIZE];
+            let [q, k, v, d_output] =
+                [of_queries(large), of_keys(large, 1.0), of_keys(2.0, 7.0), of_queries(1.0)]
+                    .map(|values| upload::<f16>(&values, device));
+            let [mut output, mut d_q, mut d_k, mut d_v] =
+                [&q, &q, &k, &v].map(|like| like.clone_to(device).unwrap());
+            let (attention, qkv) = (Attention::new(1, queries, 1, SIZE).keys(70).scale(scale), (&q, &k, &v));
+            let log_sums = attention.forward(qkv, &mut output, None).unwrap();
+            attention
+                .backward(qkv, &output, &log_sums, &d_output, (&mut d_q, &mut d_k, &mut d_v), None)
+                .unwrap();
+            let expected =
+                [of_queries(2.0), of_queries(0.0), of_keys(0.0, 0.0), of_keys(queries as f32, 0.0)];
+            assert_eq!([output, d_q, d_k, d_v].each_ref().map(download), expected, "{large} by {scale}");
+        }
+    });
+}
+
+#[compiler_test]
 fn one_graph_decodes_every_step_as_the_whole_sequence_gives_it() {
     on_each_device(|device| {
         let (tokens, heads, key_heads, size) = (150, 4, 2, 32);
