@@ -16,7 +16,7 @@ pub type Batch = (usize, f32);
 
 /// Works out the gradients. `ids` has this rank's tokens, and then the one after each.
 ///
-/// `totals` become the loss and zeros. Now and then `finished` is told the place from which on all gradients are queued.
+/// `totals` are cleared, and the first gets the loss. Now and then `finished` is told the place from which on all gradients are queued.
 pub fn backpropagate<R: Real>(
     model: &Model<R>,
     ids: &Buffer<u32>,
@@ -34,7 +34,7 @@ pub fn backpropagate<R: Real>(
     let mut groups = Vec::new();
     let (mut norm, output) = model.forward(inputs, length, None, group_size, |group| groups.push(group))?;
 
-    // Products replace the other gradients. The last update may have been reading these until now.
+    // Clear what kernels add to; products replace the rest. This comes late, since it waits for the last update.
     totals.fill(0.0, None)?;
     let replaced = if head.start == tables.start { head.end } else { tables.start };
     for added_or_padding in [0..tables.start, replaced..tables.end, model.layout.len()..gradients.len()] {

@@ -279,7 +279,7 @@ __global__ void plan_update(const float* squared_norm, float* due, float learnin
     due[1] = rate / (1 - powf(BETA1, step)), due[2] = 1 / (1 - powf(BETA2, step)), due[3] = 1 - rate * DECAY;
 }
 
-// Does nothing if `due` is zeros. These bounds let a block take so many registers that it has a processor to itself.
+// Does nothing if `due` is zeros. With these bounds, a full block takes most of a processor's registers, and so shares it with no product.
 __global__ void __launch_bounds__(1024, 1) adamw(const float* gradients, const float* due, Real* weights, short* rests,
         float* first, float* second, size_t undecayed, size_t len) {
     float clip = due[0], step_size = due[1], second_correction = due[2], after_decay = due[3];

@@ -274,9 +274,12 @@ impl<R: Real> Kernels<R> {
         unsafe { self.named.join.launch(self.per_half_pack(weights.len()), arguments, None) }
     }
 
-    /// The processors to leave to the optimizer during a forward pass. With few rows, a GPU's products hardly miss them.
-    pub fn spare_processors(&self, rows: usize) -> usize {
-        if self.pack > 1 && size_of::<R>() == 2 && rows <= 2048 { self.processors * 3 / 11 } else { 0 }
+    /// The processors to leave to the optimizer during a forward pass. With few rows, products hardly miss them.
+    pub fn spare_processors(&self, rows: usize) -> Result<usize> {
+        let traits = self.device.properties()?;
+        // It has been measured only on GPUs of this kind.
+        let gains = traits.tf32 && traits.warp_size == 32 && size_of::<R>() == 2 && rows <= 2048;
+        Ok(if gains && self.pack > 1 { self.processors * 3 / 11 } else { 0 })
     }
 
     pub fn plan_update(&self, squared_norm: View<f32>, due: &mut Update, rate: f64, step: u64) -> Result<()> {

@@ -44,7 +44,7 @@ fn train<R: Real>(options: &Train, plan: Plan, world: &Communicator) -> Result<(
     let mut model = Model::<R>::new(&description.layout, &state[0], ranks, device)?;
     let Run { batch, context, .. } = run;
     if ranks == 1 {
-        model.spare_processors = model.kernels.spare_processors(batch * context);
+        model.spare_processors = model.kernels.spare_processors(batch * context)?;
     }
     let mut optimizer = Optimizer::new(&model, state, world)?;
     writeln!(
