@@ -247,7 +247,7 @@ fn a_simulated_library_that_has_the_epilogue_needs_no_second_pass() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_single_row_needs_no_compiler() {
+fn a_single_row_needs_no_compiler_on_a_simulated_gpu() {
     anyaccel_harness::Sim::cuda().without_library("NVRTC").run(|_| {
         let device = crate::device(Some("cuda"));
         let (x, mut y) =
