@@ -37,8 +37,14 @@ pub(super) fn beats_cudnn_forward(shape: &Shape) -> bool {
     blocks(shape)[0].tokens <= FEW_TOKENS
 }
 
-pub(super) fn beats_cudnn_backward(shape: &Shape) -> bool {
-    blocks(shape).iter().all(|blocks| blocks.tokens <= FEW_TOKENS)
+/// The queries of a whole group stream past a block of keys. That pays if a mask spares it half of them, and there is
+/// such a block for about every processor.
+pub(super) fn beats_cudnn_backward(problem: &Problem) -> Result<bool> {
+    let shape = &problem.shape;
+    let [_, of_keys] = blocks(shape);
+    let fills_the_device = of_keys.count >= problem.device().properties()?.processors * 15 / 16;
+    let is_short = shape.queries.max(shape.keys) as usize <= FEW_TOKENS;
+    Ok(is_short && (of_keys.tokens <= FEW_TOKENS || shape.is_causal != 0 && fills_the_device))
 }
 
 /// `None` unless the kernel suits `blocks` and `tensors`, which are all that the pass reads or writes.

@@ -176,7 +176,7 @@ impl<'a> Attention<'a> {
             return Ok(());
         }
         let mut ways = [cudnn::backward, fused::backward];
-        if fused::beats_cudnn_backward(&problem.shape) {
+        if fused::beats_cudnn_backward(&problem)? {
             ways.reverse();
         }
         for way in ways {
