@@ -1,6 +1,6 @@
 //! What cases work with: a device, streams, gates and test data. Each part is made on first need.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyaccel_core::driver::DeviceTraits;
@@ -29,6 +29,7 @@ pub(crate) struct Rig {
     gates: Gates,
     other_device: OnceLock<Device>,
     kernels: OnceLock<Verdict<Kernels>>,
+    kept: Mutex<Vec<Kernel>>,
     hold: OnceLock<Verdict<Hold>>,
     /// Three streams, and whether each runs while another is held.
     lanes: OnceLock<Verdict<([Stream; 3], bool)>>,
@@ -36,8 +37,8 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn new(device: Device, gates: Gates) -> Self {
-        let (other_device, kernels, hold, lanes) = Default::default();
-        Self { manager: device.manager(), device, gates, other_device, kernels, hold, lanes }
+        let (other_device, kernels, kept, hold, lanes) = Default::default();
+        Self { manager: device.manager(), device, gates, other_device, kernels, kept, hold, lanes }
     }
 
     /// Waits for what a case left queued, so that a fault counts against that case.
@@ -67,6 +68,14 @@ impl Rig {
             }
             made => supported(made),
         }
+    }
+
+    /// As [`compile`](Self::compile), for a program that several cases use. It stays loaded, so it is compiled once.
+    #[track_caller]
+    pub(crate) fn compile_and_keep(&self, program: &Program, name: &str) -> Verdict<Kernel> {
+        let kernel = self.compile(program, name)?;
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner).push(kernel.clone());
+        Ok(kernel)
     }
 
     pub(crate) fn properties(&self) -> Verdict<DeviceTraits> {

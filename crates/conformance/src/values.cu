@@ -11,7 +11,12 @@
 #include <math.h>
 
 typedef unsigned long long Bits;
+// The CPU backend ignores `__noinline__`, and all cases in one function take five times as long to compile.
+#ifdef ANYACCEL_CPU
+#define CASES __device__ __attribute__((noinline)) void
+#else
 #define CASES __device__ __noinline__ void
+#endif
 
 // The value as bits that tell -0 from +0, and a signed number from an unsigned one. All NaNs are alike.
 __device__ __forceinline__ Bits bits(double value) { return value != value ? ~0ULL : __double_as_longlong(value); }
@@ -36,7 +41,7 @@ template <class Value> __device__ __forceinline__ Value in(Value value) {
     volatile Value hidden = value;
     return hidden;
 }
-__device__ __noinline__ void compare(Bits* pair, Bits found, Bits expected) {
+CASES compare(Bits* pair, Bits found, Bits expected) {
     if (found != expected) pair[0] = found, pair[1] = expected;
 }
 #define SAME(found, expected) { \

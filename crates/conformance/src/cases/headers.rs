@@ -27,11 +27,11 @@ cases! {
 fn kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
     let program = Program::source(include_str!("../headers.cu")).named("headers.cu");
     let templates = ["round_to<half>", "round_to<nv_bfloat16>", "reverse<unsigned>"];
-    rig.compile(&templates.into_iter().fold(program, Program::instantiate), name)
+    rig.compile_and_keep(&templates.into_iter().fold(program, Program::instantiate), name)
 }
 
 fn library_kernel(rig: &Rig, name: &str) -> Verdict<Kernel> {
-    rig.compile(&Program::source(include_str!("../libraries.cu")).named("libraries.cu"), name)
+    rig.compile_and_keep(&Program::source(include_str!("../libraries.cu")).named("libraries.cu"), name)
 }
 
 /// Runs a kernel that checks itself.
