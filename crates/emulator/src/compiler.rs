@@ -219,18 +219,22 @@ impl HostCompiler {
     }
 
     /// Compiles a part of preprocessed `text`.
-    fn object(&self, folder: &Path, source: &Source, text: &str, part: Part, flag: &str) -> io::Result<Unit> {
+    fn object(&self, folder: &Path, source: &Source, text: &str, part: Part) -> io::Result<Unit> {
         let (unit, found) = translate(text, source.names.len(), part);
         fs::write(folder.join("unit.ii"), unit)?;
-        let object = self.compile_unit(folder, &sanitize::compile_flags(source, folder, flag)?)?;
+        let lines = if source.line_info { "-g1" } else { "-g0" };
+        let object = self.compile_unit(folder, &sanitize::compile_flags(source, folder, lines)?)?;
         Ok(Unit { folder: folder.into(), object, found })
     }
 
     /// Whether the program has variables, or may have.
     fn has_variables(&self, folder: &Path, source: &Source) -> bool {
-        let text = self.preprocess(folder, source, CONSTANTS_APART);
-        let plain = text.and_then(|text| self.object(folder, source, &text, Part::WHOLE, "-O0"));
-        plain.ok().and_then(|unit| has_variables(&unit.object)).unwrap_or(true)
+        // This object is never run, so it needs no remedy for a fault.
+        let plain = self.preprocess(folder, source, CONSTANTS_APART).and_then(|text| {
+            fs::write(folder.join("unit.ii"), translate(&text, source.names.len(), Part::WHOLE).0)?;
+            self.run(folder, &sanitize::compile_flags(source, folder, "-O0")?, "unit.o")
+        });
+        plain.ok().and_then(|object| has_variables(&object)).unwrap_or(true)
     }
 
     fn build(&self, source: &Source) -> io::Result<Compiled> {
@@ -244,8 +248,7 @@ impl HostCompiler {
         let is_gcc = !self.macros.contains("__clang__");
         let split = |part| if source.sanitize { None } else { split::split(&text, is_gcc, part) };
         let compile = |folder: &Path, part, faster: Option<String>| {
-            let object =
-                |text| self.object(folder, source, text, part, if source.line_info { "-g1" } else { "-g0" });
+            let object = |text| self.object(folder, source, text, part);
             // If the split source is refused, the source as it was written either works or gives the right messages.
             match faster.as_deref().map(object) {
                 Some(Ok(unit)) => Ok(unit),
