@@ -2,7 +2,7 @@
 // queries that share a key head, and one split of the keys. `combine` then merges the splits.
 //
 // compile: -D Real=float -D SIZE=33 -D LANES=8 -D ROWS=1
-// compile: -D Real=half -D SIZE=64 -D LANES=1 -D ROWS=4
+// compile: -D Real=half -D SIZE=64 -D LANES=8 -D ROWS=4
 // compile: -D Real=nv_bfloat16 -D SIZE=256 -D LANES=32 -D ROWS=4
 // compile: --arch sm_90 -D Real=nv_bfloat16 -D SIZE=128 -D LANES=128 -D ROWS=8
 // compile: --arch sm_90 -D Real=half -D SIZE=72 -D LANES=128 -D ROWS=8
