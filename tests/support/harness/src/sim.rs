@@ -60,6 +60,9 @@ const CLEARED: &str = "ANYACCEL_ ACCELSIM_ CUDA_VISIBLE_ CUDA_DEVICE_ NVIDIA_VIS
     HLS_ SCAL_ TERMINATE_SYNAPSE_ NCCL_ RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_ ROLE_ NODE_RANK MASTER_ TORCHELASTIC_ OMPI_ PMI \
     SLURM RAY_ MPI_LOCAL FLUX_ PALS_ JSM_ MV2_ ALPS_ ACCELERATE_ SM_HOSTS HOROVOD_ AWS_BATCH_";
 
+/// After this, a scenario is taken to hang. One that compiles many kernels can take minutes on a slow or busy machine.
+const HANG: Duration = Duration::from_secs(600);
+
 /// A machine to run a test on. Libraries that are not simulated are absent, whatever is installed.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -80,7 +83,7 @@ impl Sim {
             variables: BTreeMap::new(),
             missing_libraries: Vec::new(),
             missing_symbols: Vec::new(),
-            timeout: Duration::from_secs(120),
+            timeout: HANG,
             signal: None,
         }
     }
@@ -212,7 +215,7 @@ impl Sim {
         self
     }
 
-    /// Sets how long [`run`](Self::run) waits. The default is two minutes.
+    /// Sets how long [`run`](Self::run) waits. The default is ten minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
