@@ -100,6 +100,21 @@ mod simulated {
         Sim::hip().devices(2).delays(2).run(|_| conforms(Suite::new(&manager_for("hip").unwrap()), &[]));
     }
 
+    #[anyaccel_attributes::compiler_test]
+    fn cases_that_share_a_program_compile_it_once_without_a_cache() {
+        Sim::cuda().run(|sim| {
+            let compilations = |cases| {
+                let before = sim.count("nvrtcCompileProgram");
+                conforms(Suite::new(&manager_for("cuda").unwrap()).filter(cases), &[]);
+                sim.count("nvrtcCompileProgram") - before
+            };
+            let (two_cases, one_case) =
+                (compilations("narrow_floats"), compilations("narrow_floats_compute"));
+            assert!(one_case > 0);
+            assert_eq!(two_cases, one_case);
+        });
+    }
+
     #[test]
     fn cuda_conforms_without_its_compiler_library() {
         Sim::cuda().devices(2).without_library("NVRTC").run(|sim| conforms(held_by(sim, "cuda"), &["NVRTC"]));
